@@ -1,0 +1,17 @@
+"""The two ways a run can fail. Each message names the cause and what would work."""
+
+
+class FlowgenError(Exception):
+    """A failure whose message is written for the user."""
+
+    exit_status = 1
+
+
+class InputError(FlowgenError):
+    """Settings, a file or a destination that cannot be used."""
+
+    exit_status = 2
+
+
+class RunError(FlowgenError):
+    """A valid request that failed on the way: no network, no memory, a full disk."""

@@ -1,0 +1,77 @@
+"""Tensor names in the two checkpoint layouts. Converting between them is renaming only.
+
+Each table is a list of (pattern, replacement) applied in order to an original name.
+"""
+
+import re
+
+Rules = list[tuple[str, str]]
+
+_TRANSFORMER: Rules = [
+    (r"^(text|time)_embedding\.0", r"condition_embedder.\1_embedder.linear_1"),
+    (r"^(text|time)_embedding\.2", r"condition_embedder.\1_embedder.linear_2"),
+    (r"^time_projection\.1", "condition_embedder.time_proj"),
+    (r"(fps_projection|ffn)\.0", r"\1.net.0.proj"),
+    (r"(fps_projection|ffn)\.2", r"\1.net.2"),
+    (r"_attn\.([qkv])\.", r"_attn.to_\1."),
+    (r"_attn\.o\.", "_attn.to_out.0."),
+    (r"self_attn", "attn1"),
+    (r"cross_attn", "attn2"),
+    (r"norm3", "norm2"),
+    (r"^head\.head", "proj_out"),
+    (r"(^head\.)?modulation", "scale_shift_table"),
+]
+
+_TEXT_ENCODER: Rules = [
+    (r"^token_embedding", "shared"),
+    (r"^norm\.", "encoder.final_layer_norm."),
+    (r"\.norm1", ".0.layer_norm"),
+    (r"\.attn", ".0.SelfAttention"),
+    (r"\.pos_embedding\.embedding", ".0.SelfAttention.relative_attention_bias"),
+    (r"\.norm2", ".1.layer_norm"),
+    (r"\.ffn\.gate\.0", ".1.DenseReluDense.wi_0"),
+    (r"\.ffn\.fc1", ".1.DenseReluDense.wi_1"),
+    (r"\.ffn\.fc2", ".1.DenseReluDense.wo"),
+    (r"^blocks\.(\d+)", r"encoder.block.\1.layer"),
+]
+
+_VAE: Rules = [
+    (r"^conv1", "quant_conv"),
+    (r"^conv2", "post_quant_conv"),
+    (r"coder\.conv1", "coder.conv_in"),
+    (r"middle\.0", "mid_block.resnets.0"),
+    (r"middle\.1", "mid_block.attentions.0"),
+    (r"middle\.2", "mid_block.resnets.1"),
+    (r"head\.0", "norm_out"),
+    (r"head\.2", "conv_out"),
+    (r"downsamples", "down_blocks"),
+    # The original decoder lists three residual units and an upsampler for each of four levels.
+    *[
+        (rf"upsamples\.{4 * level + place}\.", f"up_blocks.{level}.{unit}.")
+        for level in range(4)
+        for place, unit in enumerate(("resnets.0", "resnets.1", "resnets.2", "upsamplers.0"))
+    ],
+    (r"residual\.0", "norm1"),
+    (r"residual\.2", "conv1"),
+    (r"residual\.3", "norm2"),
+    (r"residual\.6", "conv2"),
+    (r"shortcut", "conv_shortcut"),
+]
+
+
+def _rename(rules: Rules, name: str) -> str:
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def transformer_name(original: str) -> str:
+    return _rename(_TRANSFORMER, original)
+
+
+def text_encoder_name(original: str) -> str:
+    return _rename(_TEXT_ENCODER, original)
+
+
+def vae_name(original: str) -> str:
+    return _rename(_VAE, original)

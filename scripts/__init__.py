@@ -1,0 +1,1 @@
+"""Development scripts. Run them from the repository root: `python -m scripts.NAME`."""

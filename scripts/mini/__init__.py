@@ -1,0 +1,1 @@
+"""Training, tuning and checking of the bundled mini model."""

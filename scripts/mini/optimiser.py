@@ -1,0 +1,50 @@
+"""Muon for matrices and convolutions, Adam for the rest, on a warm-up, hold and decay schedule."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+class Optimiser:
+    """torch's own Muon takes only two-dimensional weights, and the VAE is all convolutions."""
+
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], steps: int, rate: float, decay: float
+    ) -> None:
+        self.parameters = list(parameters)
+        self.steps, self.rate, self.decay = steps, rate, decay
+        self.momenta = {
+            p: torch.zeros_like(p) for p in self.parameters if p.ndim > 1 and min(p.shape[:2]) >= 8
+        }
+        rest = [p for p in self.parameters if p not in self.momenta]
+        self.adam = torch.optim.Adam(rest, betas=(0.9, 0.98), fused=True)
+
+    def step(self, loss: Tensor, step: int) -> None:
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        rate = self.rate * min((step + 1) / 50, 1, 0.01 + (self.steps - step) / (0.6 * self.steps))
+        self.adam.param_groups[0]["lr"] = rate
+        self.adam.step()
+        with torch.no_grad():
+            for weight, momentum in self.momenta.items():
+                if weight.grad is None:
+                    continue
+                momentum.lerp_(weight.grad, 0.07)
+                update = _orthogonalise(weight.grad.lerp(momentum, 0.93).flatten(1))
+                # This scale gives the update the root mean square of a typical Adam step.
+                scale = 0.2 * max(update.shape) ** 0.5
+                weight.mul_(1 - rate * self.decay).sub_(update.view(weight.shape), alpha=rate * scale)
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Push all singular values towards 1 with Muon's quintic Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T.contiguous()
+    x = (matrix / (matrix.norm() + 1e-9)).bfloat16()
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.float()
