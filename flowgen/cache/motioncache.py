@@ -1,0 +1,74 @@
+"""MotionCache (arXiv 2605.01725): decisions for each chunk at first, then for each token."""
+
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from flowgen.cache.flowcache import FlowCacheSettings
+from flowgen.cache.policy import Accumulator, Decisions, Iteration, Policy, Probe, Selection
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class MotionCacheSettings(FlowCacheSettings):
+    method: str = "motioncache"
+    force_last: bool = False
+    alpha: float = Field(0.6, ge=0, le=1)  # the weight of a token that stands still
+    # The chunk phase lasts this many computes after the warm-up or, if set, this many steps.
+    phase1_computes: int = Field(6, ge=0)
+    phase1_steps: int | None = Field(None, ge=0)
+    motion_source: Literal["hidden", "latent"] = "hidden"
+    vote: bool = True  # take a position in all frames if most are due, else in none
+    min_share: float = Field(0.4, ge=0, le=1)  # below this share of a chunk, compute nothing
+
+    def start(self) -> Policy:
+        return MotionCache(self)
+
+    @property
+    def motion_map(self) -> str | None:
+        return self.motion_source if self.reuses else None
+
+
+class MotionCache:
+    def __init__(self, settings: MotionCacheSettings) -> None:
+        self.settings = settings
+        self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))
+        self.computes: Counter[int] = Counter()  # of each chunk, after its warm-up
+        self.token_totals: dict[tuple[int, int], Tensor] = {}
+
+    def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
+        decisions: Decisions = {}
+        branches = range(iteration.branches)
+        for chunk, step in iteration.steps.items():
+            forced = self.settings.forces(step, iteration.last_step)
+            if forced or self._in_chunk_phase(chunk, step):
+                computes = self.accumulators[chunk].computes(forced, probe, chunk)
+                self.computes[chunk] += computes and not forced
+                decisions |= {(chunk, branch): computes for branch in branches}
+            else:
+                distance = self.settings.distance(probe.change(chunk))
+                for branch in branches:
+                    motion = probe.motion(chunk, branch)
+                    decisions[chunk, branch] = self._select((chunk, branch), motion, distance)
+        return decisions
+
+    def _in_chunk_phase(self, chunk: int, step: int) -> bool:
+        if self.settings.phase1_steps is not None:
+            return step < self.settings.warmup_steps + self.settings.phase1_steps
+        return self.computes[chunk] < self.settings.phase1_computes
+
+    def _select(self, key: tuple[int, int], motion: "Tensor", distance: float) -> Selection:
+        settings = self.settings
+        weights = settings.alpha + (1 - settings.alpha) * motion
+        totals = self.token_totals[key] = weights * distance + self.token_totals.get(key, 0)
+        selected = totals >= settings.threshold
+        if settings.vote:
+            selected = (2 * selected.sum(0) > len(selected)).expand_as(selected)
+        tokens = selected.flatten().nonzero()[:, 0]
+        share = len(tokens) / selected.numel()
+        if share == 0 or share < settings.min_share:
+            return False
+        totals.masked_fill_(selected, 0)
+        return True if share == 1 else tokens

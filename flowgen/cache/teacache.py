@@ -1,0 +1,33 @@
+"""TeaCache: one decision for the whole window."""
+
+from collections import defaultdict
+
+from flowgen.cache.policy import Accumulator, Decisions, Iteration, Policy, Probe, ReuseSettings
+
+
+class TeaCacheSettings(ReuseSettings):
+    method: str = "teacache"
+    rewarm: bool = False  # repeat the warm-up halfway through each window
+
+    def start(self) -> Policy:
+        return TeaCache(self)
+
+
+class TeaCache:
+    def __init__(self, settings: TeaCacheSettings) -> None:
+        self.settings = settings
+        self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))
+
+    def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
+        computes = [
+            self.accumulators[branch].computes(self._forces(iteration, branch), probe, None)
+            for branch in range(iteration.branches)
+        ]
+        return {(chunk, branch): computes[branch] for chunk, branch in iteration.pairs()}
+
+    def _forces(self, iteration: Iteration, branch: int) -> bool:
+        # SkyReels counts two calls an iteration and wraps the count at the number of iterations.
+        # The second warm-up that results is part of its published cost.
+        call = (2 * iteration.index + branch) % iteration.count
+        rewarms = self.settings.rewarm and call < 2 * self.settings.warmup_steps
+        return rewarms or self.settings.forces(iteration.index, iteration.count - 1)
