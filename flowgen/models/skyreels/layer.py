@@ -103,7 +103,8 @@ class Layer(nn.Module):
         x = torch.addcmul(x, gate, self.self_attn.output(attended, frames))
 
         queries = self.cross_attn.queries(self.norm3(x).to(dtype))
-        queries = queries.expand(len(text.keys), -1, -1, -1)
+        if len(queries) < len(text.keys):
+            queries = queries.repeat(len(text.keys), 1, 1, 1)
         attended = F.scaled_dot_product_attention(queries, text.keys, text.values, text.bias)
         x = x + self.cross_attn.output(attended, frames)
 

@@ -1,0 +1,60 @@
+"""The state of one run: its clock, its account of work, and whoever is watching."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from flowgen.engine.attention import Kernels
+from flowgen.engine.ledger import Entry, Ledger
+from flowgen.listener import Listener
+
+if TYPE_CHECKING:
+    from flowgen.models.contract import Forecast
+
+STAGES = ("load", "text", "denoise", "decode", "write")
+
+
+class Run:
+    forecast: "Forecast"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        head_dim: int,
+        attention: str = "auto",
+        listener: Listener | None = None,
+    ) -> None:
+        self.device, self.dtype, self.listener = device, dtype, listener or Listener()
+        self.kernels = Kernels(attention, device, dtype, head_dim)
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self.warnings: list[str] = []
+        self.ledger = Ledger()
+        self.kv_bytes = 0
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.listener.stage(name)
+        started = time.perf_counter()
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.seconds[name] += time.perf_counter() - started
+
+    def warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.warnings.append(message)
+            self.listener.warning(message)
+
+    def begin(self, forecast: "Forecast", setup_flops: int) -> None:
+        self.forecast, self.ledger = forecast, Ledger(setup_flops)
+        self.warn(forecast.warnings)
+
+    def record(self, window: int, entry: Entry) -> None:
+        """Progress goes by forecast FLOPs, since iterations differ a hundredfold in cost."""
+        self.ledger.add(window, entry)
+        expected = self.forecast.expected
+        self.listener.progress(expected.totals[len(self.ledger.totals) - 1] / expected.flops)

@@ -1,0 +1,159 @@
+"""The SkyReels-V2 Diffusion Forcing models, and what is known of them before they load."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from flowgen.errors import InputError
+from flowgen.models.contract import Card, Forecast, Model
+from flowgen.models.skyreels import checkpoint as layout
+from flowgen.models.skyreels.config import LARGE, MINI, SMALL, TransformerConfig
+from flowgen.models.skyreels.cost import Cost
+from flowgen.models.skyreels.forecast import forecast
+from flowgen.models.skyreels.schedule import generated_frames, latent_frames, plan_windows
+from flowgen.models.skyreels.settings import SkyReelsSettings
+from flowgen.models.toy import check_toy
+
+if TYPE_CHECKING:
+    import torch
+
+# An input of the model that no checkpoint holds. Source: generate_video_df.py in
+# github.com/SkyworkAI/SkyReels-V2 at commit abed76f.
+NEGATIVE_PROMPT = (
+    "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，"
+    "低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，"
+    "毁容的，形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
+)
+
+# A polynomial belongs to a transformer, so the dimensions choose the presets, not the name.
+PRESETS = {SMALL: "skyreels", LARGE: "skyreels-14b", MINI: "skyreels-mini"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkyReelsCard(Card[SkyReelsSettings]):
+    settings_type = SkyReelsSettings
+    # The original layout: its text encoder is bfloat16, so it is 11 GB smaller than Diffusers'.
+    hub_files = (
+        "config.json",
+        "*.safetensors",
+        layout.ORIGINAL_VAE,
+        layout.ORIGINAL_TEXT_ENCODER,
+        layout.ORIGINAL_TOKENIZER,
+    )
+
+    published: TransformerConfig
+    checkpoint: layout.Checkpoint | None = None
+
+    @property
+    def config(self) -> TransformerConfig:
+        return self.checkpoint.config if self.checkpoint else self.published
+
+    @property
+    def parameters(self) -> int:
+        return self.config.parameters
+
+    @property
+    def head_dim(self) -> int:
+        return self.config.head_dim
+
+    @property
+    def presets(self) -> str:
+        return PRESETS.get(self.config, PRESETS[self.published])
+
+    def with_weights(self, folder: Path) -> Self:
+        return replace(self, checkpoint=layout.open_checkpoint(folder))
+
+    def check(self, settings: SkyReelsSettings) -> list[str]:
+        sampler, cache = settings.sampler, settings.cache
+        if not settings.causal and (cache.per_chunk or cache.finished_kv != "exact"):
+            needy = cache.method if cache.per_chunk else f"cache.finished_kv={cache.finished_kv}"
+            raise InputError(
+                f"{needy} needs sampler.attention=block_causal: under full attention each chunk "
+                "depends on all the others. With full, use --policy none or a teacache preset."
+            )
+        warnings = list(self.checkpoint.warnings) if self.checkpoint else []
+        if (generated := generated_frames(settings)) != settings.frames:
+            warnings.append(
+                f"Generating {generated} frames, the next length made of whole chunks, and keeping "
+                f"the first {settings.frames}."
+            )
+        cut = latent_frames(sampler.overlap_history) % sampler.causal_block_size
+        if cut and len(plan_windows(settings)) > 1:
+            warnings.append(
+                f"The last {cut} latent frames of sampler.overlap_history={sampler.overlap_history} "
+                "do not fill a chunk and are generated anew, so the joins may jump."
+            )
+        if self.config == MINI and self.checkpoint:
+            warnings += check_toy(self.checkpoint.tokenizer, settings)
+        return warnings
+
+    def kv_values(self, settings: SkyReelsSettings) -> int:
+        frames = plan_windows(settings)[0].frames if settings.causal else 0
+        tokens = settings.branches * frames * settings.frame_tokens
+        return 2 * self.config.layers * tokens * self.config.dim
+
+    def forecast(self, settings: SkyReelsSettings, dtype: "torch.dtype") -> Forecast:
+        if self.checkpoint is None:  # the prompt's length is unknown, so take the most it can be
+            return forecast(Cost(self.config, settings, self.config.text_len), None)
+
+        import torch
+
+        from flowgen.models.skyreels.loading import load_transformer
+        from flowgen.models.skyreels.timetable import TimeTable
+        from flowgen.models.skyreels.tokenizer import Tokenizer
+        from flowgen.models.skyreels.transformer import TIME_NETWORKS
+
+        tokenizer = Tokenizer(self.checkpoint.tokenizer, self.config.text_len)
+        longest = max(len(tokenizer.ids(text)) for text in settings.texts.values())
+        cost = Cost(self.config, settings, min(longest + 1, self.config.text_len))
+        networks = load_transformer(self.checkpoint, torch.device("cpu"), dtype, TIME_NETWORKS)
+        result = forecast(cost, TimeTable(networks, settings))
+        return replace(result, warnings=tokenizer.check(settings.texts) + result.warnings)
+
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> Model[SkyReelsSettings]:
+        from flowgen.models.skyreels.model import SkyReels
+
+        assert self.checkpoint is not None, "call with_weights first"
+        return SkyReels.load(self.checkpoint, device, dtype)
+
+
+_540P = {
+    "width": 960,
+    "height": 544,
+    "frames": 97,
+    "fps": 24,
+    "steps": 50,
+    "guidance": 6,
+    "negative": NEGATIVE_PROMPT,
+}
+
+CARDS = [
+    SkyReelsCard(
+        name="skyreels",
+        description="SkyReels-V2 DF 1.3B, 960x544",
+        source="Skywork/SkyReels-V2-DF-1.3B-540P",
+        published=SMALL,
+        defaults=_540P,
+    ),
+    SkyReelsCard(
+        name="skyreels-14b",
+        description="SkyReels-V2 DF 14B, 960x544",
+        source="Skywork/SkyReels-V2-DF-14B-540P",
+        published=LARGE,
+        defaults=_540P,
+    ),
+    SkyReelsCard(
+        name="skyreels-14b-720p",
+        description="SkyReels-V2 DF 14B, 1280x720",
+        source="Skywork/SkyReels-V2-DF-14B-720P",
+        published=LARGE,
+        defaults=_540P | {"width": 1280, "height": 720},
+    ),
+    SkyReelsCard(
+        name="skyreels-mini",
+        description="A bundled toy that draws moving shapes, 128x128",
+        source=Path(__file__).parents[2] / "weights" / "skyreels-mini",
+        published=MINI,
+        defaults=_540P | {"width": 128, "height": 128, "guidance": 3, "negative": ""},
+    ),
+]

@@ -1,0 +1,140 @@
+"""Recognises a checkpoint folder in either layout, and reads the transformer's dimensions."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+
+from flowgen.errors import InputError
+from flowgen.models.skyreels.config import LATENT_CHANNELS, TransformerConfig
+from flowgen.models.skyreels.names import transformer_name
+from flowgen.models.tensor_files import TensorFiles, find_shards
+
+ORIGINAL_VAE = "Wan2.1_VAE.pth"
+ORIGINAL_TEXT_ENCODER = "models_t5_umt5-xxl-enc-bf16.pth"
+ORIGINAL_TOKENIZER = "google/umt5-xxl/tokenizer.json"
+WANTED = "a SkyReels-V2 Diffusion Forcing checkpoint (SkyReels-V2-DF-...)"
+
+
+class _StoredConfig(BaseModel):
+    """The part of either layout's config.json that the tensors' shapes do not give."""
+
+    heads: PositiveInt = Field(validation_alias=AliasChoices("num_heads", "num_attention_heads"))
+    num_layers: int = Field(ge=1, le=1000)
+    text_len: PositiveInt = 512
+    eps: PositiveFloat = 1e-6
+    inject_sample_info: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    original: bool  # the layout; otherwise it is Diffusers'
+    config: TransformerConfig
+    transformer: TensorFiles
+    text_encoder: list[Path]
+    tokenizer: Path
+    vae: list[Path]
+    vae_config: dict[str, Any] | None
+    warnings: list[str]
+
+    def stored_name(self, name: str) -> str:
+        return name if self.original else transformer_name(name)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise InputError(f"The checkpoint {folder} {problem}. Give the folder of {WANTED}.")
+    original = not (folder / "transformer").is_dir()
+    if original and not (folder / "config.json").exists():
+        raise InputError(
+            f"{folder} has neither config.json (the original layout) nor transformer/ (the "
+            f"Diffusers layout). Give the folder of {WANTED}."
+        )
+    index = folder / "model_index.json"
+    if index.exists() and "DiffusionForcing" not in str(kind := _json(index).get("_class_name")):
+        raise InputError(f"{folder} holds a {kind}. Give {WANTED}.")
+
+    place = folder if original else folder / "transformer"
+    stored = _stored_config(place / "config.json")
+    # Some community repacks add a marker tensor.
+    files = TensorFiles(find_shards(place), lambda n: None if n.startswith("model_type.") else n)
+    config = _dimensions(files, stored, original)
+    warnings = []
+    if config.fps_branch != stored.inject_sample_info:
+        warnings.append(
+            f"{place / 'config.json'} says inject_sample_info={stored.inject_sample_info}, but the "
+            f"weights {'have' if config.fps_branch else 'lack'} the frame-rate branch. Following "
+            "the weights."
+        )
+    if original:
+        tokenizer = _required(folder / ORIGINAL_TOKENIZER)
+        text_encoder = [_required(folder / ORIGINAL_TEXT_ENCODER)]
+        vae, vae_config = [_required(folder / ORIGINAL_VAE)], None
+    else:
+        tokenizer = _required(folder / "tokenizer" / "tokenizer.json")
+        text_encoder = find_shards(folder / "text_encoder")
+        vae, vae_config = find_shards(folder / "vae"), _json(folder / "vae" / "config.json")
+    return Checkpoint(
+        original=original,
+        config=config,
+        transformer=files,
+        text_encoder=text_encoder,
+        tokenizer=tokenizer,
+        vae=vae,
+        vae_config=vae_config,
+        warnings=warnings,
+    )
+
+
+def _dimensions(files: TensorFiles, stored: _StoredConfig, original: bool) -> TransformerConfig:
+    def width(name: str) -> int:
+        return files.shape(name if original else transformer_name(name), rank=2)[1]
+
+    dim, channels, *_ = files.shape("patch_embedding.weight", rank=5)
+    if channels != LATENT_CHANNELS:
+        raise InputError(
+            f"{files.place} takes {channels} channels, not {LATENT_CHANNELS}, as the I2V models "
+            f"do. Give {WANTED}."
+        )
+    if dim % (2 * stored.heads):
+        raise InputError(
+            f"{files.place} has width {dim}, which the {stored.heads} heads of its config.json do "
+            "not fit. Use the config that came with the weights."
+        )
+    return TransformerConfig(
+        dim=dim,
+        heads=stored.heads,
+        ffn_dim=width("blocks.0.ffn.2.weight"),
+        layers=stored.num_layers,
+        freq_dim=width("time_embedding.0.weight"),
+        text_dim=width("text_embedding.0.weight"),
+        text_len=stored.text_len,
+        fps_branch="fps_embedding.weight" in files.shapes,
+        eps=stored.eps,
+    )
+
+
+def _stored_config(path: Path) -> _StoredConfig:
+    try:
+        return _StoredConfig.model_validate(_json(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{path} is not the config of {WANTED}. {problem['loc'][0]}: {problem['msg']}."
+        ) from error
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_required(path).read_bytes()))
+    except (ValueError, TypeError, OSError) as error:
+        raise InputError(f"{path} is damaged ({error}). Download it again.") from error
+
+
+def _required(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Download the whole checkpoint.")
+    return path

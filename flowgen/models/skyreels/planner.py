@@ -1,0 +1,136 @@
+"""Turns a policy's decisions into passes through the layers. It does no arithmetic on tensors,
+so a dry run and a real run follow the same plan.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from flowgen.cache.policy import Decisions, Iteration, Probe, Selection
+from flowgen.models.skyreels.schedule import WAITING, Window
+from flowgen.models.skyreels.settings import SkyReelsSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """Some frames through the layers. They see themselves and every frame before them."""
+
+    frames: range
+    timesteps: tuple[int, ...]  # one for all frames, or one each
+    branches: range
+    outputs: range  # the frames whose result is used; the others only supply keys and values
+    active: bool  # the frames are one active chunk, already embedded for this iteration
+    shared: bool  # the branches agree up to the first cross-attention
+    tokens: "Tensor | None" = None  # indices within the frames, if not all
+
+
+class Planner:
+    """The passes of one window, iteration by iteration."""
+
+    def __init__(self, settings: SkyReelsSettings, window: Window) -> None:
+        self.settings, self.window = settings, window
+        self.branches = range(settings.branches)
+        # Sets of (chunk, branch): those with a residual, and those past their last step or in
+        # the prefix whose stored keys and values can be used as they are.
+        self.computed: set[tuple[int, int]] = set()
+        self.settled: set[tuple[int, int]] = set()
+        # Chunks whose first-layer keys and values differ between the branches.
+        self.diverged: set[int] = set()
+
+    def plan(self, probe: Probe) -> Iterator[tuple[Iteration, list[Pass]]]:
+        """Lazy: each decision is made when the caller has run the passes before it."""
+        policy = self.settings.cache.start()
+        passes = self._chunk_passes if self.settings.causal else self._window_passes
+        for index in range(self.window.iterations):
+            iteration = self.window.iteration(index, len(self.branches))
+            yield iteration, list(passes(iteration, policy.decide(iteration, probe)))
+
+    def _window_passes(self, iteration: Iteration, decisions: Decisions) -> Iterator[Pass]:
+        window, oldest = self.window, min(iteration.steps)
+        timesteps = window.timesteps(iteration.index)
+        if len(set(timesteps)) == 1:
+            per_frame = timesteps[:1]
+        else:
+            per_frame = [timestep for timestep in timesteps for _ in range(window.block)]
+        # A chunk may start on a reused iteration, with the residual that it got while waiting.
+        newest = window.chunks - 1 if self.settings.cache.reuses else max(iteration.steps)
+        computing = [branch for branch in self.branches if decisions[oldest, branch]]
+        if computing:
+            yield Pass(
+                frames=range(window.frames),
+                timesteps=tuple(per_frame),
+                branches=_as_range(computing),
+                outputs=window.span(oldest, newest),
+                active=False,
+                shared=len(computing) > 1,
+            )
+
+    def _chunk_passes(self, iteration: Iteration, decisions: Decisions) -> Iterator[Pass]:
+        if self.window.prefix_noise and self.settings.cache.finished_kv == "exact":
+            self.settled.clear()  # new prefix noise reaches the keys of every later chunk
+        computing = {branch for (_, branch), chosen in decisions.items() if chosen is not False}
+        for chunk in range(min(iteration.steps)):
+            yield from self._context_passes(chunk, iteration.index, sorted(computing))
+        for chunk in iteration.steps:
+            selections = [decisions[chunk, branch] for branch in self.branches]
+            yield from self._active_passes(chunk, iteration.index, selections)
+
+    def _context_passes(self, chunk: int, index: int, branches: list[int]) -> Iterator[Pass]:
+        """Encode a prefix or finished chunk, for the branches that are about to look at it."""
+        window, cache = self.window, self.settings.cache
+        stale = [branch for branch in branches if (chunk, branch) not in self.settled]
+        if not stale or (chunk >= window.prefix and cache.finished_kv == "last_step"):
+            return
+        self.settled.update((chunk, branch) for branch in stale)
+        # The next chunk's motion is measured against the prefix's last frame.
+        neighbour = chunk == window.prefix - 1 and cache.motion_map == "hidden"
+        outputs = window.span(chunk)[-1:] if neighbour else range(0)
+        yield self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
+
+    def _active_passes(self, chunk: int, index: int, selections: list[Selection]) -> Iterator[Pass]:
+        timestep, frames = self.window.timestep(chunk, index), self.window.span(chunk)
+        whole, late = [], []
+        for branch, selection in enumerate(selections):
+            if selection is True:
+                whole.append(branch)
+            elif selection is not False:
+                yield self._pass(chunk, timestep, [branch], frames, tokens=selection)
+            elif (chunk, branch) not in self.computed:
+                late.append(branch)
+        self.computed.update((chunk, branch) for branch in whole + late)
+        if whole:
+            yield self._pass(chunk, timestep, whole, frames)
+        if late:
+            # The chunk starts on a reused iteration, and is owed the residual of a waiting chunk
+            # on the last computed one. The store still holds that iteration's keys and values.
+            yield self._pass(chunk, WAITING, late, frames)
+
+    def _pass(
+        self,
+        chunk: int,
+        timestep: int,
+        branches: list[int],
+        outputs: range,
+        active: bool = True,
+        tokens: "Tensor | None" = None,
+    ) -> Pass:
+        if len(branches) == len(self.branches):
+            self.diverged.discard(chunk)
+        else:
+            self.diverged.add(chunk)
+        return Pass(
+            frames=self.window.span(chunk),
+            timesteps=(timestep,),
+            branches=_as_range(branches),
+            outputs=outputs,
+            active=active,
+            shared=len(branches) > 1 and all(other > chunk for other in self.diverged),
+            tokens=tokens,
+        )
+
+
+def _as_range(branches: list[int]) -> range:
+    return range(branches[0], branches[-1] + 1)

@@ -1,0 +1,87 @@
+"""Denoises one window."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from flowgen.cache.policy import Iteration
+from flowgen.cache.signals import hidden_motion, latent_motion, relative_change, scale_per_frame
+from flowgen.errors import RunError
+from flowgen.models.skyreels.config import PATCH
+from flowgen.models.skyreels.denoiser import Denoiser, Video, as_slice
+from flowgen.models.skyreels.planner import Pass, Planner
+from flowgen.models.skyreels.schedule import Window, noise_levels
+from flowgen.models.skyreels.solver import UniPC
+
+
+class WindowSampler:
+    """Turns `latents` `[16, F, h, w]`, a clean prefix and then noise, into clean latents in place.
+
+    It is also the `Probe` that the window's policy reads.
+    """
+
+    def __init__(self, video: Video, window: Window, latents: Tensor) -> None:
+        self.video, self.window, self.latents = video, window, latents
+        self.denoiser = Denoiser(video, window)
+        sigmas = noise_levels(video.settings.steps, video.settings.sampler.shift)[0]
+        self.solvers: dict[int, UniPC] = defaultdict(lambda: UniPC(sigmas))
+        self.index = 0
+        self.before = latents  # as the previous iteration found them
+
+    def run(self, draw: Callable[[int], Tensor]) -> Iterator[tuple[Iteration, list[Pass]]]:
+        """Yields after each iteration. `draw(frames)` gives that many frames of fresh noise."""
+        window = self.window
+        for iteration, passes in Planner(self.video.settings, window).plan(self):
+            self.before = self.latents.clone()
+            seen = self.latents
+            if window.prefix_noise:
+                # Drawn even when no pass reads it, so that all policies get the same noise.
+                seen, frames = seen.clone(), window.prefix * window.block
+                seen[:, :frames].lerp_(draw(frames), window.prefix_noise / 1000)
+            active = window.span(min(iteration.steps), max(iteration.steps))
+            self.denoiser.embed(seen, active)
+            for job in passes:
+                self.denoiser.run(job, seen)
+            self._step(iteration, active)
+            self.index += 1
+            yield iteration, passes
+
+    def change(self, chunk: int | None) -> float:
+        if self.video.settings.cache.signal_source == "modulation":
+            return self.video.times.change(self.window, chunk, self.index)
+        frames = slice(None) if chunk is None else as_slice(self.window.span(chunk))
+        return relative_change(self.latents[:, frames], self.before[:, frames])
+
+    def motion(self, chunk: int, branch: int) -> Tensor:
+        span = self.window.span(chunk)
+        frames = range(max(span.start - 1, 0), span.stop)  # with the neighbour, if there is one
+        if len(frames) == 1:
+            return self.latents.new_ones(1, self.video.settings.frame_tokens)
+        if self.video.settings.cache.motion_map == "hidden":
+            motion = hidden_motion(self.denoiser.hidden(frames, slice(branch, branch + 1))[0])
+        else:
+            motion = latent_motion(self.latents[:, as_slice(frames)], PATCH)
+        if chunk == 0:
+            motion = torch.cat([motion[:1], motion])
+        return scale_per_frame(motion)
+
+    def _step(self, iteration: Iteration, active: range) -> None:
+        settings, window = self.video.settings, self.window
+        timesteps = [window.timestep(frame // window.block, iteration.index) for frame in active]
+        velocities = self.video.transformer.velocity(
+            self.denoiser.hidden(active), self.video.times.embedding(timesteps), settings.grid[0]
+        )
+        velocity = velocities[0]
+        if settings.branches > 1:
+            velocity = velocities[1].lerp(velocity, settings.guidance)
+        for chunk, part in zip(iteration.steps, velocity.split(window.block, dim=1), strict=True):
+            latents = self.latents[:, as_slice(window.span(chunk))]
+            latents.copy_(self.solvers[chunk].step(latents, part))
+        if not self.latents.isfinite().all():
+            raise RunError(
+                f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
+                f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "
+                "--guidance or --dtype float32."
+            )

@@ -1,0 +1,132 @@
+"""Noise levels, the windows of a video, and which chunk takes which step when."""
+
+import math
+from array import array
+from dataclasses import dataclass
+from functools import cache
+
+from flowgen.cache.policy import Iteration
+from flowgen.errors import InputError
+from flowgen.models.skyreels.config import TIME_STRIDE
+from flowgen.models.skyreels.settings import SamplerSettings, SkyReelsSettings
+
+WAITING = 999  # the timestep of a chunk that has not started
+FINISHED = 0
+
+
+@cache
+def noise_levels(steps: int, shift: float) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    """The solver's `steps + 1` sigmas and the model's `steps` timesteps, on upstream's grid."""
+    start = array("f", [0.999])[0]
+    grid = (start * (1 - step / steps) for step in range(steps))
+    sigmas = [shift * u / (1 + (shift - 1) * u) for u in grid]
+    return (*array("f", sigmas), 0.0), tuple(int(1000 * sigma) for sigma in sigmas)
+
+
+def distinct_timesteps(settings: SkyReelsSettings) -> list[int]:
+    levels = noise_levels(settings.steps, settings.sampler.shift)[1]
+    return sorted({*levels, WAITING, FINISHED, settings.sampler.addnoise_condition})
+
+
+def latent_frames(frames: int) -> int:
+    return math.ceil((frames - 1) / TIME_STRIDE) + 1
+
+
+def pixel_frames(latents: int) -> int:
+    return TIME_STRIDE * (latents - 1) + 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """Chunks that are sampled together. The first `prefix` of them are given."""
+
+    chunks: int
+    prefix: int
+    block: int  # latent frames in a chunk
+    lag: int  # steps by which a chunk trails the one before
+    levels: tuple[int, ...]  # the timestep of each step
+    prefix_noise: int  # in thousandths, and so also the prefix's timestep
+
+    @property
+    def frames(self) -> int:
+        return self.chunks * self.block
+
+    @property
+    def iterations(self) -> int:
+        return len(self.levels) + (self.chunks - self.prefix - 1) * self.lag
+
+    def span(self, first: int, last: int | None = None) -> range:
+        """The latent frames of a chunk, or of a run of chunks."""
+        return range(first * self.block, ((first if last is None else last) + 1) * self.block)
+
+    def step(self, chunk: int, index: int) -> int:
+        """The step of a chunk past the prefix: negative while it waits, too large once finished."""
+        return index - (chunk - self.prefix) * self.lag
+
+    def timestep(self, chunk: int, index: int) -> int:
+        if chunk < self.prefix:
+            return self.prefix_noise
+        step = self.step(chunk, index)
+        if step < 0:
+            return WAITING
+        return self.levels[step] if step < len(self.levels) else FINISHED
+
+    def timesteps(self, index: int) -> list[int]:
+        return [self.timestep(chunk, index) for chunk in range(self.chunks)]
+
+    def iteration(self, index: int, branches: int) -> Iteration:
+        steps = {chunk: self.step(chunk, index) for chunk in range(self.prefix, self.chunks)}
+        active = {chunk: step for chunk, step in steps.items() if 0 <= step < len(self.levels)}
+        return Iteration(index, self.iterations, active, len(self.levels) - 1, branches)
+
+
+def plan_windows(settings: SkyReelsSettings) -> list[Window]:
+    """The windows that make at least `settings.frames` frames from whole chunks."""
+    sampler = settings.sampler
+    block = sampler.causal_block_size
+    levels = noise_levels(settings.steps, sampler.shift)[1]
+
+    def window(frames: int, prefix: int) -> Window:
+        lag = min(sampler.ar_step, settings.steps)
+        noise = sampler.addnoise_condition if prefix else 0
+        return Window(math.ceil(frames / block), prefix, block, lag, levels, noise)
+
+    length, base = latent_frames(settings.frames), latent_frames(sampler.base_num_frames)
+    if (only := window(length, 0)).frames <= base:
+        return [only]
+    _check_joins(sampler)
+    overlap = latent_frames(sampler.overlap_history)
+    return [
+        window(min(base, length - start), overlap // block if start else 0)
+        for start in range(0, length - overlap, base - overlap)
+    ]
+
+
+def generated_frames(settings: SkyReelsSettings) -> int:
+    windows = plan_windows(settings)
+    shared = (len(windows) - 1) * settings.sampler.overlap_history
+    return sum(pixel_frames(window.frames) for window in windows) - shared
+
+
+def _check_joins(sampler: SamplerSettings) -> None:
+    block = sampler.causal_block_size
+    base, overlap = latent_frames(sampler.base_num_frames), latent_frames(sampler.overlap_history)
+    if base % block:
+        valid = (n for n in (base - base % block, base - base % block + block) if n)
+        raise InputError(
+            f"sampler.base_num_frames={sampler.base_num_frames} is {base} latent frames, which "
+            f"sampler.causal_block_size={block} does not divide. Set the window to "
+            f"{' or '.join(str(pixel_frames(n)) for n in valid)} frames, or change the block size."
+        )
+    if overlap >= base:
+        raise InputError(
+            f"sampler.overlap_history={sampler.overlap_history} leaves no new frames in a window "
+            f"of sampler.base_num_frames={sampler.base_num_frames}. Make the window longer than "
+            "the overlap."
+        )
+    if overlap < block:
+        raise InputError(
+            f"sampler.overlap_history={sampler.overlap_history} is less than one chunk of "
+            f"sampler.causal_block_size={block}, so the windows would be unrelated. Set it to "
+            f"{pixel_frames(block)} or more."
+        )

@@ -1,0 +1,56 @@
+"""SkyReels' `sampler.` settings. The keys are upstream's; the defaults are the papers' scenario."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from flowgen.models.skyreels.config import PATCH, SPACE_STRIDE, TIME_STRIDE
+from flowgen.settings.schema import Settings
+from flowgen.settings.section import Section
+
+MAX_WINDOW = 4093  # frames; upstream's rotary table ends at 1024 latent frames
+
+
+class SamplerSettings(Section):
+    attention: Literal["block_causal", "full"] = "block_causal"
+    causal_block_size: int = Field(5, ge=1, le=1024)  # latent frames in a chunk
+    ar_step: int = Field(5, ge=0, le=1000)  # steps by which a chunk trails the one before
+    base_num_frames: int = Field(97, ge=1, le=MAX_WINDOW)  # frames in a window
+    overlap_history: int = Field(17, ge=1, le=MAX_WINDOW)  # frames that windows share
+    addnoise_condition: int = Field(20, ge=0, le=999)  # the prefix's noise, in thousandths
+    shift: float = Field(8, ge=0.1, le=100)
+
+    @field_validator("base_num_frames", "overlap_history")
+    @classmethod
+    def _holds_whole_latent_frames(cls, frames: int) -> int:
+        if extra := (frames - 1) % TIME_STRIDE:
+            below = frames - extra
+            raise ValueError(f"it must be 4k + 1, such as {below} or {below + TIME_STRIDE}")
+        return frames
+
+
+class SkyReelsSettings(Settings):
+    sampler: SamplerSettings = Field(default_factory=SamplerSettings)
+
+    @property
+    def branches(self) -> int:
+        return 2 if self.guidance > 1 else 1
+
+    @property
+    def causal(self) -> bool:
+        return self.sampler.attention == "block_causal"
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of tokens in a frame."""
+        return self.height // (SPACE_STRIDE * PATCH), self.width // (SPACE_STRIDE * PATCH)
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """What each branch reads."""
+        both = [("prompt", self.prompt), ("negative prompt", self.negative)]
+        return dict(both[: self.branches])

@@ -1,0 +1,77 @@
+"""The UMT5 encoder, run one block at a time straight from its files.
+
+It has four times the weights of the 1.3B transformer and runs once for a video, so it is never
+resident: the device holds one block of the 24, 0.39 GB in bfloat16.
+"""
+
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import UMT5Config, UMT5EncoderModel
+
+from flowgen.models.skyreels.names import text_encoder_name
+from flowgen.models.tensor_files import TensorFiles
+
+TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
+
+
+def describe(files: TensorFiles, table: str) -> Any:
+    """The encoder's config, from shapes alone: the original layout stores none."""
+    attention = "encoder.block.0.layer.0.SelfAttention"
+    vocabulary, width = files.shape(table, rank=2)
+    buckets, heads = files.shape(f"{attention}.relative_attention_bias.weight", rank=2)
+    norm = "encoder.block.{}.layer.0.layer_norm.weight"
+    return UMT5Config(
+        vocab_size=vocabulary,
+        d_model=width,
+        d_kv=files.shape(f"{attention}.q.weight", rank=2)[0] // heads,
+        d_ff=files.shape("encoder.block.0.layer.1.DenseReluDense.wo.weight", rank=2)[1],
+        num_heads=heads,
+        num_layers=next(n for n in count() if norm.format(n) not in files.shapes),
+        relative_attention_num_buckets=buckets,
+    )
+
+
+class TextEncoder:
+    def __init__(
+        self, paths: list[Path], original: bool, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.files = TensorFiles(paths, text_encoder_name if original else str)
+        self.device, self.dtype = device, dtype
+        self.table = TIED_TABLE if TIED_TABLE in self.files.shapes else TABLE
+        self.config = describe(self.files, self.table)
+        with torch.device("meta"):
+            network = UMT5EncoderModel(self.config).eval().requires_grad_(False).to(dtype)
+        absent = {TABLE, TIED_TABLE} - self.files.shapes.keys()  # either or both may be stored
+        self.files.check({n: t.shape for n, t in network.state_dict().items() if n not in absent})
+
+        self.stack = network.encoder
+        for name, part in network.named_modules():
+            if part in (*self.stack.block, self.stack.final_layer_norm):
+                part.register_forward_pre_hook(partial(self._fill, name))
+                part.register_forward_hook(_empty, always_call=True)
+
+    def encode(self, prompts: list[list[int]]) -> list[Tensor]:
+        """`[tokens, text_dim]` for each list of ids, without padding."""
+        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
+        lengths = torch.tensor([len(prompt) for prompt in prompts])
+        states = self.stack(
+            inputs_embeds=self.files.read_rows(self.table, ids).to(self.device, self.dtype),
+            attention_mask=(torch.arange(ids.shape[1]) < lengths[:, None]).to(self.device),
+            use_cache=False,
+        ).last_hidden_state
+        return [rows[: len(prompt)] for rows, prompt in zip(states, prompts, strict=True)]
+
+    def _fill(self, prefix: str, part: nn.Module, _: object) -> None:
+        names = part.state_dict()
+        tensors = {n: self.files.read(f"{prefix}.{n}", self.dtype, self.device) for n in names}
+        part.load_state_dict(tensors, assign=True)
+
+
+def _empty(part: nn.Module, *_: object) -> None:
+    part.load_state_dict({n: t.to("meta") for n, t in part.state_dict().items()}, assign=True)

@@ -1,0 +1,74 @@
+"""The Wan 2.1 VAE from diffusers, between normalised latents and pixels in [-1, 1]."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan
+from torch import Tensor
+
+from flowgen.errors import InputError, RunError
+from flowgen.models.skyreels.config import LATENT_CHANNELS
+from flowgen.models.skyreels.names import vae_name
+from flowgen.models.tensor_files import TensorFiles
+
+
+class Vae:
+    """`config` is None in the original layout, whose VAE is diffusers' default at some width."""
+
+    def __init__(
+        self,
+        paths: list[Path],
+        config: dict[str, Any] | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        files = TensorFiles(paths, vae_name if config is None else str)
+        if config is None:
+            config = {"base_dim": files.shape("encoder.conv_in.weight", rank=5)[0]}
+        try:
+            with torch.device("meta"):
+                self.network = AutoencoderKLWan.from_config(config).eval().requires_grad_(False)
+            stored, shape = self.network.config, (2, LATENT_CHANNELS, 1, 1, 1)
+            statistics = torch.tensor([stored.latents_mean, stored.latents_std]).view(shape)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"The config beside {files.place} is not a Wan 2.1 VAE's ({error}). Use the one "
+                "that came with the checkpoint."
+            ) from error
+        files.check({name: tensor.shape for name, tensor in self.network.state_dict().items()})
+        tensors = {name: files.read(name, torch.float32, device) for name in files.shapes}
+        self.network.load_state_dict(tensors, assign=True)
+        self.mean, self.std = statistics.to(device)
+        self.autocast = device.type == "cuda" and dtype == torch.bfloat16
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """`[3, 4F - 3, H, W]` to the posterior mean `[16, F, h, w]`."""
+        with self._precision():
+            latents = self.network.encode(pixels[None]).latent_dist.mode()[0]
+        return (latents.float() - self.mean) / self.std
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """`[16, F, h, w]` to `[3, 4F - 3, H, W]`, clamped."""
+        with self._precision():
+            pixels = self.network.decode((latents * self.std + self.mean)[None]).sample[0].float()
+        if pixels.isnan().any():
+            raise RunError("The VAE produced NaN pixels. Check that its weights are intact.")
+        return pixels
+
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        """bfloat16 convolutions on a GPU, as upstream; otherwise true float32, without TF32."""
+        if self.autocast:
+            with torch.autocast("cuda", torch.bfloat16):
+                yield
+        else:
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                yield
+
+
+def to_frames(pixels: Tensor) -> Tensor:
+    """`[3, T, H, W]` to uint8 `[T, H, W, 3]` on the CPU, truncated as upstream does."""
+    return (pixels / 2).add_(0.5).mul_(255).to(torch.uint8).permute(1, 2, 3, 0).contiguous().cpu()

@@ -1,0 +1,114 @@
+"""Named tensors in safetensors or torch files, checked by their headers and read one at a time."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from flowgen.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+def find_shards(folder: Path) -> list[Path]:
+    """A folder's safetensors files. Not every published checkpoint has an index, so none is read."""
+    paths = sorted(folder.glob("[!.]*.safetensors"))
+    if not paths:
+        raise InputError(f"{folder} has no .safetensors file. Download the checkpoint again.")
+    if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", paths[0].name):
+        stem, digits, ending, count = numbered.groups()
+        for number in range(1, int(count) + 1):
+            if (shard := folder / f"{stem}{number:0{len(digits)}}{ending}") not in paths:
+                raise InputError(f"{shard} is missing. Download the checkpoint again.")
+    return paths
+
+
+class TensorFiles:
+    """`rename` turns a stored name into the one that callers use, or into None to skip it."""
+
+    def __init__(self, paths: list[Path], rename: Callable[[str], str | None] = str) -> None:
+        self.place = paths[0] if len(paths) == 1 else paths[0].parent
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._origins: dict[str, tuple[Path, str]] = {}
+        self._pickled: dict[str, Tensor] = {}
+        for path in paths:
+            listing = self._list_pickle(path) if path.suffix == ".pth" else _list_safetensors(path)
+            for stored, shape in listing.items():
+                if (name := rename(stored)) is None:
+                    continue
+                if name in self._origins:
+                    raise InputError(
+                        f"{self._origins[name][0]} and {path.name} both hold the tensor {stored}. "
+                        "Keep one copy of the model in the folder."
+                    )
+                self.shapes[name], self._origins[name] = shape, (path, stored)
+
+    def shape(self, name: str, rank: int) -> tuple[int, ...]:
+        if len(self.shapes.get(name, ())) != rank:
+            raise self._unfit(f"it has no tensor {name} of {rank} dimensions")
+        return self.shapes[name]
+
+    def check(self, expected: Mapping[str, Iterable[int]]) -> None:
+        """Exactly these names, with these shapes."""
+        if missing := [name for name in expected if name not in self.shapes]:
+            raise self._unfit(f"it lacks {_some(missing)}")
+        if extra := [name for name in self.shapes if name not in expected]:
+            raise self._unfit(f"it also has {_some(extra)}")
+        for name, shape in expected.items():
+            if self.shapes[name] != tuple(shape):
+                raise self._unfit(f"{name} is {list(self.shapes[name])}, not {list(shape)}")
+
+    def read(self, name: str, dtype: "torch.dtype", device: "torch.device") -> "Tensor":
+        """A copy, so that the file's pages are unmapped again after every tensor."""
+        path, stored = self._origins[name]
+        if stored in self._pickled:
+            return self._pickled[stored].to(device, dtype, copy=True)
+        with safe_open(path, framework="pt") as file:
+            return file.get_tensor(stored).to(device, dtype, copy=True)
+
+    def read_rows(self, name: str, rows: "Tensor") -> "Tensor":
+        """Some rows of a table that is too large to copy for them."""
+        path, stored = self._origins[name]
+        if stored in self._pickled:
+            return self._pickled[stored][rows]
+        with safe_open(path, framework="pt") as file:
+            return file.get_tensor(stored)[rows]
+
+    def _list_pickle(self, path: Path) -> dict[str, tuple[int, ...]]:
+        import torch
+
+        try:
+            self._pickled = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return {name: tuple(tensor.shape) for name, tensor in self._pickled.items()}
+        except Exception as error:  # a damaged pickle can raise anything
+            raise _damaged(path, "not a complete torch file of plain tensors") from error
+
+    def _unfit(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.place} does not fit the model: {reason}. Use a complete, unquantised "
+            "checkpoint of this model."
+        )
+
+
+def _list_safetensors(path: Path) -> dict[str, tuple[int, ...]]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _damaged(path: Path, reason: str) -> InputError:
+    return InputError(
+        f"{path} is damaged or incomplete ({reason}). Download it again; in a git clone, run "
+        "`git lfs pull`."
+    )
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")

@@ -1,0 +1,29 @@
+"""What the bundled mini models can draw, and a hint when a run asks for something else."""
+
+import json
+import re
+from pathlib import Path
+
+from flowgen.settings.schema import Settings
+
+SIZE = 128
+COLOURS = ("red", "green", "blue", "yellow", "purple", "white")
+SHAPES = ("circle", "square", "triangle")
+DIRECTIONS = ("left", "right", "up", "down")
+SCENES = ("grass", "sand", "water", "stone")
+
+
+def check_toy(tokenizer: Path, settings: Settings) -> list[str]:
+    warnings = []
+    known = json.loads(tokenizer.read_bytes())["model"]["vocab"]
+    words = dict.fromkeys(re.findall(r"\w+", settings.prompt.lower()))
+    unknown = [repr(word) for word in words if word not in known]
+    if unknown or not words:
+        listed = ", ".join(unknown[:5]) + (" and more" if unknown[5:] else "") or "this prompt"
+        pattern = "a <{}> <{}> moves <{}> over <{}>".format(
+            *map("|".join, (COLOURS, SHAPES, DIRECTIONS, SCENES))
+        )
+        warnings.append(f'The mini model is a toy and does not know {listed}. Try "{pattern}".')
+    if (settings.width, settings.height) != (SIZE, SIZE):
+        warnings.append(f"The mini model was trained at {SIZE}x{SIZE}; other sizes may be garbled.")
+    return warnings

@@ -1,0 +1,73 @@
+"""Policy presets: the YAML files that ship with flowgen, and users' own."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import Field, ValidationError
+from yaml import YAMLError
+
+from flowgen.errors import InputError
+from flowgen.settings.problems import explain
+from flowgen.settings.section import Section
+
+SCHEMA = 1
+MAX_BYTES = 1_000_000
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+ROOT = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "presets"
+
+
+class Preset(Section):
+    version: int = Field(SCHEMA, alias="schema", ge=1)
+    description: str = ""
+    cache: dict[str, Any]
+    # Settings, by their dotted keys, and the transformer's `parameters`.
+    tuned_for: dict[str, Any] = Field(default_factory=dict)
+    sources: dict[str, str] = Field(default_factory=dict)  # of each value under `cache`
+
+
+def preset_names(folder: str) -> list[str]:
+    return sorted(path.stem for path in (ROOT / folder).glob("*.yaml"))
+
+
+def find_preset(folder: str, policy: str) -> tuple[str, Preset]:
+    """The full name and the content of a preset, or of the file that `policy` names."""
+    names = preset_names(folder)
+    for name in (policy, f"{policy}-slow"):
+        if name in names:
+            return name, read_preset(ROOT / folder / f"{name}.yaml")
+    path = Path(policy).expanduser()
+    if path.suffix.lower() in (".yaml", ".yml") or len(path.parts) > 1 or path.is_file():
+        return policy, read_preset(path)
+    nearest = "".join(f" Did you mean {near}?" for near in get_close_matches(policy, names, 1))
+    raise InputError(
+        f"There is no policy {policy!r}.{nearest} Use {', '.join(names)} or a YAML file's path."
+    )
+
+
+def read_preset(path: Path) -> Preset:
+    example = "`flowgen presets skyreels flowcache` prints an example."
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over the {MAX_BYTES:,} bytes of a preset. {example}")
+        with path.open("rb") as file:  # as bytes, so that YAML itself reads a byte order mark
+            content = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+    except OSError as error:
+        raise InputError(f"Cannot read the preset {path}: {error.strerror or error}.") from error
+    except (YAMLError, OmegaConfBaseException) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path} is not valid UTF-8 or UTF-16 YAML: {cause}. {example}") from error
+    if not isinstance(content, dict) or not isinstance(content.get("cache"), dict):
+        raise InputError(f"{path} has no `cache:` section with settings under it. {example}")
+    if isinstance(version := content.get("schema"), int) and version > SCHEMA:
+        raise InputError(
+            f"{path} has schema {version}, and this flowgen reads up to {SCHEMA}. Upgrade flowgen."
+        )
+    try:
+        return Preset.model_validate(content)
+    except ValidationError as error:
+        keys = [field.alias or name for name, field in Preset.model_fields.items()]
+        raise InputError(f"In {path}: {explain(error, keys)}") from error

@@ -1,0 +1,136 @@
+"""Merges a model's defaults, a preset and the user's options, and checks the result once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from pydantic import BaseModel, ValidationError
+
+from flowgen.cache.methods import METHODS
+from flowgen.cache.policy import PolicySettings
+from flowgen.errors import InputError
+from flowgen.models.contract import Card
+from flowgen.settings.presets import Preset, find_preset
+from flowgen.settings.problems import explain, unknown_key
+from flowgen.settings.schema import MAX_FRAMES, Settings
+
+DEFAULT_POLICY = "motioncache-slow"
+
+
+class Options(TypedDict, total=False):
+    """The options of `flowgen generate` that shape the video. None leaves one at its default."""
+
+    policy: str | None
+    negative: str | None
+    seed: int | None
+    frames: int | None
+    seconds: float | None
+    width: int | None
+    height: int | None
+    fps: float | None
+    steps: int | None
+    guidance: float | None
+    lossless: bool | None
+    overrides: Mapping[str, Any] | None  # as `--set` gives them: {"cache.threshold": 0.2}
+
+
+FLAGS = [f"--{name}" for name in Options.__annotations__ if name != "overrides"]
+
+
+def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, list[str]]:
+    """The settings of a run, and warnings about them."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if strange := given.keys() - Options.__annotations__.keys():
+        raise InputError(unknown_key(min(strange), Options.__annotations__))
+    overrides = dict(given.pop("overrides", {}))
+    seconds = given.pop("seconds", None)
+    policy, preset = find_preset(card.presets, str(given.pop("policy", DEFAULT_POLICY)))
+
+    method = overrides.get("cache.method", preset.cache.get("method"))
+    if not isinstance(method, str) or method not in METHODS:
+        raise InputError(f"cache.method must be one of {', '.join(METHODS)}, not {method!r}.")
+    keys = _dotted_keys(card.settings_type, METHODS[method])
+    sections: dict[str, dict[str, Any]] = {"cache": dict(preset.cache), "sampler": {}, "engine": {}}
+    for key, value in overrides.items():
+        if key not in keys:
+            raise InputError(_misplaced(key, method, keys))
+        section, _, name = key.partition(".")
+        sections[section][name] = value
+
+    warnings = _follow_signal(preset, sections["cache"], overrides)
+    try:
+        cache = METHODS[method].model_validate(sections["cache"])
+    except ValidationError as error:
+        raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
+    named = {"model": card.name, "policy": policy, "prompt": prompt, "cache": cache}
+    try:
+        settings = card.settings_type.model_validate({**card.defaults, **given, **sections, **named})
+    except ValidationError as error:
+        raise InputError(explain(error, [*keys, *FLAGS])) from error
+    if seconds is not None:
+        if "frames" in given:
+            raise InputError("--frames and --seconds both set the length. Give one of them.")
+        settings = settings.model_copy(update={"frames": _frames(seconds, settings.fps)})
+    return settings, card.check(settings) + warnings + _check_tuning(preset, settings, card)
+
+
+def _dotted_keys(settings: type[Settings], cache: type[PolicySettings]) -> list[str]:
+    types = {name: field.annotation for name, field in settings.model_fields.items()}
+    return [
+        f"{section}.{name}"
+        for section, kind in (types | {"cache": cache}).items()
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+        for name in kind.model_fields
+    ]
+
+
+def _misplaced(key: str, method: str, keys: list[str]) -> str:
+    section, _, name = key.partition(".")
+    owners = [other for other, kind in METHODS.items() if name in kind.model_fields]
+    if section == "cache" and owners:
+        return f"{key} has no effect on the policy {method}. It belongs to {', '.join(owners)}."
+    return unknown_key(key, [*keys, *FLAGS])
+
+
+def _follow_signal(preset: Preset, cache: dict[str, Any], overrides: dict[str, Any]) -> list[str]:
+    """A polynomial and a threshold mean something only with the signal they were tuned on."""
+    if overrides.get("cache.signal") in (None, preset.cache.get("signal", "modulation")):
+        return []
+    if "cache.polynomial" not in overrides:
+        cache["polynomial"] = None
+    if "cache.threshold" in overrides:
+        return []
+    return [
+        "The preset's threshold and polynomial were tuned on another cache.signal. The polynomial "
+        "is off unless you set one; choose a cache.threshold too."
+    ]
+
+
+def _frames(seconds: float, fps: float) -> int:
+    frames = math.floor(seconds * fps + 0.5) if math.isfinite(seconds * fps) else 0
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(
+            f"--seconds cannot be {seconds:g}: at {fps:g} fps it should be between "
+            f"{1 / fps:.3g} and {MAX_FRAMES / fps:.0f}."
+        )
+    return frames
+
+
+def _check_tuning(preset: Preset, settings: Settings, card: Card[Any]) -> list[str]:
+    actual: dict[str, Any] = {"parameters": card.parameters}
+    for key, value in settings.model_dump().items():
+        inner = value.items() if isinstance(value, dict) else None
+        actual |= {key: value} if inner is None else {f"{key}.{name}": v for name, v in inner}
+    if strange := [key for key in preset.tuned_for if key not in actual]:
+        raise InputError(f"Under tuned_for in {settings.policy}: {unknown_key(strange[0], actual)}")
+    apart = [
+        f"{key}={tuned} (here {actual[key]})"
+        for key, tuned in preset.tuned_for.items()
+        if actual[key] != tuned
+    ]
+    if not apart or not settings.cache.reuses:
+        return []
+    return [
+        f"{settings.policy} was tuned for {', '.join(apart)}. Its speed and fidelity may differ; "
+        "check against --policy none."
+    ]

@@ -1,0 +1,53 @@
+"""The settings that every model has. A model's own class adds `sampler`."""
+
+from typing import Literal
+
+from pydantic import Field, SerializeAsAny, field_validator
+
+from flowgen.cache.policy import PolicySettings
+from flowgen.settings.section import Section
+
+MAX_FRAMES = 100_000
+MAX_PROMPT = 20_000  # characters
+
+
+class EngineSettings(Section):
+    attention: Literal["auto", "flash", "cudnn", "efficient"] = "auto"
+
+
+class Settings(Section):
+    model: str
+    policy: str
+    prompt: str = Field(max_length=MAX_PROMPT)
+    negative: str = Field(max_length=MAX_PROMPT)
+    # torch's CPU generator reads 32 bits of a seed, so a larger one would repeat a smaller.
+    seed: int = Field(0, ge=0, lt=2**32)
+    frames: int = Field(ge=1, le=MAX_FRAMES)
+    width: int = Field(ge=16, le=4096)
+    height: int = Field(ge=16, le=4096)
+    fps: float = Field(ge=1, le=240)
+    steps: int = Field(ge=1, le=1000)
+    guidance: float = Field(ge=0, le=100)
+    lossless: bool = False
+    cache: SerializeAsAny[PolicySettings]
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+
+    @field_validator("prompt")
+    @classmethod
+    def _says_something(cls, prompt: str) -> str:
+        if not prompt.strip():
+            raise ValueError("it is empty; describe the video in a few words")
+        return prompt
+
+    @field_validator("width", "height")
+    @classmethod
+    def _holds_whole_tokens(cls, size: int) -> int:
+        if size % 16:
+            below = size - size % 16
+            raise ValueError(f"it must be a multiple of 16, such as {below} or {below + 16}")
+        return size
+
+    @field_validator("fps")
+    @classmethod
+    def _whole_if_possible(cls, fps: float) -> float:
+        return int(fps) if fps.is_integer() else fps
