@@ -1,0 +1,46 @@
+"""The `flowgen` command: its subcommands, and how each way of failing ends."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from flowgen.cli.console import say
+from flowgen.cli.download import download
+from flowgen.cli.generate import generate
+from flowgen.cli.presets import presets
+from flowgen.errors import FlowgenError
+from flowgen.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (generate, presets, download):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"flowgen {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Make videos with autoregressive diffusion models, skipping work that barely changes."""
+
+
+def main() -> None:
+    # A scheduler's SIGTERM then unwinds like Ctrl-C, and leaves no partial files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Its warnings are advice on loading models in ways that flowgen does not use.
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    try:
+        app(prog_name="flowgen")
+    except (FlowgenError, OSError) as error:
+        say(f"Error: {error}", style="red")
+        sys.exit(error.exit_status if isinstance(error, FlowgenError) else 1)

@@ -1,0 +1,67 @@
+"""Messages and progress, on standard error."""
+
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from flowgen.listener import Listener
+
+# Without markup, so that brackets in a prompt or a path are printed as they are.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+LABELS = {
+    "load": "Loading the model",
+    "text": "Reading the prompt",
+    "denoise": "Denoising",
+    "decode": "Decoding",
+    "write": "Writing",
+}
+LOG_EVERY = 10  # seconds between lines of progress when standard error is not a terminal
+
+
+def say(message: str, style: str | None = None) -> None:
+    console.print(message, style=style)
+
+
+class ProgressDisplay(Listener):
+    """A bar on a terminal, and plain lines in a log."""
+
+    def __init__(self) -> None:
+        columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}"))
+        self.bar = Progress(SpinnerColumn(), *columns, console=console, transient=True)
+        self.task = self.bar.add_task("", total=1, left="")
+        self.started: float | None = None  # when denoising did
+        self.logged = float("-inf")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+
+    def stage(self, name: str) -> None:
+        if name not in LABELS:  # a download draws its own bars
+            return
+        if name == "denoise" and self.started is None:
+            self.started = time.monotonic()
+        self.bar.update(self.task, description=LABELS[name])
+        if console.is_interactive:
+            self.bar.start()
+        elif name == "load":
+            say(LABELS[name])
+
+    def progress(self, fraction: float) -> None:
+        now = time.monotonic()
+        seconds = (now - (self.started or now)) * (1 - fraction) / fraction
+        left = f"{fraction:.0%}, {timedelta(seconds=round(seconds))} left"
+        self.bar.update(self.task, completed=fraction, left=left)
+        if not console.is_interactive and now - self.logged >= LOG_EVERY:
+            self.logged = now
+            say(f"Denoising: {left}")
+
+    def warning(self, message: str) -> None:
+        say(f"Warning: {message}", style="yellow")

@@ -1,0 +1,16 @@
+"""`flowgen download`"""
+
+from typing import Annotated
+
+from typer import Argument
+
+
+def download(model: Annotated[str, Argument(help="As for `generate --model`.")]) -> None:
+    """Fetch a model's weights ahead of time, and print their folder."""
+    from flowgen.models import hub
+    from flowgen.models.registry import find_model
+
+    card = find_model(model)
+    folder = hub.download(card)
+    card.with_weights(folder)
+    print(folder)

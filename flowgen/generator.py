@@ -1,0 +1,150 @@
+"""The Python API: load a model once, and generate many videos."""
+
+import json
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from flowgen.errors import InputError
+from flowgen.listener import Listener
+from flowgen.media.destination import Destination, PathLike, default_stem
+from flowgen.media.mp4 import Mp4Writer
+from flowgen.models import hub
+from flowgen.models.contract import Model
+from flowgen.models.registry import find_model
+from flowgen.report import Report, build_report
+from flowgen.settings.resolve import Options, resolve
+from flowgen.settings.schema import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from flowgen.engine.run import Run
+
+DTYPES = ("float32", "bfloat16")
+
+
+class Generator:
+    """Weights load with the first video, once its settings and destination have been checked."""
+
+    def __init__(
+        self,
+        model: str = "skyreels",
+        *,
+        checkpoint: PathLike | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
+            raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
+        if dtype is not None and dtype not in DTYPES:
+            raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
+        self._device, self._dtype = device, dtype
+        self._checkpoint = None if checkpoint is None else Path(checkpoint).expanduser().absolute()
+        self._card = find_model(model)
+        self._model: Model[Any] | None = None
+        self._has_weights = False
+        source = self._checkpoint or self._card.source
+        if isinstance(source, Path):
+            self._use_weights(source)
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        output: PathLike | None = None,
+        report: PathLike | None = None,
+        save_latents: PathLike | None = None,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> Report:
+        """Write one video and its report, and return the report."""
+        started = time.perf_counter()
+        settings, warnings = resolve(self._card, prompt, options)
+        stem = default_stem(prompt, settings.seed)
+        with Destination(stem, output, report, save_latents) as destination:
+            # torch takes seconds to import, so it waits until the request is known to be good.
+            from flowgen.engine import device as machine
+            from flowgen.engine.run import Run
+
+            device = machine.choose_device(self._device, self._card.parameters)
+            dtype = machine.choose_dtype(self._dtype, device)
+            weights = 0 if self._model else self._card.parameters * dtype.itemsize
+            machine.check_memory(device, weights, self._card.kv_values(settings) * dtype.itemsize)
+            machine.reset_peak(device)
+            run = Run(device, dtype, self._card.head_dim, settings.engine.attention, listener)
+            run.warn(warnings)
+            run.seconds["load"] = time.perf_counter() - started
+            with machine.explain_out_of_memory():
+                self._render(settings, run, destination)
+
+            result = build_report(
+                settings,
+                run.forecast,
+                run.ledger,
+                placement=self._placement(device, dtype),
+                kv_bytes=run.kv_bytes,
+                warnings=run.warnings,
+                path=str(destination.video.path),
+                seconds={"total": time.perf_counter() - started, **run.seconds},
+                device_bytes=machine.peak_device_bytes(device),
+                host_bytes=machine.peak_host_bytes(),
+                device_name=machine.device_name(device),
+                attention=run.kernels.name,
+            )
+            text = json.dumps(result, indent=2, ensure_ascii=False) + "\n"
+            destination.report.write(text.encode(errors="backslashreplace"))
+            destination.publish()
+        return result
+
+    def dry_run(self, prompt: str, **options: Unpack[Options]) -> Report:
+        """The report as far as it can be forecast. Needs no weights, network or GPU."""
+        settings, warnings = resolve(self._card, prompt, options)
+        from flowgen.engine import device as machine
+
+        if not self._has_weights and (folder := hub.local_folder(self._card)):
+            self._use_weights(folder)
+        device = machine.choose_device(self._device, self._card.parameters, dry_run=True)
+        dtype = machine.choose_dtype(self._dtype, device)
+        forecast = self._card.forecast(settings, dtype)
+        return build_report(
+            settings,
+            forecast,
+            forecast.expected if forecast.certain else None,
+            placement=self._placement(device, dtype),
+            kv_bytes=self._card.kv_values(settings) * dtype.itemsize,
+            warnings=warnings + forecast.warnings,
+        )
+
+    def _use_weights(self, folder: Path) -> None:
+        self._card, self._has_weights = self._card.with_weights(folder), True
+
+    def _placement(self, device: "torch.device", dtype: "torch.dtype") -> dict[str, str | None]:
+        return {
+            "checkpoint": None if self._checkpoint is None else str(self._checkpoint),
+            "device": str(device),
+            "dtype": str(dtype).removeprefix("torch."),
+        }
+
+    def _render(self, settings: Settings, run: "Run", destination: Destination) -> None:
+        from safetensors.torch import save
+
+        shape = (settings.width, settings.height, settings.fps)
+        with Mp4Writer(destination.video.partial, *shape, settings.lossless) as writer:
+            if self._model is None:
+                if not self._has_weights:
+                    run.listener.stage("download")
+                    self._use_weights(hub.download(self._card))
+                with run.stage("load"):
+                    self._model = self._card.load(run.device, run.dtype)
+            latents: dict[str, torch.Tensor] = {}
+            for number, segment in enumerate(self._model.generate(settings, run)):
+                with run.stage("write"):
+                    writer.write(segment.frames.numpy().data)
+                if destination.latents:
+                    latents[f"latents.{number}"] = segment.latents
+            with run.stage("write"):
+                writer.finish()
+                if destination.latents:
+                    destination.latents.write(save(latents))

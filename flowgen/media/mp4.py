@@ -1,0 +1,73 @@
+"""Writes RGB frames to an H.264 MP4 through ffmpeg."""
+
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from flowgen.errors import RunError
+
+# ffmpeg converts with the BT.601 matrix unless told otherwise, and tags nothing, which players
+# then read as BT.709. So both the conversion and the tags are spelled out.
+PLAYABLE = (
+    "-vf",
+    "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd+full_chroma_int,format=yuv420p,"
+    "setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709:range=tv",
+    *("-c:v", "libx264", "-crf", "17"),
+)
+LOSSLESS = ("-c:v", "libx264rgb", "-qp", "0")
+
+
+class Mp4Writer:
+    """imageio's own writer does not raise when ffmpeg fails while closing the file."""
+
+    def __init__(self, path: Path, width: int, height: int, fps: float, lossless: bool) -> None:
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{fps}"]
+        # "file:" keeps a name with a colon or a leading dash from being read as anything else.
+        target = ["-movflags", "+faststart", "-f", "mp4", "-y", f"file:{path}"]
+        codec = LOSSLESS if lossless else PLAYABLE
+        self.folder = path.parent
+        try:
+            self.process = subprocess.Popen(
+                [get_ffmpeg_exe(), "-v", "error", "-xerror", *source, "-i", "-", *codec, *target],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+            )
+        except (OSError, RuntimeError) as error:
+            raise RunError(
+                f"Cannot start ffmpeg ({error}). Reinstall imageio-ffmpeg, or set "
+                "IMAGEIO_FFMPEG_EXE to an ffmpeg with libx264."
+            ) from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.process.returncode is None:
+            self.process.kill()
+            with suppress(OSError):
+                self.process.communicate()
+
+    def write(self, frames: memoryview) -> None:
+        """Whole frames as `[T, H, W, 3]` bytes."""
+        assert self.process.stdin is not None
+        try:
+            self.process.stdin.write(frames)
+        except OSError as error:
+            self.finish()
+            raise self._failure("it stopped early") from error
+
+    def finish(self) -> None:
+        errors = self.process.communicate()[1].decode(errors="replace").strip()
+        if errors or self.process.returncode:
+            first = errors.partition("\n")[0].rpartition("] ")[2]
+            raise self._failure(first or f"exit status {self.process.returncode}")
+
+    def _failure(self, cause: str) -> RunError:
+        return RunError(
+            f"ffmpeg could not write the video in {self.folder}: {cause}. Check the free space "
+            "there, or choose another --output."
+        )

@@ -1,0 +1,65 @@
+"""The JSON report of a run. docs/report.md defines its fields."""
+
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from flowgen.engine.ledger import Ledger
+from flowgen.models.contract import Forecast
+from flowgen.settings.schema import Settings
+from flowgen.version import __version__
+
+SCHEMA = 1
+LATENCIES = ("total", "load", "text", "denoise", "decode", "write")
+PETA, GIGA = 1e15, 1e9
+
+Report = dict[str, Any]
+
+
+def build_report(
+    settings: Settings,
+    forecast: Forecast,
+    ledger: Ledger | None,
+    *,
+    placement: Mapping[str, str | None],
+    kv_bytes: int,
+    warnings: list[str],
+    path: str | None = None,
+    seconds: Mapping[str, float] | None = None,
+    device_bytes: int | None = None,
+    host_bytes: int | None = None,
+    device_name: str | None = None,
+    attention: str | None = None,
+) -> Report:
+    """`placement` is the checkpoint, device and dtype. What is left out is reported as null."""
+    libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
+    return {
+        "schema": SCHEMA,
+        "version": __version__,
+        "model": settings.model,
+        "policy": settings.policy,
+        "prompt": settings.prompt,
+        "seed": settings.seed,
+        "settings": {**placement, **settings.model_dump()},
+        "video": {"path": path, **settings.model_dump(include={"frames", "width", "height", "fps"})},
+        "latency_s": {name: seconds[name] if seconds else None for name in LATENCIES},
+        "pflops": {
+            "executed": ledger.flops / PETA if ledger else None,
+            "no_reuse": forecast.no_reuse / PETA,
+            "paper_baseline": forecast.paper_baseline / PETA,
+        },
+        "peak_memory_gb": {
+            name: None if size is None else size / GIGA
+            for name, size in dict(device=device_bytes, host=host_bytes, kv_cache=kv_bytes).items()
+        },
+        "reuse": ledger.reuse() if ledger else {"computed_fraction": None, "chunks": None},
+        "hardware": {
+            "device": placement["device"],
+            "device_name": device_name,
+            "dtype": placement["dtype"],
+            "attention": attention,
+            "versions": {"python": platform.python_version(), **libraries},
+        },
+        "warnings": warnings,
+    }
