@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SIZE = 128
+from flowgen.models.toy import SHAPES, SIZE
+
 # Pixels per frame: one latent cell per latent frame. A shape that leaves on one side comes back
 # on the other, so a clip of any length keeps its direction.
 SPEED = 2
@@ -21,7 +22,6 @@ COLOURS = {
     "purple": (0.75, 0.12, 0.90),
     "white": (0.94, 0.94, 0.94),
 }
-SHAPES = ("circle", "square", "triangle")
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 # Dark tone, light tone, and the texture's cells down and across.
 SCENES = {

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
+from flowgen.models.toy import SIZE
 from scripts.mini.optimiser import Optimiser
-from scripts.mini.scenes import SIZE, Subject, render
+from scripts.mini.scenes import Subject, render
 
 # Batch, frames and size. Small clips are cheap; the long and the wide ones keep the
 # convolutions from leaning on their zero padding.

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import ROOT
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the goldens and engine tests run")
+    parser.addoption("--shared", default=ROOT.parent / "shared", help="the folder with golden/")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not (folder := Path(config.getoption("--shared"))).is_dir():
+        terminalreporter.write_line(f"Tests against the reference data were skipped: no {folder}")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture(scope="session")
+def golden(request):
+    folder = Path(request.config.getoption("--shared")) / "golden"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{folder} is missing")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and hub cache, and no network."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub" / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

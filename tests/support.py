@@ -1,0 +1,47 @@
+"""Helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from flowgen.models.registry import MODELS
+from flowgen.settings.resolve import resolve
+
+ROOT = Path(__file__).parents[1]
+MINI = MODELS["skyreels-mini"].source
+PROMPT = "a red circle moves left over grass"
+# A run of the mini model that takes a moment.
+QUICK = {"frames": 17, "steps": 4, "width": 32, "height": 32, "policy": "none"}
+QUICK_FLAGS = ["--model", "skyreels-mini", *(f"--{key}={value}" for key, value in QUICK.items())]
+
+
+def settings_for(model="skyreels", prompt=PROMPT, overrides=None, **options):
+    return resolve(MODELS[model], prompt, {"overrides": overrides, **options})[0]
+
+
+def warnings_for(model="skyreels", overrides=None, **options):
+    return " ".join(resolve(MODELS[model], PROMPT, {"overrides": overrides, **options})[1])
+
+
+def assert_close(actual, expected, tolerance):
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=tolerance)
+
+
+def flowgen(*arguments, env=None, **kwargs):
+    """Run the command line as a user does."""
+    result = subprocess.run(
+        [sys.executable, "-m", "flowgen", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        **kwargs,
+    )
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def files_under(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
