@@ -5,7 +5,7 @@ class Listener:
     """Ignores everything. Subclass it and override what you want to hear."""
 
     def stage(self, name: str) -> None:
-        """`download`, `load`, `text`, `denoise`, `decode` or `write` begins; the last three recur."""
+        """One begins: `download`, `load`, `text`, then `denoise`, `decode` and `write` in turns."""
 
     def progress(self, fraction: float) -> None:
         """This share of the whole video's denoising is done."""

@@ -34,6 +34,7 @@ def build_report(
 ) -> Report:
     """`placement` is the checkpoint, device and dtype. What is left out is reported as null."""
     libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
+    peaks = {"device": device_bytes, "host": host_bytes, "kv_cache": kv_bytes}
     return {
         "schema": SCHEMA,
         "version": __version__,
@@ -42,7 +43,10 @@ def build_report(
         "prompt": settings.prompt,
         "seed": settings.seed,
         "settings": {**placement, **settings.model_dump()},
-        "video": {"path": path, **settings.model_dump(include={"frames", "width", "height", "fps"})},
+        "video": {
+            "path": path,
+            **settings.model_dump(include={"frames", "width", "height", "fps"}),
+        },
         "latency_s": {name: seconds[name] if seconds else None for name in LATENCIES},
         "pflops": {
             "executed": ledger.flops / PETA if ledger else None,
@@ -50,8 +54,7 @@ def build_report(
             "paper_baseline": forecast.paper_baseline / PETA,
         },
         "peak_memory_gb": {
-            name: None if size is None else size / GIGA
-            for name, size in dict(device=device_bytes, host=host_bytes, kv_cache=kv_bytes).items()
+            name: None if size is None else size / GIGA for name, size in peaks.items()
         },
         "reuse": ledger.reuse() if ledger else {"computed_fraction": None, "chunks": None},
         "hardware": {

@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 class MotionCacheSettings(FlowCacheSettings):
     method: str = "motioncache"
     force_last: bool = False
-    alpha: float = Field(0.6, ge=0, le=1)  # the weight of a token that stands still
+    alpha: float = Field(default=0.6, ge=0, le=1)  # the weight of a token that stands still
     # The chunk phase lasts this many computes after the warm-up or, if set, this many steps.
-    phase1_computes: int = Field(6, ge=0)
-    phase1_steps: int | None = Field(None, ge=0)
+    phase1_computes: int = Field(default=6, ge=0)
+    phase1_steps: int | None = Field(default=None, ge=0)
     motion_source: Literal["hidden", "latent"] = "hidden"
     vote: bool = True  # take a position in all frames if most are due, else in none
-    min_share: float = Field(0.4, ge=0, le=1)  # below this share of a chunk, compute nothing
+    min_share: float = Field(
+        default=0.4, ge=0, le=1
+    )  # below this share of a chunk, compute nothing
 
     def start(self) -> Policy:
         return MotionCache(self)

@@ -89,8 +89,8 @@ class ReuseSettings(PolicySettings):
     threshold: float = Field(ge=0)
     signal: Literal["modulation", "latent"] = "modulation"
     # Rescales the change, highest power first.
-    polynomial: list[float] | None = Field(None, min_length=1, max_length=16)
-    warmup_steps: int = Field(5, ge=1)
+    polynomial: list[float] | None = Field(default=None, min_length=1, max_length=16)
+    warmup_steps: int = Field(default=5, ge=1)
     force_last: bool = False
 
     @property

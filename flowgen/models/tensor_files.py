@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def find_shards(folder: Path) -> list[Path]:
-    """A folder's safetensors files. Not every published checkpoint has an index, so none is read."""
+    """A folder's safetensors files. Not every checkpoint has an index, so none is read."""
     paths = sorted(folder.glob("[!.]*.safetensors"))
     if not paths:
         raise InputError(f"{folder} has no .safetensors file. Download the checkpoint again.")

@@ -1,8 +1,6 @@
 """What the bundled mini models can draw, and a hint when a run asks for something else."""
 
-import json
 import re
-from pathlib import Path
 
 from flowgen.settings.schema import Settings
 
@@ -11,13 +9,15 @@ COLOURS = ("red", "green", "blue", "yellow", "purple", "white")
 SHAPES = ("circle", "square", "triangle")
 DIRECTIONS = ("left", "right", "up", "down")
 SCENES = ("grass", "sand", "water", "stone")
+VERBS = ("moves", "moving", "slides", "sliding", "drifts", "drifting")
+PREPOSITIONS = ("over", "on", "across")
+WORDS = (*COLOURS, *SHAPES, *DIRECTIONS, *SCENES, *VERBS, *PREPOSITIONS, "a", "the", "to")
 
 
-def check_toy(tokenizer: Path, settings: Settings) -> list[str]:
+def check_toy(settings: Settings) -> list[str]:
     warnings = []
-    known = json.loads(tokenizer.read_bytes())["model"]["vocab"]
     words = dict.fromkeys(re.findall(r"\w+", settings.prompt.lower()))
-    unknown = [repr(word) for word in words if word not in known]
+    unknown = [repr(word) for word in words if word not in WORDS]
     if unknown or not words:
         listed = ", ".join(unknown[:5]) + (" and more" if unknown[5:] else "") or "this prompt"
         pattern = "a <{}> <{}> moves <{}> over <{}>".format(

@@ -21,7 +21,7 @@ ROOT = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.par
 
 
 class Preset(Section):
-    version: int = Field(SCHEMA, alias="schema", ge=1)
+    version: int = Field(default=SCHEMA, alias="schema", ge=1)
     description: str = ""
     cache: dict[str, Any]
     # Settings, by their dotted keys, and the transformer's `parameters`.

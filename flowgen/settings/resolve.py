@@ -64,7 +64,9 @@ def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, l
         raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
     named = {"model": card.name, "policy": policy, "prompt": prompt, "cache": cache}
     try:
-        settings = card.settings_type.model_validate({**card.defaults, **given, **sections, **named})
+        settings = card.settings_type.model_validate(
+            {**card.defaults, **given, **sections, **named}
+        )
     except ValidationError as error:
         raise InputError(explain(error, [*keys, *FLAGS])) from error
     if seconds is not None:

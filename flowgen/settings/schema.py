@@ -21,7 +21,7 @@ class Settings(Section):
     prompt: str = Field(max_length=MAX_PROMPT)
     negative: str = Field(max_length=MAX_PROMPT)
     # torch's CPU generator reads 32 bits of a seed, so a larger one would repeat a smaller.
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     frames: int = Field(ge=1, le=MAX_FRAMES)
     width: int = Field(ge=16, le=4096)
     height: int = Field(ge=16, le=4096)

@@ -80,11 +80,11 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         cut = latent_frames(sampler.overlap_history) % sampler.causal_block_size
         if cut and len(plan_windows(settings)) > 1:
             warnings.append(
-                f"The last {cut} latent frames of sampler.overlap_history={sampler.overlap_history} "
-                "do not fill a chunk and are generated anew, so the joins may jump."
+                f"The last {cut} latent frames of sampler.overlap_history do not fill a chunk and "
+                "are generated anew, so the joins may jump."
             )
-        if self.config == MINI and self.checkpoint:
-            warnings += check_toy(self.checkpoint.tokenizer, settings)
+        if self.config == MINI:
+            warnings += check_toy(settings)
         return warnings
 
     def kv_values(self, settings: SkyReelsSettings) -> int:

@@ -74,7 +74,9 @@ class Denoiser:
             rotation = rotation.flatten(0, 1)[None, job.tokens]
             rows, keep = start + job.tokens, slice(None)
 
-        text = [TextKeys(keys[branches], values[branches], bias) for keys, values, bias in video.text]
+        text = [
+            TextKeys(keys[branches], values[branches], bias) for keys, values, bias in video.text
+        ]
         with video.kernels.use(varying_shape=job.tokens is not None):
             hidden = video.transformer(
                 x if job.shared else x.expand(len(job.branches), -1, -1, -1),

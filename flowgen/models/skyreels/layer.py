@@ -99,7 +99,9 @@ class Layer(nn.Module):
         attended = attend(self.self_attn.queries(y, rotation) if frames else None, keys, values)
         if attended is None:
             return x.to(dtype)
-        _, _, gate, shift, scale, ffn_gate = (rows[:, keep] if rows.shape[1] > 1 else rows).unbind(2)
+        _, _, gate, shift, scale, ffn_gate = (rows[:, keep] if rows.shape[1] > 1 else rows).unbind(
+            2
+        )
         x = torch.addcmul(x, gate, self.self_attn.output(attended, frames))
 
         queries = self.cross_attn.queries(self.norm3(x).to(dtype))

@@ -20,6 +20,6 @@ def rotary_table(frames: int, rows: int, columns: int, head_dim: int) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn adjacent channel pairs of float32 `[B, F, S, D]` by `rotation` `[F, S, head_dim / 2]`."""
+    """Turn adjacent channel pairs of float32 `[B, F, S, D]` by a table `[F, S, head_dim / 2]`."""
     pairs = torch.view_as_complex(x.unflatten(-1, (-1, rotation.shape[-1], 2)))
     return torch.view_as_real(pairs * rotation[:, :, None]).flatten(-3)

@@ -13,12 +13,12 @@ MAX_WINDOW = 4093  # frames; upstream's rotary table ends at 1024 latent frames
 
 class SamplerSettings(Section):
     attention: Literal["block_causal", "full"] = "block_causal"
-    causal_block_size: int = Field(5, ge=1, le=1024)  # latent frames in a chunk
-    ar_step: int = Field(5, ge=0, le=1000)  # steps by which a chunk trails the one before
-    base_num_frames: int = Field(97, ge=1, le=MAX_WINDOW)  # frames in a window
-    overlap_history: int = Field(17, ge=1, le=MAX_WINDOW)  # frames that windows share
-    addnoise_condition: int = Field(20, ge=0, le=999)  # the prefix's noise, in thousandths
-    shift: float = Field(8, ge=0.1, le=100)
+    causal_block_size: int = Field(default=5, ge=1, le=1024)  # latent frames in a chunk
+    ar_step: int = Field(default=5, ge=0, le=1000)  # steps by which a chunk trails the one before
+    base_num_frames: int = Field(default=97, ge=1, le=MAX_WINDOW)  # frames in a window
+    overlap_history: int = Field(default=17, ge=1, le=MAX_WINDOW)  # frames that windows share
+    addnoise_condition: int = Field(default=20, ge=0, le=999)  # the prefix's noise, in thousandths
+    shift: float = Field(default=8, ge=0.1, le=100)
 
     @field_validator("base_num_frames", "overlap_history")
     @classmethod

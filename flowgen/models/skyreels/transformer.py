@@ -95,7 +95,7 @@ class Transformer(nn.Module):
     def embed(self, latents: Tensor) -> Tensor:
         """Latents `[B, 16, F, h, w]` to tokens `[B, F, S, D]`."""
         cells = latents.to(self.dtype).unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
-        # (batch, channel, frame, row, dy, column, dx) -> (batch, frame, row, column, channel, dy, dx)
+        # (B, channel, frame, row, dy, column, dx) -> (B, frame, row, column, channel, dy, dx)
         patches = cells.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(2, 3)
         return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
 
@@ -122,5 +122,5 @@ class Transformer(nn.Module):
         shift, scale = (self.head.modulation + embedding[:, :, None])[:, :, :, None].unbind(2)
         patches = self.head.head(modulate(x.float(), shift, scale, self.config.eps))
         cells = patches.unflatten(3, (PATCH, PATCH, LATENT_CHANNELS)).unflatten(2, (rows, -1))
-        # (batch, frame, row, column, dy, dx, channel) -> (batch, channel, frame, row, dy, column, dx)
+        # (B, frame, row, column, dy, dx, channel) -> (B, channel, frame, row, dy, column, dx)
         return cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5).flatten(3, 4)

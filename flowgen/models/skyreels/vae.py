@@ -1,7 +1,6 @@
 """The Wan 2.1 VAE from diffusers, between normalised latents and pixels in [-1, 1]."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
+from flowgen.engine.convolution import FramewiseConvolutions
 from flowgen.errors import InputError, RunError
 from flowgen.models.skyreels.config import LATENT_CHANNELS
 from flowgen.models.skyreels.names import vae_name
@@ -42,31 +42,29 @@ class Vae:
         tensors = {name: files.read(name, torch.float32, device) for name in files.shapes}
         self.network.load_state_dict(tensors, assign=True)
         self.mean, self.std = statistics.to(device)
-        self.autocast = device.type == "cuda" and dtype == torch.bfloat16
+        self.dtype = dtype
 
     def encode(self, pixels: Tensor) -> Tensor:
         """`[3, 4F - 3, H, W]` to the posterior mean `[16, F, h, w]`."""
-        with self._precision():
+        with self._arithmetic():
             latents = self.network.encode(pixels[None]).latent_dist.mode()[0]
         return (latents.float() - self.mean) / self.std
 
     def decode(self, latents: Tensor) -> Tensor:
         """`[16, F, h, w]` to `[3, 4F - 3, H, W]`, clamped."""
-        with self._precision():
+        with self._arithmetic():
             pixels = self.network.decode((latents * self.std + self.mean)[None]).sample[0].float()
         if pixels.isnan().any():
             raise RunError("The VAE produced NaN pixels. Check that its weights are intact.")
         return pixels
 
-    @contextmanager
-    def _precision(self) -> Iterator[None]:
-        """bfloat16 convolutions on a GPU, as upstream; otherwise true float32, without TF32."""
-        if self.autocast:
-            with torch.autocast("cuda", torch.bfloat16):
-                yield
-        else:
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                yield
+    def _arithmetic(self) -> AbstractContextManager[object]:
+        """On a GPU, bfloat16 convolutions as upstream has them, or true float32 without TF32."""
+        if not self.mean.is_cuda:
+            return FramewiseConvolutions()
+        if self.dtype == torch.bfloat16:
+            return torch.autocast("cuda", torch.bfloat16)
+        return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def to_frames(pixels: Tensor) -> Tensor:
