@@ -34,7 +34,9 @@ class Optimiser:
                 update = _orthogonalise(weight.grad.lerp(momentum, 0.93).flatten(1))
                 # This scale gives the update the root mean square of a typical Adam step.
                 scale = 0.2 * max(update.shape) ** 0.5
-                weight.mul_(1 - rate * self.decay).sub_(update.view(weight.shape), alpha=rate * scale)
+                weight.mul_(1 - rate * self.decay).sub_(
+                    update.view(weight.shape), alpha=rate * scale
+                )
         for parameter in self.parameters:
             parameter.grad = None
 

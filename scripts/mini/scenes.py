@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flowgen.models.toy import SHAPES, SIZE
+from flowgen.models.toy import PREPOSITIONS, SHAPES, SIZE, VERBS
 
 # Pixels per frame: one latent cell per latent frame. A shape that leaves on one side comes back
 # on the other, so a clip of any length keeps its direction.
@@ -30,9 +30,6 @@ SCENES = {
     "water": ((0.06, 0.18, 0.28), (0.16, 0.38, 0.46), (12, 3)),
     "stone": ((0.20, 0.20, 0.22), (0.42, 0.42, 0.43), (8, 8)),
 }
-VERBS = ("moves", "moving", "slides", "sliding", "drifts", "drifting")
-PREPOSITIONS = ("over", "on", "across")
-WORDS = (*COLOURS, *SHAPES, *DIRECTIONS, *SCENES, *VERBS, *PREPOSITIONS, "a", "the", "to")
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Subject:
         return f"a {self.colour} {self.shape} moves {self.direction} over {self.scene}"
 
     def caption(self, rng: random.Random) -> str:
-        """A loose wording for training: parts are dropped, reordered and joined by strange words."""
+        """A loose wording for training: parts are dropped or reordered, and odd words added."""
 
         def maybe(text: str, chance: float) -> str:
             return text if rng.random() < chance else ""

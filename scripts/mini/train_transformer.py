@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 
 from flowgen.models.skyreels.config import MINI
+from flowgen.models.skyreels.layer import TextKeys
 from flowgen.models.skyreels.rotary import rotary_table
 from flowgen.models.skyreels.transformer import Transformer
+from flowgen.models.toy import WORDS
 from scripts.mini.dataset import LONG_EVERY, SHORT
 from scripts.mini.optimiser import Optimiser
-from scripts.mini.scenes import WORDS, Subject
+from scripts.mini.scenes import Subject
 from scripts.synthetic import save_transformer, slow_frequencies
 
 CHUNK = 5
@@ -85,9 +87,13 @@ def draw_batch(
     """Short clips teach shapes and motion cheaply; whole windows come mostly towards the end."""
     odds = (5, 5, 0.5, 0.5) if progress < 0.45 else (1.5, 4, 2, 2.5)
     frames, size = rng.choices(((5, 6), (10, 3), (15, 2), (25, 1)), odds)[0]
-    picks = [rng.randrange(0, len(clips), 1 if frames <= SHORT else LONG_EVERY) for _ in range(size)]
+    picks = [
+        rng.randrange(0, len(clips), 1 if frames <= SHORT else LONG_EVERY) for _ in range(size)
+    ]
     # Now and then every frame has its own noise level, and attention is full or frame by frame.
-    chunk, block = rng.choices(((CHUNK, CHUNK), (CHUNK, frames), (1, frames), (1, 1)), (85, 4, 6, 5))[0]
+    chunk, block = rng.choices(
+        ((CHUNK, CHUNK), (CHUNK, frames), (1, frames), (1, 1)), (85, 4, 6, 5)
+    )[0]
     sigmas = torch.tensor([draw_sigmas(rng, frames // chunk) for _ in picks])
     if (chunk, block) == (1, frames) and rng.random() < 0.3:
         sigmas[:, -1] = 0  # a given last frame
@@ -107,7 +113,10 @@ def batch_loss(
     words = encoder(input_ids=ids, attention_mask=ids > 0).last_hidden_state * (ids > 0)[..., None]
     # The 500 padding rows would drown the prompt before the model has learnt to look at it.
     fade = min(progress / 0.25, 1)
-    text = [keys._replace(bias=keys.bias * fade) for keys in transformer.text(list(words))]
+    text = [
+        TextKeys(keys, values, None if bias is None else bias * fade)
+        for keys, values, bias in transformer.text(list(words))
+    ]
 
     sigmas = batch.sigmas[:, None, :, None, None]
     noise = torch.randn_like(batch.latents)
@@ -138,7 +147,7 @@ def train_transformer(
     steps: int,
     seed: int,
 ) -> None:
-    """Saves the running average of the weights every 500 steps, so samples can be made meanwhile."""
+    """Saves the running average of the weights every 500 steps, for samples on the way."""
     torch.manual_seed(seed)
     rng = random.Random(seed)
     tokenizer = make_tokenizer()
@@ -160,7 +169,9 @@ def train_transformer(
                 mean.lerp_(weight, max(0.004, 5 / (step + 5)))
         if (step + 1) % 100 == 0:
             seconds = time.perf_counter() - started
-            print(f"transformer step {step + 1}: loss {total / 100:.4f}, {seconds:.0f} s", flush=True)
+            print(
+                f"transformer step {step + 1}: loss {total / 100:.4f}, {seconds:.0f} s", flush=True
+            )
             total = 0.0
         if (step + 1) % 500 == 0 or step + 1 == steps:
             halved: Any = copy.deepcopy(average).half()
