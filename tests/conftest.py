@@ -1,10 +1,13 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import ROOT
+from flowgen import Generator
+from flowgen.models.registry import MODELS
+from tests.support import MINI, ROOT
 
 
 def pytest_addoption(parser):
@@ -28,6 +31,22 @@ def golden(request):
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{folder} is missing")
     return folder
+
+
+@pytest.fixture(scope="session")
+def mini_card():
+    return MODELS["skyreels-mini"].with_weights(MINI)
+
+
+@pytest.fixture(scope="session")
+def generator():
+    return Generator("skyreels-mini", device="cpu")
+
+
+@pytest.fixture
+def mini_copy(tmp_path):
+    """A checkpoint that a test may damage."""
+    return shutil.copytree(MINI, tmp_path / "copy")
 
 
 @pytest.fixture(autouse=True)

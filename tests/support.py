@@ -45,3 +45,12 @@ def flowgen(*arguments, env=None, **kwargs):
 
 def files_under(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def read_video(path):
+    """uint8 `[T, H, W, 3]`"""
+    from imageio_ffmpeg import read_frames  # not on a machine that only runs the goldens
+
+    reader = read_frames(str(path))
+    width, height = next(reader)["size"]
+    return torch.frombuffer(bytearray().join(reader), dtype=torch.uint8).view(-1, height, width, 3)

@@ -57,7 +57,9 @@ def test_whole_run(data, device, name):
     settings = settings_of(name)
     prompts = [data.inputs["prompt_embeds"][0], data.inputs["negative_embeds"][0]]
     video = Sampling(data.transformer, settings, prompts, Run(device, torch.float32, 24)).video
-    windows = [w for n, w in enumerate(plan_windows(settings)) if f"{name}.latents.{n}" in data.runs]
+    windows = [
+        w for n, w in enumerate(plan_windows(settings)) if f"{name}.latents.{n}" in data.runs
+    ]
     assert windows
     previous = None
     for number, window in enumerate(windows):

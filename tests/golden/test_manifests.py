@@ -28,7 +28,11 @@ def test_transformer(manifests, name, config, presets):
 
 @pytest.mark.parametrize(
     ("name", "rename"),
-    [("transformer-1.3b", transformer_name), ("vae", vae_name), ("text-encoder", text_encoder_name)],
+    [
+        ("transformer-1.3b", transformer_name),
+        ("vae", vae_name),
+        ("text-encoder", text_encoder_name),
+    ],
 )
 def test_renaming(manifests, name, rename):
     expected = manifests[name]["original_to_diffusers"]

@@ -1,0 +1,101 @@
+"""Downloading, from a stand-in for the hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.support import PROMPT, files_under, flowgen, read_video
+
+REPO, COMMIT = "Skywork/SkyReels-V2-DF-1.3B-540P", "1" * 40
+UNNEEDED = {"assets/demo.mp4": b"video", "google/umt5-xxl/spiece.model": b"pieces"}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        if path.startswith(f"/api/models/{REPO}/tree/"):
+            entries = [
+                {
+                    "type": "file",
+                    "path": n,
+                    "size": len(data),
+                    "oid": hashlib.sha1(data).hexdigest(),
+                }
+                for n, data in files.items()
+            ]
+            body = json.dumps(entries).encode()
+        elif path.startswith(f"/api/models/{REPO}"):
+            siblings = [{"rfilename": each} for each in files]
+            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
+        elif name in files and name not in self.server.refused:
+            body = files[name]
+        else:
+            self.send_error(403)
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        self.server.asked.append((self.command, name))
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(original_layout, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    names = files_under(original_layout)
+    server.files = {name: (original_layout / name).read_bytes() for name in names} | UNNEEDED
+    server.asked, server.refused = [], set()
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+SMALL = ["--device=cpu", "--width=32", "--height=16", "--frames=17", "--steps=8"]
+
+
+def test_generate_downloads_only_what_it_needs_and_only_once(hub):
+    result = flowgen("generate", "--model=skyreels", "--policy=motioncache-fast", *SMALL, PROMPT)
+    assert result.returncode == 0, result.stderr
+    assert len(read_video(result.stdout.strip())) == 17
+    fetched = {name for method, name in hub.asked if method == "GET" and name}
+    assert fetched == hub.files.keys() - UNNEEDED.keys()
+
+    hub.asked.clear()
+    folder = Path(flowgen("download", "skyreels").stdout.strip())
+    assert (set(files_under(folder)), hub.asked) == (fetched, [])
+
+
+def test_an_interrupted_download_is_finished_by_the_next(hub):
+    hub.refused = {"Wan2.1_VAE.pth"}
+    result = flowgen("download", "skyreels")
+    assert (result.returncode, result.stdout) == (1, "")
+    hub.refused = set()
+    assert Path(flowgen("download", "skyreels").stdout.strip(), "Wan2.1_VAE.pth").is_file()
+
+
+def test_no_network(hub, tmp_path):
+    hub.shutdown()
+    hub.server_close()
+    result = flowgen("generate", *SMALL, "--policy=none", PROMPT)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"Error: Could not download {REPO}")
+    assert len(result.stderr.splitlines()) == 1
+    assert files_under(tmp_path / "outputs") == []

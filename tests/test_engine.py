@@ -1,0 +1,216 @@
+"""Properties of the sampler under every policy, on the mini model."""
+
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from flowgen.engine.run import Run
+from flowgen.errors import InputError
+from flowgen.models.skyreels.denoiser import Denoiser
+from flowgen.models.skyreels.model import Sampling
+from flowgen.models.skyreels.planner import Pass
+from flowgen.models.skyreels.schedule import plan_windows
+from flowgen.settings.presets import preset_names
+from tests.support import assert_close, settings_for
+
+# Two windows of three and two chunks, the second with a noised prefix.
+SHORT = {
+    "sampler.base_num_frames": 21,
+    "sampler.overlap_history": 5,
+    "sampler.causal_block_size": 2,
+    "sampler.ar_step": 3,
+}
+# Reaches the token phase early, and gives partial steps there.
+TOKENS = {
+    "cache.warmup_steps": 2,
+    "cache.phase1_computes": 1,
+    "cache.polynomial": [0.1],
+    "cache.threshold": 0.17,
+    "cache.min_share": 0,
+}
+# Computes every third step, so that chunks start on reused iterations.
+SPARSE = {"cache.polynomial": [0.1], "cache.threshold": 0.25, "cache.warmup_steps": 1}
+TEACACHE = SPARSE | {"cache.rewarm": False, "sampler.ar_step": 2}
+
+CASES = {
+    **{name: (name, {}, {}) for name in preset_names("skyreels-mini")},
+    "full": ("none", {"sampler.attention": "full"}, {}),
+    "late start": ("teacache", TEACACHE, {}),
+    "late start, full": ("teacache", TEACACHE | {"sampler.attention": "full"}, {}),
+    "uneven branches": ("teacache", SPARSE, {"steps": 13}),
+    "synchronous": ("flowcache", SPARSE | {"sampler.ar_step": 0}, {}),
+    "one chunk at a time": ("teacache", SPARSE | {"sampler.ar_step": 99}, {}),
+    "clean keys": ("flowcache", SPARSE | {"cache.finished_kv": "clean"}, {}),
+    "latent signal": ("flowcache", {"cache.signal": "latent", "cache.threshold": 0.2}, {}),
+    "window's latent": ("teacache", {"cache.signal": "latent", "cache.threshold": 0.2}, {}),
+    "tokens": ("motioncache", TOKENS, {}),
+    "tokens, no vote": ("motioncache", TOKENS | {"cache.vote": False}, {}),
+    "tokens, exact keys": ("motioncache", TOKENS | {"cache.finished_kv": "exact"}, {}),
+    "latent motion": ("motioncache", TOKENS | {"cache.motion_source": "latent"}, {}),
+    "no guidance": ("motioncache", TOKENS, {"guidance": 1}),
+    "single frames": ("motioncache", TOKENS | {"sampler.causal_block_size": 1}, {"frames": 25}),
+    "prefix of two": ("motioncache", TOKENS | {"sampler.overlap_history": 13}, {}),
+    "clean prefix": ("none", {"sampler.addnoise_condition": 0}, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def model(mini_card, device):
+    return mini_card.load(device, torch.float32)
+
+
+def short(policy, overrides=None, **options):
+    options = {"frames": 29, "steps": 12, "width": 48, "height": 32} | options
+    overrides = SHORT | (overrides or {})
+    return settings_for("skyreels-mini", policy=policy, overrides=overrides, **options)
+
+
+def start(model, device):
+    return Run(device, model.transformer.dtype, model.transformer.config.head_dim)
+
+
+def encode(model, settings):
+    return model.text_encoder.encode([model.tokenizer.ids(t) for t in settings.texts.values()])
+
+
+def sample(model, settings, run, prompts=None):
+    """Each window's latents, with the last one's as the prefix: there is no VAE to count."""
+    sampling = Sampling(model.transformer, settings, prompts or encode(model, settings), run)
+    windows = [None]
+    for number, window in enumerate(plan_windows(settings)):
+        windows.append(sampling.window(number, window, windows[-1]))
+    return windows[1:], sampling
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reported_flops_are_the_executed_ones(model, mini_card, device, name):
+    policy, overrides, options = CASES[name]
+    settings, run = short(policy, overrides, **options), start(model, device)
+    prompts = encode(model, settings)
+    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    counts = {cpu_attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
+    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
+        sample(model, settings, run, prompts)
+    assert run.ledger.flops == counter.get_total_flops()
+    assert run.kv_bytes == 4 * mini_card.kv_values(settings)
+
+    forecast = mini_card.forecast(settings, torch.float32)
+    assert forecast.no_reuse == run.forecast.no_reuse
+    if forecast.certain:
+        assert forecast.expected.flops == run.ledger.flops
+        assert forecast.expected.reuse() == run.ledger.reuse()
+    else:
+        assert policy.startswith("motioncache") or settings.cache.signal == "latent"
+    if overrides.items() >= TOKENS.items():
+        assert any(share not in (0, 0.5, 1) for row in run.ledger.shares.values() for share in row)
+
+
+def test_no_reuse_is_what_none_executes(model, device):
+    plain, cached = start(model, device), start(model, device)
+    sample(model, short("none"), plain)
+    sample(model, short("motioncache", TOKENS), cached)
+    assert cached.ledger.flops < cached.forecast.no_reuse == plain.ledger.flops
+
+
+def test_every_policy_draws_the_same_noise(model, device):
+    states = [
+        sample(model, short(*CASES[name][:2]), start(model, device))[1].generator.get_state()
+        for name in ("none", "late start", "tokens", "full")
+    ]
+    assert all(torch.equal(state, states[0]) for state in states)
+
+
+def test_a_video_does_not_depend_on_the_one_before(model, device):
+    def frames(settings):
+        return torch.cat([part.frames for part in model.generate(settings, start(model, device))])
+
+    first = frames(short("motioncache", TOKENS))
+    assert not torch.equal(frames(short("motioncache", TOKENS, seed=1)), first)
+    frames(short("teacache", width=16, prompt="a blue square"))
+    assert torch.equal(frames(short("motioncache", TOKENS)), first)
+
+
+def test_teacache_in_one_chunk_is_the_same_in_both_attention_modes(model, device):
+    one_chunk = SPARSE | {"sampler.causal_block_size": 6}
+    causal, full = (
+        sample(model, short("teacache", one_chunk | mode, frames=21), start(model, device))[0][0]
+        for mode in ({}, {"sampler.attention": "full"})
+    )
+    assert_close(causal, full, 1e-4)
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls.append((func, args))
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model, device):
+    settings = short("motioncache")
+    sampling = Sampling(model.transformer, settings, encode(model, settings), start(model, device))
+    window = plan_windows(settings)[0]
+    denoiser, latents = Denoiser(sampling.video, window), sampling.draw(window.frames)
+    frames = window.span(0)
+    job = {"frames": frames, "outputs": frames, "timesteps": (999,), "active": True}
+    denoiser.embed(latents, frames)
+    denoiser.run(Pass(**job, branches=range(2), shared=True), latents)
+    whole = denoiser.hidden(frames)
+
+    tokens = torch.tensor([1, 4, 5, 7, 11], device=device)
+    denoiser.predictor.residuals.zero_()
+    with Watch() as watch:
+        denoiser.run(Pass(**job, branches=range(1, 2), shared=False, tokens=tokens), latents)
+    # Nothing else has changed, so the tokens must come out as they did with the others.
+    assert_close(
+        denoiser.hidden(frames)[1].flatten(0, 1)[tokens], whole[1].flatten(0, 1)[tokens], 1e-3
+    )
+    assert int(denoiser.predictor.residuals.any(-1).sum()) == len(tokens)
+    assert {len(args[1]) for func, args in watch.calls if func is torch.ops.aten.addmm.default} == {
+        5
+    }
+    waits = {torch.Tag.data_dependent_output}
+    assert not [f for f, _ in watch.calls if waits & set(f.tags) or "nonzero" in str(f)]
+
+
+@pytest.mark.parametrize("name", ["none", "full", "tokens"])
+def test_bfloat16_stays_near_float32(model, mini_card, device, name):
+    settings = short(*CASES[name][:2], frames=13, guidance=1.5)
+    halved = mini_card.load(device, torch.bfloat16)
+    run = start(halved, device)
+    (latents,), _ = sample(halved, settings, run)
+    (expected,), _ = sample(model, settings, start(model, device))
+    assert latents.dtype == torch.float32
+    assert (latents - expected).norm() / expected.norm() < 0.1
+    assert run.kv_bytes == 2 * mini_card.kv_values(settings)
+
+
+def test_random_settings_give_the_frames_asked_for(model, device):
+    rng, made = random.Random(0), 0
+    while made < 12:
+        policy = rng.choice(["none", "teacache", "flowcache", "motioncache"])
+        overrides = {
+            "sampler.causal_block_size": rng.randint(1, 3),
+            "sampler.ar_step": rng.randint(0, 6),
+            "sampler.base_num_frames": 4 * rng.randint(0, 6) + 1,
+            "sampler.overlap_history": 4 * rng.randint(0, 3) + 1,
+        } | {"none": {}, "motioncache": TOKENS}.get(policy, SPARSE)
+        size = {"frames": rng.randint(1, 40), "steps": rng.randint(1, 6), "width": 16, "height": 32}
+        try:
+            settings = short(policy, overrides, **size)
+        except InputError:
+            continue
+        segments = list(model.generate(settings, start(model, device)))
+        assert torch.cat([part.frames for part in segments]).shape == (size["frames"], 32, 16, 3)
+        made += 1
+
+
+def test_an_attention_kernel_that_cannot_run_is_refused():
+    with pytest.raises(InputError, match=r"engine.attention=cudnn cannot run .* use flash"):
+        Run(torch.device("cpu"), torch.float32, 32, "cudnn")

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from flowgen import InputError
+from flowgen.models.registry import MODELS
+from flowgen.settings.presets import find_preset, preset_names
+from tests.support import flowgen, settings_for
+
+METHODS = ("teacache", "flowcache", "motioncache")
+NAMES = {"none", *(f"{method}-{speed}" for method in METHODS for speed in ("slow", "fast"))}
+MINE = "schema: 1\ndescription: café\ncache:\n  method: flowcache\n  threshold: 0.2\n"
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_preset_resolves_and_gives_the_source_of_every_value(model):
+    assert set(preset_names(MODELS[model].presets)) == NAMES
+    for name in NAMES:
+        preset = find_preset(MODELS[model].presets, name)[1]
+        assert preset.sources.keys() == preset.cache.keys() - {"method"}
+        assert settings_for(model, policy=name).cache.method == name.partition("-")[0]
+    for method in METHODS:
+        slow, fast = (settings_for(model, policy=method + end) for end in ("", "-fast"))
+        assert slow.policy == f"{method}-slow"
+        assert slow.cache.threshold < fast.cache.threshold
+
+
+def test_a_printed_preset_can_be_used_as_a_policy():
+    Path("mine.yaml").write_text(flowgen("presets", "skyreels", "motioncache-fast").stdout)
+    assert settings_for(policy="mine.yaml").cache == settings_for(policy="motioncache-fast").cache
+
+
+def test_the_list_names_every_model_and_preset():
+    assert set(flowgen("presets").stdout.replace(":", " ").split()) >= {*MODELS, *NAMES}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        MINE.encode("utf-8-sig"),
+        MINE.encode("utf-16"),
+        MINE.replace("\n", "\r\n").encode(),
+        MINE.replace("0.2", '"0.2"').encode(),
+        MINE.replace("0.2", "2e-1  # mine").encode(),
+        MINE.removeprefix("schema: 1\n").encode(),
+    ],
+)
+def test_a_file_as_users_save_it(content):
+    Path("mine.yaml").write_bytes(content)
+    assert settings_for(policy="mine.yaml").cache.threshold == 0.2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "no `cache:` section"),
+        (b"- 1", "no `cache:` section"),
+        (MINE.encode("cp1252"), "not valid UTF-8"),
+        (MINE.replace("  ", "\t").encode(), "line 4"),
+        (MINE.encode() + b"  threshold: 0.3\n", "duplicate key threshold"),
+        (MINE.replace("schema: 1", "schema: 2").encode(), "Upgrade flowgen"),
+        (MINE.replace("threshold", "alpha").encode(), "threshold needs a value"),
+        (MINE.replace("0.2", "0,2").encode(), "cache.threshold cannot be '0,2'"),
+        (MINE.replace("0.2", "${oc.env:HOME}").encode(), "oc.env:HOME"),
+        (MINE.encode() + b"tuned: {}\n", "Did you mean tuned_for"),
+        (MINE.encode() + b"tuned_for: {step: 3}\n", "Did you mean steps"),
+        (b"#" * 1_000_001, "1,000,000 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file(content, message):
+    Path("mine.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        settings_for(policy="mine.yaml")
