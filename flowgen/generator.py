@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from flowgen.errors import InputError
 from flowgen.listener import Listener
-from flowgen.media.destination import Destination, PathLike, default_stem
+from flowgen.media.destination import Destination, default_stem
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.models import hub
 from flowgen.models.contract import Model
 from flowgen.models.registry import find_model
+from flowgen.paths import PathLike, expand
 from flowgen.report import Report, build_report
 from flowgen.settings.resolve import Options, resolve
 from flowgen.settings.schema import Settings
@@ -41,7 +42,7 @@ class Generator:
         if dtype is not None and dtype not in DTYPES:
             raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
         self._device, self._dtype = device, dtype
-        self._checkpoint = None if checkpoint is None else Path(checkpoint).expanduser().absolute()
+        self._checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
         self._card = find_model(model)
         self._model: Model[Any] | None = None
         self._has_weights = False

@@ -1,5 +1,7 @@
 """Following a run from outside."""
 
+STAGES = ("load", "text", "denoise", "decode", "write")  # those that a report times
+
 
 class Listener:
     """Ignores everything. Subclass it and override what you want to hear."""

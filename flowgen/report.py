@@ -6,12 +6,12 @@ from importlib.metadata import version
 from typing import Any
 
 from flowgen.engine.ledger import Ledger
+from flowgen.listener import STAGES
 from flowgen.models.contract import Forecast
 from flowgen.settings.schema import Settings
 from flowgen.version import __version__
 
 SCHEMA = 1
-LATENCIES = ("total", "load", "text", "denoise", "decode", "write")
 PETA, GIGA = 1e15, 1e9
 
 Report = dict[str, Any]
@@ -47,7 +47,7 @@ def build_report(
             "path": path,
             **settings.model_dump(include={"frames", "width", "height", "fps"}),
         },
-        "latency_s": {name: seconds[name] if seconds else None for name in LATENCIES},
+        "latency_s": {name: seconds[name] if seconds else None for name in ("total", *STAGES)},
         "pflops": {
             "executed": ledger.flops / PETA if ledger else None,
             "no_reuse": forecast.no_reuse / PETA,

@@ -88,6 +88,10 @@ FAULTS = {
     "Take all parts from one": lambda f: change_tensors(
         f / TEXT, {"shared.weight": torch.ones(4, 64)}
     ),
+    "stored as I8": lambda f: change_tensors(
+        f / TRANSFORMER, {"proj_out.bias": torch.ones(64).char()}
+    ),
+    "does not compress 8 times": lambda f: change_json(f / "vae/config.json", patch_size=2),
     "holds a WanPipeline": lambda f: change_json(f / "model_index.json", _class_name="WanPipeline"),
     "is not the config of": lambda f: (f / "transformer/config.json").write_text("{}"),
     "7 heads": lambda f: change_json(f / "transformer/config.json", num_attention_heads=7),

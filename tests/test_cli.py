@@ -88,7 +88,9 @@ def test_a_disk_that_fills_during_the_run(tmp_path, limit):
     assert "Check the free space" in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)]
+)
 def test_an_interrupted_run_leaves_nothing(tmp_path, number, status):
     process = subprocess.Popen(
         [sys.executable, "-m", "flowgen", "generate", *QUICK_FLAGS, "--frames=90000", PROMPT],
@@ -96,7 +98,7 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, number, status):
         text=True,
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         # A shell starts a background job with Ctrl-C ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     )
     next(line for line in process.stderr if line.startswith("Denoising"))
     assert all(name.endswith(".partial") for name in files_under(tmp_path))

@@ -1,5 +1,6 @@
 """Properties of the sampler under every policy, on the mini model."""
 
+import math
 import random
 
 import pytest
@@ -9,11 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from flowgen.engine.run import Run
 from flowgen.errors import InputError
+from flowgen.models.registry import MODELS
 from flowgen.models.skyreels.denoiser import Denoiser
 from flowgen.models.skyreels.model import Sampling
 from flowgen.models.skyreels.planner import Pass
+from flowgen.models.skyreels.sampler import WindowSampler
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.settings.presets import preset_names
+from scripts.synthetic import SIZES, write_random_checkpoint
 from tests.support import assert_close, settings_for
 
 # Two windows of three and two chunks, the second with a noised prefix.
@@ -179,6 +183,18 @@ def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model
     assert not [f for f, _ in watch.calls if waits & set(f.tags) or "nonzero" in str(f)]
 
 
+@pytest.fixture
+def fixed_motion(monkeypatch):
+    """The same tokens in either dtype: otherwise rounding would change which are selected."""
+
+    def motion(sampler, chunk, branch):
+        ramp = torch.linspace(0, 1, sampler.video.settings.frame_tokens)
+        return ramp.expand(sampler.window.block, -1).to(sampler.latents.device)
+
+    monkeypatch.setattr(WindowSampler, "motion", motion)
+
+
+@pytest.mark.usefixtures("fixed_motion")
 @pytest.mark.parametrize("name", ["none", "full", "tokens"])
 def test_bfloat16_stays_near_float32(model, mini_card, device, name):
     settings = short(*CASES[name][:2], frames=13, guidance=1.5)
@@ -189,6 +205,31 @@ def test_bfloat16_stays_near_float32(model, mini_card, device, name):
     assert latents.dtype == torch.float32
     assert (latents - expected).norm() / expected.norm() < 0.1
     assert run.kv_bytes == 2 * mini_card.kv_values(settings)
+
+
+@pytest.mark.usefixtures("fixed_motion")
+@pytest.mark.parametrize("kernel", ["auto", "flash", "cudnn", "efficient"])
+def test_each_kernel_on_heads_of_the_real_size(device, tmp_path, kernel):
+    """The goldens are float32, which the flash and cuDNN kernels do not run."""
+    if device.type == "cpu" and kernel in ("cudnn", "efficient"):
+        pytest.skip("a GPU's kernel")
+    write_random_checkpoint(tmp_path, SIZES["small"], "cpu", torch.bfloat16)
+    card = MODELS["skyreels"].with_weights(tmp_path)
+    # Chunks of 198 tokens, which no kernel's tile divides.
+    settings = short("motioncache", TOKENS, frames=21, steps=6, width=176, height=144, guidance=2)
+    results = []
+    for dtype, choice in [(torch.float32, "auto"), (torch.bfloat16, kernel)]:
+        model = card.load(device, dtype)
+        run = Run(device, dtype, card.head_dim, choice)
+        results.append(sample(model, settings, run)[0][0])
+    assert any(share not in (0, 0.5, 1) for row in run.ledger.shares.values() for share in row)
+    assert (results[1] - results[0]).norm() / results[0].norm() < 0.03
+
+
+def test_padding_keeps_its_weight_in_bfloat16(mini_card, device):
+    transformer = mini_card.load(device, torch.bfloat16).transformer
+    real, _, padding = transformer.text([torch.ones(2, 64)])[0].bias.flatten().tolist()
+    assert math.exp(padding - real) == pytest.approx(510, rel=1e-4)
 
 
 def test_random_settings_give_the_frames_asked_for(model, device):

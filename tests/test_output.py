@@ -94,7 +94,7 @@ def test_a_reports_settings_repeat_the_run(generator):
     sections = {name: settings.pop(name) for name in ("cache", "sampler", "engine")}
     overrides = {f"{name}.{k}": v for name, values in sections.items() for k, v in values.items()}
     placement = {key: settings.pop(key) for key in ("model", "checkpoint", "device", "dtype")}
-    second = Generator(**placement).generate(**settings | {"policy": "none"}, overrides=overrides)
+    second = Generator(**placement).generate(**settings, overrides=overrides)
     assert second["video"]["path"].endswith("-seed3-2.mp4")
     assert Path(second["video"]["path"]).read_bytes() == Path(first["video"]["path"]).read_bytes()
 
@@ -127,7 +127,9 @@ def test_runs_in_parallel_get_different_names(tmp_path):
     assert files_under(tmp_path) == []
 
 
-@pytest.mark.parametrize("name", ["a: b%d.mp4", "-x.MP4", "new/folder/é.mp4", "n" * 250 + ".mp4"])
+@pytest.mark.parametrize(
+    "name", ["a: b%d.mp4", "-x.MP4", "~draft.mp4", "new/folder/é.mp4", "n" * 250 + ".mp4"]
+)
 def test_unusual_output_names(generator, name):
     generator.generate(PROMPT, output=name, **QUICK)
     assert len(read_video(Path(name).absolute())) == 17

@@ -54,6 +54,7 @@ def test_a_file_as_users_save_it(content):
     ("content", "message"),
     [
         (b"", "no `cache:` section"),
+        (b"cache: {method: magic}", "must be one of none, teacache"),
         (b"- 1", "no `cache:` section"),
         (MINE.encode("cp1252"), "not valid UTF-8"),
         (MINE.replace("  ", "\t").encode(), "line 4"),

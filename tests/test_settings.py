@@ -44,7 +44,7 @@ def test_bad_options(options, message):
         ({"cache.threshold": "nan"}, "finite"),
         ({"cache.threshold": True}, "not an on/off setting"),
         ({"cache.signal": "pixels"}, "'modulation' or 'latent'"),
-        ({"cache.method": "magic"}, "must be one of none, teacache"),
+        ({"cache.method": "none"}, "Use --policy none"),
         ({"sampler.attention": "full"}, "motioncache needs sampler.attention=block_causal"),
         ({"sampler.base_num_frames": 100}, r"4k \+ 1, such as 97 or 101"),
         ({"sampler.base_num_frames": 121}, "Set the window to 117 or 137 frames"),

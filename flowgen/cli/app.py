@@ -35,8 +35,10 @@ def _root(
 
 
 def main() -> None:
-    # A scheduler's SIGTERM then unwinds like Ctrl-C, and leaves no partial files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A scheduler's SIGTERM or a closed terminal then unwinds like Ctrl-C, leaving no partial file.
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     # Its warnings are advice on loading models in ways that flowgen does not use.
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     try:

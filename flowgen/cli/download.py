@@ -7,10 +7,12 @@ from typer import Argument
 
 def download(model: Annotated[str, Argument(help="As for `generate --model`.")]) -> None:
     """Fetch a model's weights ahead of time, and print their folder."""
+    import torch
+
     from flowgen.models import hub
     from flowgen.models.registry import find_model
 
     card = find_model(model)
     folder = hub.download(card)
-    card.with_weights(folder)
+    card.with_weights(folder).load(torch.device("meta"), torch.float32)  # checks, reads nothing
     print(folder)

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from flowgen.cli.console import ProgressDisplay, say
 from flowgen.errors import InputError
+from flowgen.settings import DEFAULT_POLICY
 
 if TYPE_CHECKING:
     from flowgen.report import Report
@@ -32,7 +33,7 @@ def generate(
         Option(
             help="none; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
         ),
-    ] = "motioncache-slow",
+    ] = DEFAULT_POLICY,
     checkpoint: Annotated[Path | None, Option(help="A folder of weights, not the hub's.")] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU.")] = None,
     dtype: Annotated[

@@ -19,17 +19,25 @@ class Kernels:
     """An order of preference. Text attention has a bias, so it may fall to a later kernel."""
 
     def __init__(self, choice: str, device: torch.device, dtype: torch.dtype, head_dim: int):
-        # torch's flash kernel is FlashAttention-2, which predates Hopper; cuDNN's does not.
-        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-        automatic = "cudnn" if hopper else "flash"
+        sample = torch.empty(1, 2, 256, head_dim, dtype=dtype, device=device)
+
+        def chosen() -> str:
+            backend = SDPBackend(torch._fused_sdp_choice(sample, sample, sample))
+            return next(name for name in BACKENDS if BACKENDS[name] == backend)
+
+        # torch knows on which GPUs and versions cuDNN is faster and sound. It must be asked first
+        # in any case: its first choice in a process overwrites the order of preference.
+        automatic = chosen()
         self.fixed = _order(automatic if choice == "auto" else choice)
         # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
         self.varying = _order("flash" if choice == "auto" else choice)
-
-        sample = torch.empty(1, 2, 256, head_dim, dtype=dtype, device=device)
         with self.use():
-            chosen = SDPBackend(torch._fused_sdp_choice(sample, sample, sample))
-        self.name = next(name for name, backend in BACKENDS.items() if backend == chosen)
+            self.name = chosen()
+        if self.name == "math" and device.type == "cuda":
+            raise InputError(
+                f"No fused attention kernel runs {dtype} on this GPU, and without one a chunk's "
+                "attention would not fit in memory. Use --dtype float32."
+            )
         if choice not in ("auto", self.name):
             raise InputError(
                 f"engine.attention={choice} cannot run {dtype} heads of {head_dim} on {device}. "

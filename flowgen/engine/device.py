@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from flowgen.errors import InputError, RunError
 # A transformer above this many parameters would take hours to days on a CPU.
 FULL_SIZE = 100_000_000
 LESS_MEMORY = (
-    "Lower --width and --height, or shorten the window, as with --set sampler.base_num_frames=57."
+    "Lower --width and --height, shorten the window with --set sampler.base_num_frames, or store "
+    "no keys and values with --set sampler.attention=full and --policy none or teacache."
 )
 
 
@@ -81,7 +83,8 @@ def peak_device_bytes(device: torch.device) -> int | None:
 def peak_host_bytes() -> int | None:
     """The most memory that this process has had resident."""
     if sys.platform == "linux":  # getrusage would report the parent's peak if that is larger
-        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
+        peak = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+        return int(peak[1]) * 1024 if peak else None  # some container sandboxes leave it out
     if sys.platform == "darwin":
         import resource
 

@@ -9,12 +9,10 @@ import torch
 
 from flowgen.engine.attention import Kernels
 from flowgen.engine.ledger import Entry, Ledger
-from flowgen.listener import Listener
+from flowgen.listener import STAGES, Listener
 
 if TYPE_CHECKING:
     from flowgen.models.contract import Forecast
-
-STAGES = ("load", "text", "denoise", "decode", "write")
 
 
 class Run:

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Self
 
 from flowgen.errors import InputError, RunError
+from flowgen.paths import PathLike, expand
 
 DEFAULT_FOLDER = Path("outputs")
 MIN_FREE = 1_000_000  # bytes; under this, sampling would surely be wasted
-
-PathLike = str | os.PathLike[str]
 
 
 def default_stem(prompt: str, seed: int) -> str:
@@ -39,8 +38,6 @@ class PendingFile:
             raise InputError(f"{self.path} is not a regular file. Give the name of one.")
         if self.target.exists() and not os.access(self.target, os.W_OK):
             raise InputError(f"{self.path} is read-only. Choose another name.")
-        if shutil.disk_usage(self.target.parent).free < MIN_FREE:
-            raise RunError(f"The disk of {self.path} is full. Free some space, or choose another.")
         self.partial.touch(exist_ok=False)
 
     def write(self, content: bytes) -> None:
@@ -105,12 +102,14 @@ class Destination:
             self.files.pop()
 
     def _claim(self, path: PathLike, partial: Path | None = None) -> PendingFile:
-        file = PendingFile(Path(path).expanduser(), partial)
+        file = PendingFile(expand(path), partial)
         if any(file.target == other.target for other in self.files):
             raise InputError(f"{path} is named twice. The video, report and latents need one each.")
         file.target.parent.mkdir(parents=True, exist_ok=True)
         file.claim()
         self.files.append(file)
+        if shutil.disk_usage(file.partial).free < MIN_FREE:
+            raise RunError(f"The disk of {path} is full. Free some space, or choose another.")
         return file
 
     def _named_video(self, path: PathLike) -> PendingFile:

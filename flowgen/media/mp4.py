@@ -1,5 +1,6 @@
 """Writes RGB frames to an H.264 MP4 through ffmpeg."""
 
+import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -64,7 +65,9 @@ class Mp4Writer:
         errors = self.process.communicate()[1].decode(errors="replace").strip()
         if errors or self.process.returncode:
             first = errors.partition("\n")[0].rpartition("] ")[2]
-            raise self._failure(first or f"exit status {self.process.returncode}")
+            code = self.process.returncode
+            ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise self._failure(first or str(ending))
 
     def _failure(self, cause: str) -> RunError:
         return RunError(

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+Header = tuple[tuple[int, ...], str]  # a tensor's shape and dtype
+FLOATS = ("F32", "F16", "BF16", "torch.float32", "torch.float16", "torch.bfloat16")
+
 
 def find_shards(folder: Path) -> list[Path]:
     """A folder's safetensors files. Not every checkpoint has an index, so none is read."""
@@ -37,9 +40,11 @@ class TensorFiles:
         self._pickled: dict[str, Tensor] = {}
         for path in paths:
             listing = self._list_pickle(path) if path.suffix == ".pth" else _list_safetensors(path)
-            for stored, shape in listing.items():
+            for stored, (shape, dtype) in listing.items():
                 if (name := rename(stored)) is None:
                     continue
+                if dtype not in FLOATS:
+                    raise self._unfit(f"{stored} is stored as {dtype}")
                 if name in self._origins:
                     raise InputError(
                         f"{self._origins[name][0]} and {path.name} both hold the tensor {stored}. "
@@ -78,12 +83,12 @@ class TensorFiles:
         with safe_open(path, framework="pt") as file:
             return file.get_tensor(stored)[rows]
 
-    def _list_pickle(self, path: Path) -> dict[str, tuple[int, ...]]:
+    def _list_pickle(self, path: Path) -> dict[str, Header]:
         import torch
 
         try:
             self._pickled = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            return {name: tuple(tensor.shape) for name, tensor in self._pickled.items()}
+            return {name: (tuple(t.shape), str(t.dtype)) for name, t in self._pickled.items()}
         except Exception as error:  # a damaged pickle can raise anything
             raise _damaged(path, "not a complete torch file of plain tensors") from error
 
@@ -94,19 +99,22 @@ class TensorFiles:
         )
 
 
-def _list_safetensors(path: Path) -> dict[str, tuple[int, ...]]:
+def _list_safetensors(path: Path) -> dict[str, Header]:
     try:
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
-            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            slices = {name: file.get_slice(name) for name in names}
+            return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except (SafetensorError, OSError) as error:
         raise _damaged(path, str(error)) from error
 
 
 def _damaged(path: Path, reason: str) -> InputError:
+    # In the hub's cache a file is a link, and a new download would only link to its target again.
+    target = path.resolve() if path.is_symlink() else "it"
     return InputError(
-        f"{path} is damaged or incomplete ({reason}). Download it again; in a git clone, run "
-        "`git lfs pull`."
+        f"{path} is damaged or incomplete ({reason}). Delete {target} and download it again; in a "
+        "git clone, run `git lfs pull`."
     )
 
 

@@ -1,0 +1,1 @@
+DEFAULT_POLICY = "motioncache-slow"  # here, where `--help` can read it without importing pydantic

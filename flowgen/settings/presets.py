@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 from yaml import YAMLError
 
 from flowgen.errors import InputError
+from flowgen.paths import expand
 from flowgen.settings.problems import explain
 from flowgen.settings.section import Section
 
@@ -39,7 +40,7 @@ def find_preset(folder: str, policy: str) -> tuple[str, Preset]:
     for name in (policy, f"{policy}-slow"):
         if name in names:
             return name, read_preset(ROOT / folder / f"{name}.yaml")
-    path = Path(policy).expanduser()
+    path = expand(policy)
     if path.suffix.lower() in (".yaml", ".yml") or len(path.parts) > 1 or path.is_file():
         return policy, read_preset(path)
     nearest = "".join(f" Did you mean {near}?" for near in get_close_matches(policy, names, 1))

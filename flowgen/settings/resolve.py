@@ -10,11 +10,10 @@ from flowgen.cache.methods import METHODS
 from flowgen.cache.policy import PolicySettings
 from flowgen.errors import InputError
 from flowgen.models.contract import Card
+from flowgen.settings import DEFAULT_POLICY
 from flowgen.settings.presets import Preset, find_preset
 from flowgen.settings.problems import explain, unknown_key
 from flowgen.settings.schema import MAX_FRAMES, Settings
-
-DEFAULT_POLICY = "motioncache-slow"
 
 
 class Options(TypedDict, total=False):
@@ -46,7 +45,9 @@ def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, l
     seconds = given.pop("seconds", None)
     policy, preset = find_preset(card.presets, str(given.pop("policy", DEFAULT_POLICY)))
 
-    method = overrides.get("cache.method", preset.cache.get("method"))
+    method = preset.cache.get("method")
+    if overrides.get("cache.method", method) != method:
+        raise InputError(f"The preset sets cache.method. Use --policy {overrides['cache.method']}.")
     if not isinstance(method, str) or method not in METHODS:
         raise InputError(f"cache.method must be one of {', '.join(METHODS)}, not {method!r}.")
     keys = _dotted_keys(card.settings_type, METHODS[method])

@@ -91,6 +91,15 @@ def test_an_interrupted_download_is_finished_by_the_next(hub):
     assert Path(flowgen("download", "skyreels").stdout.strip(), "Wan2.1_VAE.pth").is_file()
 
 
+def test_a_damaged_download_can_be_repaired_as_the_message_says(hub):
+    folder = Path(flowgen("download", "skyreels").stdout.strip())
+    blob = (folder / "Wan2.1_VAE.pth").resolve()
+    blob.write_bytes(b"junk")
+    assert f"Delete {blob} and download it again" in flowgen("download", "skyreels").stderr
+    blob.unlink()
+    assert flowgen("download", "skyreels").returncode == 0
+
+
 def test_no_network(hub, tmp_path):
     hub.shutdown()
     hub.server_close()

@@ -66,7 +66,7 @@ def test_loading_at_full_size(
         (tmp_path / path).write_text(content, "utf-8")
 
     def listing(path):
-        return {key: tuple(shape) for key, shape in json.loads(path.read_bytes()).items()}
+        return {key: (tuple(shape), "F32") for key, shape in json.loads(path.read_bytes()).items()}
 
     def read(files, key, dtype, device):
         return torch.empty(files.shapes[key], dtype=dtype, device=device)

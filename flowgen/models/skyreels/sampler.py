@@ -44,7 +44,7 @@ class WindowSampler:
             self.denoiser.embed(seen, active)
             for job in passes:
                 self.denoiser.run(job, seen)
-            self._step(iteration, active)
+            self._step(iteration)
             self.index += 1
             yield iteration, passes
 
@@ -67,18 +67,18 @@ class WindowSampler:
             motion = torch.cat([motion[:1], motion])
         return scale_per_frame(motion)
 
-    def _step(self, iteration: Iteration, active: range) -> None:
-        settings, window = self.video.settings, self.window
-        timesteps = [window.timestep(frame // window.block, iteration.index) for frame in active]
-        velocities = self.video.transformer.velocity(
-            self.denoiser.hidden(active), self.video.times.embedding(timesteps), settings.grid[0]
-        )
-        velocity = velocities[0]
-        if settings.branches > 1:
-            velocity = velocities[1].lerp(velocity, settings.guidance)
-        for chunk, part in zip(iteration.steps, velocity.split(window.block, dim=1), strict=True):
-            latents = self.latents[:, as_slice(window.span(chunk))]
-            latents.copy_(self.solvers[chunk].step(latents, part))
+    def _step(self, iteration: Iteration) -> None:
+        video, settings = self.video, self.video.settings
+        for chunk in iteration.steps:
+            frames = self.window.span(chunk)
+            embedding = video.times.embedding(self.window.timestep(chunk, iteration.index))
+            velocity, *negative = video.transformer.velocity(
+                self.denoiser.hidden(frames), embedding, settings.grid[0]
+            )
+            if negative:
+                velocity = negative[0].lerp(velocity, settings.guidance)
+            latents = self.latents[:, as_slice(frames)]
+            latents.copy_(self.solvers[chunk].step(latents, velocity))
         if not self.latents.isfinite().all():
             raise RunError(
                 f"The latents became NaN or infinite in iteration {iteration.index + 1} of "

@@ -1,7 +1,7 @@
 """The UMT5 encoder, run one block at a time straight from its files.
 
-It has four times the weights of the 1.3B transformer and runs once for a video, so it is never
-resident: the device holds one block of the 24, 0.39 GB in bfloat16.
+It has four times the weights of the 1.3B transformer and runs once for a video, so the device holds
+only one block of the 24, 0.39 GB in bfloat16. The host maps the file, and may drop its pages.
 """
 
 from functools import partial

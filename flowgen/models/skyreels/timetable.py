@@ -17,9 +17,9 @@ class TimeTable:
         self.embeddings, self.modulations = transformer.time(tensor(timesteps), settings.fps)
         self.signals = self.modulations.cpu()  # so that a decision never waits for the device
 
-    def embedding(self, timesteps: Sequence[int]) -> Tensor:
-        """`[1, len(timesteps), D]`"""
-        return self._lookup(self.embeddings, timesteps)
+    def embedding(self, timestep: int) -> Tensor:
+        """`[1, 1, D]`"""
+        return self._lookup(self.embeddings, [timestep])
 
     def modulation(self, timesteps: Sequence[int]) -> Tensor:
         """`[1, len(timesteps), 6, D]`"""

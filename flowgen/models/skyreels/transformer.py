@@ -83,8 +83,10 @@ class Transformer(nn.Module):
         bias = None
         if padding:
             rows = F.pad(rows, (0, 0, 0, 1))
-            bias = rows.new_zeros(1, 1, 1, rows.shape[1])
-            bias[..., -1] = math.log(padding)
+            # bfloat16 would miss z by up to 1.6%, so the other logits move by the rounding error.
+            rounded = torch.tensor(math.log(padding), dtype=rows.dtype).item()
+            bias = rows.new_full((1, 1, 1, rows.shape[1]), rounded - math.log(padding))
+            bias[..., -1] = rounded
         context = self.text_embedding(rows)
         return [TextKeys(*block.cross_attn.keys_and_values(context), bias) for block in self.layers]
 

@@ -33,7 +33,9 @@ class Vae:
                 self.network = AutoencoderKLWan.from_config(config).eval().requires_grad_(False)
             stored, shape = self.network.config, (2, LATENT_CHANNELS, 1, 1, 1)
             statistics = torch.tensor([stored.latents_mean, stored.latents_std]).view(shape)
-        except (TypeError, ValueError, RuntimeError) as error:
+            if stored.patch_size or tuple(stored.temperal_downsample) != (False, True, True):
+                raise ValueError("it does not compress 8 times in space and 4 times in time")
+        except Exception as error:  # diffusers does not check a config before using it
             raise InputError(
                 f"The config beside {files.place} is not a Wan 2.1 VAE's ({error}). Use the one "
                 "that came with the checkpoint."
