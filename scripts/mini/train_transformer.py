@@ -20,11 +20,11 @@ from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.toy import WORDS
 from scripts.mini.dataset import LONG_EVERY, SHORT
 from scripts.mini.optimiser import Optimiser
-from scripts.mini.scenes import Subject
+from scripts.mini.scenes import DIRECTIONS, Subject
+from scripts.mini.tracking import GRID, REACH, tracking_loss
 from scripts.synthetic import save_transformer, slow_frequencies
 
 CHUNK = 5
-GRID = 8  # tokens per side
 
 
 @dataclass
@@ -105,6 +105,10 @@ def draw_batch(
     )
 
 
+def heading(caption: str) -> tuple[int, int]:
+    return next((DIRECTIONS[word] for word in caption.split() if word in DIRECTIONS), (0, 0))
+
+
 def batch_loss(
     transformer: Transformer, encoder: Any, tokenizer: Tokenizer, batch: Batch, progress: float
 ) -> Tensor:
@@ -124,7 +128,12 @@ def batch_loss(
     rotation = rotary_table(batch.latents.shape[2], GRID, GRID, MINI.head_dim)
     span = batch.block * GRID * GRID
 
+    headings = torch.tensor([heading(caption) for caption in batch.captions])
+    tracking, tracking_weight = [], 0.03 * (1 - progress / 0.4)
+
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if layer in REACH and tracking_weight > 0:
+            tracking.append(tracking_weight * tracking_loss(layer, queries, keys, headings, span))
         parts = [
             F.scaled_dot_product_attention(part, keys[:, :, : span * n], values[:, :, : span * n])
             for n, part in enumerate(queries.split(span, dim=2), start=1)
@@ -137,7 +146,7 @@ def batch_loss(
     error = (transformer.velocity(x, embedding, GRID) - (noise - batch.latents)).square()
     # Almost clean frames are context: their noise cannot be told, and the sampler never asks.
     weight = (sigmas / 0.3).clamp(max=1).square()
-    return (error * weight).mean()
+    return sum(tracking, (error * weight).mean())
 
 
 def train_transformer(
