@@ -27,7 +27,8 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def golden(request):
-    folder = Path(request.config.getoption("--shared")) / "golden"
+    # Not relative: tests run in folders of their own.
+    folder = request.config.invocation_params.dir / request.config.getoption("--shared") / "golden"
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{folder} is missing")
     return folder

@@ -5,7 +5,7 @@ import pytest
 from flowgen import InputError
 from flowgen.models.registry import MODELS
 from flowgen.settings.presets import find_preset, preset_names
-from tests.support import flowgen, settings_for
+from tests.support import flowgen, settings_for, warnings_for
 
 METHODS = ("teacache", "flowcache", "motioncache")
 NAMES = {"none", *(f"{method}-{speed}" for method in METHODS for speed in ("slow", "fast"))}
@@ -42,12 +42,15 @@ def test_the_list_names_every_model_and_preset():
         MINE.replace("\n", "\r\n").encode(),
         MINE.replace("0.2", '"0.2"').encode(),
         MINE.replace("0.2", "2e-1  # mine").encode(),
+        MINE.replace("flowcache", "FlowCache").replace(" café", "").encode(),
+        MINE.encode() + b"tuned_for: {steps: '50', sampler.attention: block_causal}",
         MINE.removeprefix("schema: 1\n").encode(),
     ],
 )
 def test_a_file_as_users_save_it(content):
     Path("mine.yaml").write_bytes(content)
     assert settings_for(policy="mine.yaml").cache.threshold == 0.2
+    assert warnings_for(policy="mine.yaml") == ""
 
 
 @pytest.mark.parametrize(

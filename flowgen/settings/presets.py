@@ -2,12 +2,13 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, ValidationError
 from yaml import YAMLError
+from yaml.reader import ReaderError
 
 from flowgen.errors import InputError
 from flowgen.paths import expand
@@ -20,13 +21,15 @@ _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 ROOT = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "presets"
 
+NumberOrText = Annotated[int | float | str, Field(union_mode="left_to_right")]
+
 
 class Preset(Section):
     version: int = Field(default=SCHEMA, alias="schema", ge=1)
     description: str = ""
     cache: dict[str, Any]
     # Settings, by their dotted keys, and the transformer's `parameters`.
-    tuned_for: dict[str, Any] = Field(default_factory=dict)
+    tuned_for: dict[str, NumberOrText] = Field(default_factory=dict)
     sources: dict[str, str] = Field(default_factory=dict)  # of each value under `cache`
 
 
@@ -37,7 +40,7 @@ def preset_names(folder: str) -> list[str]:
 def find_preset(folder: str, policy: str) -> tuple[str, Preset]:
     """The full name and the content of a preset, or of the file that `policy` names."""
     names = preset_names(folder)
-    for name in (policy, f"{policy}-slow"):
+    for name in (policy.lower(), f"{policy.lower()}-slow"):
         if name in names:
             return name, read_preset(ROOT / folder / f"{name}.yaml")
     path = expand(policy)
@@ -60,7 +63,8 @@ def read_preset(path: Path) -> Preset:
         raise InputError(f"Cannot read the preset {path}: {error.strerror or error}.") from error
     except (YAMLError, OmegaConfBaseException) as error:
         cause = " ".join(str(error).split())
-        raise InputError(f"{path} is not valid UTF-8 or UTF-16 YAML: {cause}. {example}") from error
+        kind = "UTF-8 or UTF-16 text" if isinstance(error, ReaderError) else "YAML"
+        raise InputError(f"{path} is not valid {kind}: {cause}. {example}") from error
     if not isinstance(content, dict) or not isinstance(content.get("cache"), dict):
         raise InputError(f"{path} has no `cache:` section with settings under it. {example}")
     if isinstance(version := content.get("schema"), int) and version > SCHEMA:
@@ -68,7 +72,7 @@ def read_preset(path: Path) -> Preset:
             f"{path} has schema {version}, and this flowgen reads up to {SCHEMA}. Upgrade flowgen."
         )
     try:
-        return Preset.model_validate(content)
+        return Preset.model_validate({k: v for k, v in content.items() if v is not None})
     except ValidationError as error:
         keys = [field.alias or name for name, field in Preset.model_fields.items()]
         raise InputError(f"In {path}: {explain(error, keys)}") from error

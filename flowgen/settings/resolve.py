@@ -45,13 +45,14 @@ def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, l
     seconds = given.pop("seconds", None)
     policy, preset = find_preset(card.presets, str(given.pop("policy", DEFAULT_POLICY)))
 
-    method = preset.cache.get("method")
+    method = str(preset.cache.get("method", "")).lower()
     if overrides.get("cache.method", method) != method:
         raise InputError(f"The preset sets cache.method. Use --policy {overrides['cache.method']}.")
-    if not isinstance(method, str) or method not in METHODS:
+    if method not in METHODS:
         raise InputError(f"cache.method must be one of {', '.join(METHODS)}, not {method!r}.")
     keys = _dotted_keys(card.settings_type, METHODS[method])
-    sections: dict[str, dict[str, Any]] = {"cache": dict(preset.cache), "sampler": {}, "engine": {}}
+    sections: dict[str, dict[str, Any]] = {"sampler": {}, "engine": {}}
+    sections["cache"] = preset.cache | {"method": method}
     for key, value in overrides.items():
         if key not in keys:
             raise InputError(_misplaced(key, method, keys))
