@@ -2,9 +2,9 @@ schema: 1
 description: Reuses chunks; closer to the plain video
 cache:
   method: flowcache
-  threshold: 0.1
+  threshold: 0.0857
   signal: modulation
-  polynomial: [-52186.2437, 9230.41404, -528.275948, 13.6987616, -0.0499875664]
+  polynomial: [2416.59, -878.745, 111.736, -4.83131, 0.0931396]
   warmup_steps: 5
   force_last: true
   finished_kv: last_step
@@ -13,9 +13,9 @@ tuned_for:
   steps: 50
   sampler.shift: 8
 sources:
-  threshold: FlowCache paper, and run_flowcache_slow.sh in its code
+  threshold: Fitted by scripts/mini/tune.py, to compute the same share as the published preset
   signal: FlowCache code (1fdfa57)
-  polynomial: SkyReels-V2 code (abed76f), fitted for 1.3B
+  polynomial: Fitted to the mini model by scripts/mini/tune.py
   warmup_steps: FlowCache code (1fdfa57)
   force_last: FlowCache code (1fdfa57)
   finished_kv: FlowCache code (1fdfa57)

@@ -2,9 +2,9 @@ schema: 1
 description: Reuses chunks, then tokens; faster
 cache:
   method: motioncache
-  threshold: 0.15
+  threshold: 0.114
   signal: modulation
-  polynomial: [-52186.2437, 9230.41404, -528.275948, 13.6987616, -0.0499875664]
+  polynomial: [2416.59, -878.745, 111.736, -4.83131, 0.0931396]
   warmup_steps: 5
   force_last: false
   finished_kv: last_step
@@ -19,9 +19,9 @@ tuned_for:
   sampler.shift: 8
   sampler.causal_block_size: 5
 sources:
-  threshold: Derived; none is published. It is FlowCache's fast value
+  threshold: Fitted by scripts/mini/tune.py, to compute the same share as the published preset
   signal: MotionCache code (a8d2a47)
-  polynomial: SkyReels-V2 code (abed76f), fitted for 1.3B
+  polynomial: Fitted to the mini model by scripts/mini/tune.py
   warmup_steps: MotionCache code (a8d2a47)
   force_last: MotionCache code (a8d2a47)
   finished_kv: MotionCache code (a8d2a47)

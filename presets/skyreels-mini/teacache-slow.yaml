@@ -2,9 +2,9 @@ schema: 1
 description: Reuses whole windows; closer to the plain video
 cache:
   method: teacache
-  threshold: 0.1
+  threshold: 0.0669
   signal: modulation
-  polynomial: [-52186.2437, 9230.41404, -528.275948, 13.6987616, -0.0499875664]
+  polynomial: [2416.59, -878.745, 111.736, -4.83131, 0.0931396]
   warmup_steps: 5
   force_last: false
   finished_kv: exact
@@ -16,9 +16,9 @@ tuned_for:
   sampler.ar_step: 5
   sampler.causal_block_size: 5
 sources:
-  threshold: Derived; none is published. SkyReels' help text pairs 0.1 with a doubling of speed
+  threshold: Fitted by scripts/mini/tune.py, to compute the same share as the published preset
   signal: SkyReels-V2 code (abed76f), with retention steps on; that choice is derived
-  polynomial: SkyReels-V2 code (abed76f), fitted for 1.3B
+  polynomial: Fitted to the mini model by scripts/mini/tune.py
   warmup_steps: SkyReels-V2 code (abed76f)
   force_last: SkyReels-V2 code (abed76f)
   finished_kv: SkyReels-V2 code (abed76f)
