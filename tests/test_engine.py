@@ -197,13 +197,16 @@ def fixed_motion(monkeypatch):
 @pytest.mark.usefixtures("fixed_motion")
 @pytest.mark.parametrize("name", ["none", "full", "tokens"])
 def test_bfloat16_stays_near_float32(model, mini_card, device, name):
-    settings = short(*CASES[name][:2], frames=13, guidance=1.5)
-    halved = mini_card.load(device, torch.bfloat16)
-    run = start(halved, device)
-    (latents,), _ = sample(halved, settings, run)
-    (expected,), _ = sample(model, settings, start(model, device))
+    """By the median: on some seeds the model is between two pictures, and any rounding tips it."""
+    halved, errors = mini_card.load(device, torch.bfloat16), []
+    for seed in range(5):
+        settings = short(*CASES[name][:2], frames=13, guidance=1.5, seed=seed)
+        run = start(halved, device)
+        (latents,), _ = sample(halved, settings, run)
+        (expected,), _ = sample(model, settings, start(model, device))
+        errors.append((latents - expected).norm() / expected.norm())
+    assert torch.stack(errors).median() < 0.05
     assert latents.dtype == torch.float32
-    assert (latents - expected).norm() / expected.norm() < 0.1
     assert run.kv_bytes == 2 * mini_card.kv_values(settings)
 
 
