@@ -79,7 +79,7 @@ def contenders(folder: Path, size: str) -> dict[str, Callable[[], tuple[Tensor, 
     write_random_checkpoint(folder, SIZES[size], "cpu", torch.float32)
     card = MODELS["skyreels"].with_weights(folder)
     model: Any = card.load(CPU, torch.float32)
-    prompts = model.text_encoder.encode([model.tokenizer.ids(text) for text in (PROMPT, NEGATIVE)])
+    prompts = model.encode([PROMPT, NEGATIVE])
 
     def settings(policy: str) -> Any:
         width, height = SIZES[size].width, SIZES[size].height

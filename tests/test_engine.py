@@ -77,7 +77,7 @@ def start(model, device):
 
 
 def encode(model, settings):
-    return model.text_encoder.encode([model.tokenizer.ids(t) for t in settings.texts.values()])
+    return model.encode(settings.texts.values())
 
 
 def sample(model, settings, run, prompts=None):

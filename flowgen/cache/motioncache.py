@@ -21,9 +21,8 @@ class MotionCacheSettings(FlowCacheSettings):
     phase1_steps: int | None = Field(default=None, ge=0)
     motion_source: Literal["hidden", "latent"] = "hidden"
     vote: bool = True  # take a position in all frames if most are due, else in none
-    min_share: float = Field(
-        default=0.4, ge=0, le=1
-    )  # below this share of a chunk, compute nothing
+    # Below this share of a chunk, compute nothing.
+    min_share: float = Field(default=0.4, ge=0, le=1)
 
     def start(self) -> Policy:
         return MotionCache(self)

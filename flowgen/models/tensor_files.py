@@ -69,19 +69,18 @@ class TensorFiles:
 
     def read(self, name: str, dtype: "torch.dtype", device: "torch.device") -> "Tensor":
         """A copy, so that the file's pages are unmapped again after every tensor."""
-        path, stored = self._origins[name]
-        if stored in self._pickled:
-            return self._pickled[stored].to(device, dtype, copy=True)
-        with safe_open(path, framework="pt") as file:
-            return file.get_tensor(stored).to(device, dtype, copy=True)
+        return self._mapped(name).to(device, dtype, copy=True)
 
     def read_rows(self, name: str, rows: "Tensor") -> "Tensor":
         """Some rows of a table that is too large to copy for them."""
+        return self._mapped(name)[rows]
+
+    def _mapped(self, name: str) -> "Tensor":
         path, stored = self._origins[name]
         if stored in self._pickled:
-            return self._pickled[stored][rows]
+            return self._pickled[stored]
         with safe_open(path, framework="pt") as file:
-            return file.get_tensor(stored)[rows]
+            return file.get_tensor(stored)
 
     def _list_pickle(self, path: Path) -> dict[str, Header]:
         import torch

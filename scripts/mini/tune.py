@@ -36,8 +36,8 @@ SHARES = {
 
 def begin(mini: Mini, seed: int, options: Options) -> Sampling:
     settings, run = mini.start(Subject.draw(random.Random(seed)).prompt, options | {"seed": seed})
-    ids = [mini.model.tokenizer.ids(text) for text in settings.texts.values()]
-    return Sampling(mini.model.transformer, settings, mini.model.text_encoder.encode(ids), run)
+    prompts = mini.model.encode(settings.texts.values())
+    return Sampling(mini.model.transformer, settings, prompts, run)
 
 
 def fit_polynomial(mini: Mini, seeds: range) -> list[float]:

@@ -1,6 +1,6 @@
 """A loaded SkyReels model: from a prompt to frames, one window after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -81,12 +81,15 @@ class SkyReels:
         vae = Vae(checkpoint.vae, checkpoint.vae_config, device, dtype)
         return cls(tokenizer, encoder, vae, load_transformer(checkpoint, device, dtype))
 
+    def encode(self, texts: Iterable[str]) -> list[Tensor]:
+        """`[tokens, text_dim]` for each text."""
+        return self.text_encoder.encode([self.tokenizer.ids(text) for text in texts])
+
     @torch.inference_mode()
     def generate(self, settings: SkyReelsSettings, run: Run) -> Iterator[Segment]:
         with run.stage("text"):
             run.warn(self.tokenizer.check(settings.texts))
-            ids = [self.tokenizer.ids(text) for text in settings.texts.values()]
-            prompts = self.text_encoder.encode(ids)
+            prompts = self.encode(settings.texts.values())
         with run.stage("denoise"):
             sampling = Sampling(self.transformer, settings, prompts, run)
 
