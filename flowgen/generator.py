@@ -3,15 +3,17 @@
 import json
 import re
 import time
+from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.media.destination import Destination, default_stem
+from flowgen.media.inputs import Inputs
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.models import hub
-from flowgen.models.contract import Model
+from flowgen.models.contract import Given, Model
 from flowgen.models.registry import find_model
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, build_report
@@ -24,6 +26,20 @@ if TYPE_CHECKING:
     from flowgen.engine.run import Run
 
 DTYPES = ("float32", "bfloat16")
+
+
+class Request(NamedTuple):
+    """A video that has passed every check that needs no weights."""
+
+    settings: Settings
+    inputs: Inputs
+    given: Given
+    described: dict[str, Any]  # the inputs, for the report
+    warnings: list[str]
+
+    @property
+    def kept_frames(self) -> int:
+        return (self.settings.keep_clip and self.inputs.clip_length(self.settings.fps)) or 0
 
 
 class Generator:
@@ -62,29 +78,33 @@ class Generator:
     ) -> Report:
         """Write one video and its report, and return the report."""
         started = time.perf_counter()
-        settings, warnings = resolve(self._card, prompt, options)
-        stem = default_stem(prompt, settings.seed)
-        with Destination(stem, output, report, save_latents) as destination:
+        request = self._request(prompt, options)
+        settings, card = request.settings, self._card
+        stem, inputs = default_stem(prompt, settings.seed), request.inputs.paths.values()
+        with Destination(stem, output, report, save_latents, inputs) as destination:
             # torch takes seconds to import, so it waits until the request is known to be good.
             from flowgen.engine import device as machine
             from flowgen.engine.run import Run
 
-            device = machine.choose_device(self._device, self._card.parameters)
+            device = machine.choose_device(self._device, card.parameters)
             dtype = machine.choose_dtype(self._dtype, device)
-            weights = 0 if self._model else self._card.parameters * dtype.itemsize
-            machine.check_memory(device, weights, self._card.kv_values(settings) * dtype.itemsize)
+            weights = 0 if self._model else card.parameters * dtype.itemsize
+            kv_bytes = card.kv_values(settings) * dtype.itemsize
+            machine.check_memory(device, weights, kv_bytes, card.less_memory)
             machine.reset_peak(device)
-            run = Run(device, dtype, self._card.head_dim, settings.engine.attention, listener)
-            run.warn(warnings)
+            run = Run(device, dtype, card.head_dim, settings.engine.attention, listener)
+            run.warn(request.warnings)
             run.seconds["load"] = time.perf_counter() - started
-            with machine.explain_out_of_memory():
-                self._render(settings, run, destination)
+            with machine.explain_out_of_memory(card.less_memory):
+                self._render(request, run, destination)
 
             result = build_report(
                 settings,
                 run.forecast,
                 run.ledger,
                 placement=self._placement(device, dtype),
+                inputs=request.described,
+                kept_frames=request.kept_frames,
                 kv_bytes=run.kv_bytes,
                 warnings=run.warnings,
                 path=str(destination.video.path),
@@ -101,7 +121,8 @@ class Generator:
 
     def dry_run(self, prompt: str, **options: Unpack[Options]) -> Report:
         """The report as far as it can be forecast. Needs no weights, network or GPU."""
-        settings, warnings = resolve(self._card, prompt, options)
+        request = self._request(prompt, options)
+        settings = request.settings
         from flowgen.engine import device as machine
 
         if not self._has_weights and (folder := hub.local_folder(self._card)):
@@ -115,8 +136,19 @@ class Generator:
             forecast.expected if forecast.certain else None,
             placement=self._placement(device, dtype),
             kv_bytes=self._card.kv_values(settings) * dtype.itemsize,
-            warnings=warnings + forecast.warnings,
+            inputs=request.described,
+            kept_frames=request.kept_frames,
+            warnings=request.warnings + forecast.warnings,
         )
+
+    def _request(self, prompt: str, options: Options) -> Request:
+        """The settings are checked before the inputs are decoded, and again with them."""
+        settings, warnings = resolve(self._card, prompt, options)
+        inputs = Inputs(options)
+        if inputs.paths:
+            settings, warnings = resolve(self._card, prompt, options, inputs)
+        given, described, cropped = inputs.read(settings)
+        return Request(settings, inputs, given, described, warnings + cropped)
 
     def _use_weights(self, folder: Path) -> None:
         self._card, self._has_weights = self._card.with_weights(folder), True
@@ -128,24 +160,36 @@ class Generator:
             "dtype": str(dtype).removeprefix("torch."),
         }
 
-    def _render(self, settings: Settings, run: "Run", destination: Destination) -> None:
+    def _load(self, run: "Run") -> Model[Any]:
+        if self._model is None:
+            if not self._has_weights:
+                run.listener.stage("download")
+                self._use_weights(hub.download(self._card))
+            self._card = self._card.completed()
+            with run.stage("load"):
+                self._model = self._card.load(run.device, run.dtype)
+        return self._model
+
+    def _render(self, request: Request, run: "Run", destination: Destination) -> None:
+        import torch
         from safetensors.torch import save
 
+        settings = request.settings
         shape = (settings.width, settings.height, settings.fps)
         with Mp4Writer(destination.video.partial, *shape, settings.lossless) as writer:
-            if self._model is None:
-                if not self._has_weights:
-                    run.listener.stage("download")
-                    self._use_weights(hub.download(self._card))
-                with run.stage("load"):
-                    self._model = self._card.load(run.device, run.dtype)
-            latents: dict[str, torch.Tensor] = {}
-            for number, segment in enumerate(self._model.generate(settings, run)):
+            model = self._load(run)
+            if settings.keep_clip:
+                with run.stage("write"):
+                    for frame in request.inputs.kept_frames(settings):
+                        writer.write(frame)
+            latents: dict[str, list[torch.Tensor]] = defaultdict(list)
+            for segment in model.generate(settings, run, request.given):
                 with run.stage("write"):
                     writer.write(segment.frames.numpy().data)
                 if destination.latents:
-                    latents[f"latents.{number}"] = segment.latents
+                    latents[f"latents.{segment.window}"].append(segment.latents)
             with run.stage("write"):
                 writer.finish()
                 if destination.latents:
-                    destination.latents.write(save(latents))
+                    joined = {name: torch.cat(parts, dim=1) for name, parts in latents.items()}
+                    destination.latents.write(save(joined))

@@ -23,7 +23,9 @@ def build_report(
     ledger: Ledger | None,
     *,
     placement: Mapping[str, str | None],
+    inputs: Mapping[str, Any],
     kv_bytes: int,
+    kept_frames: int,
     warnings: list[str],
     path: str | None = None,
     seconds: Mapping[str, float] | None = None,
@@ -45,8 +47,10 @@ def build_report(
         "settings": {**placement, **settings.model_dump()},
         "video": {
             "path": path,
-            **settings.model_dump(include={"frames", "width", "height", "fps"}),
+            "frames": kept_frames + settings.frames,
+            **settings.model_dump(include={"width", "height", "fps"}),
         },
+        "inputs": dict(inputs),
         "latency_s": {name: seconds[name] if seconds else None for name in ("total", *STAGES)},
         "pflops": {
             "executed": ledger.flops / PETA if ledger else None,

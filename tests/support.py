@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from flowgen.models.registry import MODELS
 from flowgen.settings.resolve import resolve
@@ -22,12 +24,39 @@ def settings_for(model="skyreels", prompt=PROMPT, overrides=None, **options):
     return resolve(MODELS[model], prompt, {"overrides": overrides, **options})[0]
 
 
-def warnings_for(model="skyreels", overrides=None, **options):
-    return " ".join(resolve(MODELS[model], PROMPT, {"overrides": overrides, **options})[1])
+def warnings_for(model="skyreels", prompt=PROMPT, overrides=None, **options):
+    return " ".join(resolve(MODELS[model], prompt, {"overrides": overrides, **options})[1])
 
 
 def assert_close(actual, expected, tolerance):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=tolerance)
+
+
+def count_flops():
+    """torch's counter, which does not know the CPU's attention kernel."""
+    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    counts = {cpu_attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
+    return FlopCounterMode(display=False, custom_mapping=counts)
+
+
+class Watch(TorchDispatchMode):
+    """Records every torch operation, and the size of the largest result."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.largest = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls.append((func, args))
+        result = func(*args, **(kwargs or {}))
+        self.largest = max(self.largest, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+    @property
+    def waits(self):
+        """The operations that would make the host wait for a GPU."""
+        dependent = torch.Tag.data_dependent_output
+        return [func for func, _ in self.calls if dependent in func.tags or "nonzero" in str(func)]
 
 
 def flowgen(*arguments, env=None, **kwargs):

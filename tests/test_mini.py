@@ -7,7 +7,7 @@ import torch
 from diffusers import SkyReelsV2DiffusionForcingPipeline
 
 from flowgen.models import toy
-from flowgen.models.skyreels.vae import to_frames
+from flowgen.models.pixels import to_frames
 from scripts.mini import scenes
 from scripts.mini.dataset import encode_clips, subjects
 from scripts.mini.judge import judge

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from flowgen import Generator, InputError, Listener, RunError
 from flowgen.media.destination import Destination, default_stem
 from flowgen.media.mp4 import Mp4Writer
-from flowgen.models.skyreels.vae import to_frames
+from flowgen.models.pixels import to_frames
 from tests.support import PROMPT, QUICK, files_under, read_video
 
 

@@ -17,7 +17,7 @@ def test_every_preset_resolves_and_gives_the_source_of_every_value(model):
     assert set(preset_names(MODELS[model].presets)) == NAMES
     for name in NAMES:
         preset = find_preset(MODELS[model].presets, name)[1]
-        assert preset.sources.keys() == preset.cache.keys() - {"method"}
+        assert preset.sources.keys() == {*preset.cache, *preset.kv} - {"method"}
         assert settings_for(model, policy=name).cache.method == name.partition("-")[0]
     for method in METHODS:
         slow, fast = (settings_for(model, policy=method + end) for end in ("", "-fast"))

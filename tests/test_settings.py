@@ -43,7 +43,7 @@ def test_bad_options(options, message):
         ({"cache.threshold": -1}, "cache.threshold cannot be -1"),
         ({"cache.threshold": "nan"}, "finite"),
         ({"cache.threshold": True}, "not an on/off setting"),
-        ({"cache.signal": "pixels"}, "'modulation' or 'latent'"),
+        ({"cache.signal": "pixels"}, "Use modulation or latent"),
         ({"cache.method": "none"}, "Use --policy none"),
         ({"sampler.attention": "full"}, "motioncache needs sampler.attention=block_causal"),
         ({"sampler.base_num_frames": 100}, r"4k \+ 1, such as 97 or 101"),

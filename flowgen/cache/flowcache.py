@@ -11,7 +11,12 @@ class FlowCacheSettings(ReuseSettings):
 
     method: str = "flowcache"
     finished_kv: Literal["exact", "clean", "last_step"] = "last_step"
-    force_last: bool = True
+    force_last: bool = True  # each chunk's last step
+    force_end: bool = False  # the window's last iteration
+
+    def forces_chunk(self, iteration: Iteration, chunk: int) -> bool:
+        ends = self.force_end and iteration.index == iteration.count - 1
+        return ends or self.forces(iteration.steps[chunk], iteration.last_step)
 
     def start(self) -> Policy:
         return FlowCache(self)
@@ -25,8 +30,8 @@ class FlowCache:
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
         computes = {
             chunk: self.accumulators[chunk].computes(
-                self.settings.forces(step, iteration.last_step), probe, chunk
+                self.settings.forces_chunk(iteration, chunk), probe, chunk
             )
-            for chunk, step in iteration.steps.items()
+            for chunk in iteration.steps
         }
         return {(chunk, branch): computes[chunk] for chunk, branch in iteration.pairs()}

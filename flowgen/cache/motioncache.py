@@ -20,7 +20,10 @@ class MotionCacheSettings(FlowCacheSettings):
     phase1_computes: int = Field(default=6, ge=0)
     phase1_steps: int | None = Field(default=None, ge=0)
     motion_source: Literal["hidden", "latent"] = "hidden"
-    vote: bool = True  # take a position in all frames if most are due, else in none
+    vote: bool = True
+    # `majority` takes a position in all frames if most are due, and else in none. `widen` takes it
+    # in all frames if over two thirds are due, and else where it is due.
+    vote_rule: Literal["majority", "widen"] = "majority"
     # Below this share of a chunk, compute nothing.
     min_share: float = Field(default=0.4, ge=0, le=1)
 
@@ -43,7 +46,7 @@ class MotionCache:
         decisions: Decisions = {}
         branches = range(iteration.branches)
         for chunk, step in iteration.steps.items():
-            forced = self.settings.forces(step, iteration.last_step)
+            forced = self.settings.forces_chunk(iteration, chunk)
             if forced or self._in_chunk_phase(chunk, step):
                 computes = self.accumulators[chunk].computes(forced, probe, chunk)
                 self.computes[chunk] += computes and not forced
@@ -53,6 +56,8 @@ class MotionCache:
                 for branch in branches:
                     motion = probe.motion(chunk, branch)
                     decisions[chunk, branch] = self._select((chunk, branch), motion, distance)
+        # A long video has thousands of chunks.
+        self.token_totals = {key: t for key, t in self.token_totals.items() if key in decisions}
         return decisions
 
     def _in_chunk_phase(self, chunk: int, step: int) -> bool:
@@ -64,12 +69,14 @@ class MotionCache:
         settings = self.settings
         weights = settings.alpha + (1 - settings.alpha) * motion
         totals = self.token_totals[key] = weights * distance + self.token_totals.get(key, 0)
-        selected = totals >= settings.threshold
-        if settings.vote:
-            selected = (2 * selected.sum(0) > len(selected)).expand_as(selected)
+        selected = reset = due = totals >= settings.threshold
+        if settings.vote and settings.vote_rule == "majority":
+            selected = reset = (2 * due.sum(0) > len(due)).expand_as(due)
+        elif settings.vote:
+            selected = due | (3 * due.sum(0) > 2 * len(due))
         tokens = selected.flatten().nonzero()[:, 0]
         share = len(tokens) / selected.numel()
         if share == 0 or share < settings.min_share:
             return False
-        totals.masked_fill_(selected, 0)
+        totals.masked_fill_(reset, 0)
         return True if share == 1 else tokens

@@ -60,6 +60,8 @@ class PolicySettings(Section, ABC):
 
     method: str
     finished_kv: Literal["exact", "clean", "last_step"] = "exact"
+    # The second evaluation of a nearly clean chunk, in a sampler that has one.
+    nearly_clean: Literal["keep", "drop"] = "keep"
 
     @abstractmethod
     def start(self) -> Policy: ...
@@ -71,6 +73,11 @@ class PolicySettings(Section, ABC):
     @property
     def signal_source(self) -> str | None:
         """What `Probe.change` must measure, if the policy calls it."""
+        return None
+
+    @property
+    def repeats(self) -> str | None:
+        """What a reused step must repeat, if there are any."""
         return None
 
     @property
@@ -87,7 +94,8 @@ class ReuseSettings(PolicySettings):
     """The settings of a policy that reuses a result until enough change has accumulated."""
 
     threshold: float = Field(ge=0)
-    signal: Literal["modulation", "latent"] = "modulation"
+    signal: Literal["modulation", "embedding", "latent"] = "modulation"
+    residual: Literal["hidden", "increment", "velocity"] = "hidden"  # what a reused step repeats
     # Rescales the change, highest power first.
     polynomial: list[float] | None = Field(default=None, min_length=1, max_length=16)
     warmup_steps: int = Field(default=5, ge=1)
@@ -101,6 +109,10 @@ class ReuseSettings(PolicySettings):
     @property
     def signal_source(self) -> str | None:
         return self.signal if self.reuses else None
+
+    @property
+    def repeats(self) -> str | None:
+        return self.residual if self.reuses else None
 
     def forces(self, step: int, last_step: int) -> bool:
         last = self.force_last and step == last_step

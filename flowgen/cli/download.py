@@ -14,5 +14,6 @@ def download(model: Annotated[str, Argument(help="As for `generate --model`.")])
 
     card = find_model(model)
     folder = hub.download(card)
-    card.with_weights(folder).load(torch.device("meta"), torch.float32)  # checks, reads nothing
+    card = card.with_weights(folder).completed()
+    card.load(torch.device("meta"), torch.float32)  # checks, and reads no weights
     print(folder)

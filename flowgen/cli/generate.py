@@ -19,6 +19,10 @@ def _video(text: str) -> Any:
     return Option(help=text, rich_help_panel="Video (the model sets the defaults)")
 
 
+def _inputs(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Start and end")
+
+
 def _files(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Output")
 
@@ -26,7 +30,11 @@ def _files(text: str, *names: str) -> Any:
 def generate(
     prompt: Annotated[str, Argument(help="What the video shows.")],
     model: Annotated[
-        str, Option(help="skyreels, skyreels-14b, skyreels-14b-720p or the toy skyreels-mini.")
+        str,
+        Option(
+            help="skyreels, skyreels-14b, skyreels-14b-720p, magi, magi-base, magi-24b, "
+            "magi-24b-base, or the toys skyreels-mini and magi-mini."
+        ),
     ] = "skyreels",
     policy: Annotated[
         str,
@@ -34,14 +42,19 @@ def generate(
             help="none; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
         ),
     ] = DEFAULT_POLICY,
-    checkpoint: Annotated[Path | None, Option(help="A folder of weights, not the hub's.")] = None,
+    kv_budget: Annotated[
+        int | None, Option(help="Compress the history's keys and values to this many chunks.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="Local weights: a folder, or a MAGI config file.")
+    ] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU.")] = None,
     dtype: Annotated[
         str | None, Option(help="bfloat16 (default on a GPU) or float32 (on a CPU).")
     ] = None,
     assignments: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="A sampler., cache. or engine. setting."),
+        Option("--set", metavar="KEY=VALUE", help="A sampler., cache., kv. or engine. key."),
     ] = None,
     seed: Annotated[int, _video("Gives the same noise under every policy and device.")] = 0,
     frames: Annotated[int | None, _video("The length in frames; any count works.")] = None,
@@ -50,8 +63,14 @@ def generate(
     height: Annotated[int | None, _video("A multiple of 16.")] = None,
     fps: Annotated[float | None, _video("Frames per second.")] = None,
     steps: Annotated[int | None, _video("Denoising steps for each chunk.")] = None,
-    guidance: Annotated[float | None, _video("1 or less turns guidance off.")] = None,
-    negative: Annotated[str | None, _video("What the video should not show.")] = None,
+    guidance: Annotated[float | None, _video("How closely to follow the prompt.")] = None,
+    negative: Annotated[str | None, _video("What the video should not show (SkyReels).")] = None,
+    image: Annotated[Path | None, _inputs("Start from this picture.")] = None,
+    end_image: Annotated[Path | None, _inputs("End on this picture (SkyReels).")] = None,
+    video: Annotated[Path | None, _inputs("Continue this clip from its end.")] = None,
+    keep_clip: Annotated[
+        bool, _inputs("Put the clip, without sound, before the new frames.", "--keep-clip")
+    ] = False,
     output: Annotated[Path | None, _files("Default: a new name under outputs/.")] = None,
     report: Annotated[Path | None, _files("Default: beside the video, as .json.")] = None,
     save_latents: Annotated[Path | None, _files("Also write latents, as safetensors.")] = None,
@@ -78,6 +97,11 @@ def generate(
         "steps": steps,
         "guidance": guidance,
         "lossless": lossless,
+        "image": image,
+        "end_image": end_image,
+        "video": video,
+        "keep_clip": keep_clip,
+        "kv_budget": kv_budget,
         "overrides": dict(map(_parse_assignment, assignments or ())),
     }
     generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)

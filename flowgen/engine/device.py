@@ -14,10 +14,6 @@ from flowgen.errors import InputError, RunError
 
 # A transformer above this many parameters would take hours to days on a CPU.
 FULL_SIZE = 100_000_000
-LESS_MEMORY = (
-    "Lower --width and --height, shorten the window with --set sampler.base_num_frames, or store "
-    "no keys and values with --set sampler.attention=full and --policy none or teacache."
-)
 
 
 def choose_device(asked: str | None, parameters: int, dry_run: bool = False) -> torch.device:
@@ -32,8 +28,8 @@ def choose_device(asked: str | None, parameters: int, dry_run: bool = False) -> 
     if asked:
         raise InputError(f"No GPU was found{build}. Use --device cpu.")
     raise InputError(
-        f"This model needs a GPU, and none was found{build}. Use --model skyreels-mini, a bundled "
-        "toy that runs anywhere, or --device cpu to run this one there, which takes days."
+        f"This model needs a GPU, and none was found{build}. Use --model skyreels-mini or "
+        "magi-mini, toys that run anywhere, or --device cpu for this one, which takes days."
     )
 
 
@@ -41,7 +37,7 @@ def choose_dtype(asked: str | None, device: torch.device) -> torch.dtype:
     return getattr(torch, asked or ("bfloat16" if device.type == "cuda" else "float32"))
 
 
-def check_memory(device: torch.device, weights: int, kv_cache: int) -> None:
+def check_memory(device: torch.device, weights: int, kv_cache: int, advice: str) -> None:
     """Refuse a run whose weights and KV store, in bytes still to be allocated, cannot fit."""
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -54,19 +50,19 @@ def check_memory(device: torch.device, weights: int, kv_cache: int) -> None:
         raise InputError(
             f"This run needs {weights / 1e9:.1f} GB for weights and {kv_cache / 1e9:.1f} GB for "
             f"keys and values, and {device} has {free / 1e9:.1f} GB. "
-            + ("Use a smaller --model." if weights > free else LESS_MEMORY)
+            + ("Use a smaller --model." if weights > free else advice)
         )
 
 
 @contextmanager
-def explain_out_of_memory() -> Iterator[None]:
+def explain_out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         # The CPU's allocator raises a plain RuntimeError.
         known = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if known or "DefaultCPUAllocator" in str(error):
-            raise RunError(f"The run ran out of memory. {LESS_MEMORY}") from error
+            raise RunError(f"The run ran out of memory. {advice}") from error
         raise
 
 

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from flowgen.cache.policy import Iteration
 from flowgen.engine.attention import Kernels
 from flowgen.engine.ledger import Entry, Ledger
+from flowgen.errors import RunError
 from flowgen.listener import STAGES, Listener
 
 if TYPE_CHECKING:
@@ -56,3 +58,12 @@ class Run:
         self.ledger.add(window, entry)
         expected = self.forecast.expected
         self.listener.progress(expected.totals[len(self.ledger.totals) - 1] / expected.flops)
+
+
+def check_finite(latents: torch.Tensor, iteration: Iteration) -> None:
+    if not latents.isfinite().all():
+        raise RunError(
+            f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
+            f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "
+            "--guidance or --dtype float32."
+        )

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -68,8 +68,14 @@ class Destination:
     """A context that removes every unpublished file when it ends."""
 
     def __init__(
-        self, stem: str, video: PathLike | None, report: PathLike | None, latents: PathLike | None
+        self,
+        stem: str,
+        video: PathLike | None,
+        report: PathLike | None,
+        latents: PathLike | None,
+        inputs: Iterable[Path] = (),
     ) -> None:
+        self.inputs = list(inputs)
         self.files: list[PendingFile] = []
         try:
             self.video = self._numbered(stem) if video is None else self._named_video(video)
@@ -105,6 +111,8 @@ class Destination:
         file = PendingFile(expand(path), partial)
         if any(file.target == other.target for other in self.files):
             raise InputError(f"{path} is named twice. The video, report and latents need one each.")
+        if partial is None and file.target.exists() and any(map(file.target.samefile, self.inputs)):
+            raise InputError(f"{path} is an input of this run and would be lost. Use another name.")
         file.target.parent.mkdir(parents=True, exist_ok=True)
         file.claim()
         self.files.append(file)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from flowgen.errors import RunError
+from flowgen.media.ffmpeg import start_ffmpeg
 
 # ffmpeg converts with the BT.601 matrix unless told otherwise, and tags nothing, which players
 # then read as BT.709. So both the conversion and the tags are spelled out.
@@ -23,25 +24,17 @@ class Mp4Writer:
     """imageio's own writer does not raise when ffmpeg fails while closing the file."""
 
     def __init__(self, path: Path, width: int, height: int, fps: float, lossless: bool) -> None:
-        from imageio_ffmpeg import get_ffmpeg_exe
-
         source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{fps}"]
         # "file:" keeps a name with a colon or a leading dash from being read as anything else.
         target = ["-movflags", "+faststart", "-f", "mp4", "-y", f"file:{path}"]
         codec = LOSSLESS if lossless else PLAYABLE
         self.folder = path.parent
-        try:
-            self.process = subprocess.Popen(
-                [get_ffmpeg_exe(), "-v", "error", "-xerror", *source, "-i", "-", *codec, *target],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-            )
-        except (OSError, RuntimeError) as error:
-            raise RunError(
-                f"Cannot start ffmpeg ({error}). Reinstall imageio-ffmpeg, or set "
-                "IMAGEIO_FFMPEG_EXE to an ffmpeg with libx264."
-            ) from error
+        self.process = start_ffmpeg(
+            *("-v", "error", *source, "-i", "-", *codec, *target),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,7 @@ torch. A `Model` holds weights, and nothing that belongs to a run.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -15,6 +15,7 @@ from flowgen.settings.schema import Settings
 
 if TYPE_CHECKING:
     import torch
+    from numpy import ndarray
     from torch import Tensor
 
     from flowgen.engine.run import Run
@@ -32,22 +33,53 @@ class Forecast:
     warnings: list[str]
 
 
+class Given(NamedTuple):
+    """A run's inputs, each as uint8 `[T, H, W, 3]` at the video's size and frame rate."""
+
+    image: "ndarray | None" = None
+    end_image: "ndarray | None" = None
+    video: "ndarray | None" = None  # its last `settings.clip_frames` frames
+
+
+NOTHING = Given()
+
+
+class Need(NamedTuple):
+    """A value that one setting must take because of another. It follows unless the user set it."""
+
+    key: str  # dotted, as for `--set`
+    value: Any
+    cause: str
+    quiet: bool = False  # the documented meaning of `cause`, which needs no warning
+
+
+def trimmed(generated: int, wanted: int) -> str:
+    """The warning for a length that the model cannot make exactly."""
+    return (
+        f"Generating {generated} frames, the next length made of whole chunks, and keeping the "
+        f"first {wanted}."
+    )
+
+
 class Segment(NamedTuple):
     """A finished stretch of video."""
 
     latents: "Tensor"  # float32 [16, F, h, w], on the CPU
     frames: "Tensor"  # uint8 [T, H, W, 3] RGB, on the CPU: those not in an earlier segment
+    window: int = 0  # the latents of one window are saved as one tensor
 
 
 class Model(Protocol[S_contra]):
-    def generate(self, settings: S_contra, run: "Run") -> Iterator[Segment]:
+    def generate(self, settings: S_contra, run: "Run", given: Given = NOTHING) -> Iterator[Segment]:
         """Exactly `settings.frames` frames, with their work and time recorded in `run`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Card(ABC, Generic[S]):
     settings_type: ClassVar[type[Settings]]
-    hub_files: ClassVar[tuple[str, ...]]  # patterns of the files to download
+    # The values that the model can give these `cache.` settings. The first is its default.
+    cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
+    less_memory: ClassVar[str]  # advice for a run that does not fit
 
     name: str
     description: str
@@ -68,9 +100,22 @@ class Card(ABC, Generic[S]):
     def presets(self) -> str:
         """The folder of presets that suits the transformer."""
 
+    @property
+    @abstractmethod
+    def hub_files(self) -> tuple[str, ...]:
+        """Patterns of the files to download."""
+
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:
         """This card with its dimensions read from a checkpoint. Reads headers only."""
+
+    def completed(self) -> Self:
+        """This card with weights, after fetching what the model needs beyond its checkpoint."""
+        return self
+
+    @abstractmethod
+    def needs(self, settings: S, chosen: Set[str], clip_length: int | None) -> Iterator[Need]:
+        """`chosen` has the keys that the user set, and `clip_length` is at the video's rate."""
 
     @abstractmethod
     def check(self, settings: S) -> list[str]:

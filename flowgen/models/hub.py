@@ -30,7 +30,7 @@ def download(card: Card[Any]) -> Path:
         raise RunError(
             f"Could not download {card.source}: {cause.rstrip('.')}. Check the network and the "
             "free space under HF_HOME, then run the command again; finished files are kept. "
-            "--checkpoint FOLDER and --model skyreels-mini need no download."
+            "--checkpoint FOLDER and the mini models need no download."
         ) from error
 
 

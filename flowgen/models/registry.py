@@ -5,9 +5,11 @@ from typing import Any
 
 from flowgen.errors import InputError
 from flowgen.models.contract import Card
+from flowgen.models.magi.card import CARDS as MAGI
 from flowgen.models.skyreels.card import CARDS as SKYREELS
 
-MODELS: dict[str, Card[Any]] = {card.name: card for card in SKYREELS}
+CARDS: list[Card[Any]] = [*SKYREELS, *MAGI]
+MODELS = {card.name: card for card in CARDS}
 
 
 def find_model(name: str) -> Card[Any]:

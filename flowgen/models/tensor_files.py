@@ -17,12 +17,12 @@ Header = tuple[tuple[int, ...], str]  # a tensor's shape and dtype
 FLOATS = ("F32", "F16", "BF16", "torch.float32", "torch.float16", "torch.bfloat16")
 
 
-def find_shards(folder: Path) -> list[Path]:
-    """A folder's safetensors files. Not every checkpoint has an index, so none is read."""
-    paths = sorted(folder.glob("[!.]*.safetensors"))
+def find_shards(folder: Path, suffix: str = ".safetensors") -> list[Path]:
+    """A folder's files of tensors. Not every checkpoint has an index, so none is read."""
+    paths = sorted(folder.glob(f"[!.]*{suffix}"))
     if not paths:
-        raise InputError(f"{folder} has no .safetensors file. Download the checkpoint again.")
-    if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", paths[0].name):
+        raise InputError(f"{folder} has no {suffix} file. Download the checkpoint again.")
+    if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.\w+)", paths[0].name):
         stem, digits, ending, count = numbered.groups()
         for number in range(1, int(count) + 1):
             if (shard := folder / f"{stem}{number:0{len(digits)}}{ending}") not in paths:
@@ -39,7 +39,8 @@ class TensorFiles:
         self._origins: dict[str, tuple[Path, str]] = {}
         self._pickled: dict[str, Tensor] = {}
         for path in paths:
-            listing = self._list_pickle(path) if path.suffix == ".pth" else _list_safetensors(path)
+            pickled = path.suffix in (".pth", ".bin")
+            listing = self._list_pickle(path) if pickled else _list_safetensors(path)
             for stored, (shape, dtype) in listing.items():
                 if (name := rename(stored)) is None:
                     continue
@@ -86,8 +87,9 @@ class TensorFiles:
         import torch
 
         try:
-            self._pickled = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            return {name: (tuple(t.shape), str(t.dtype)) for name, t in self._pickled.items()}
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            self._pickled |= tensors
+            return {name: (tuple(t.shape), str(t.dtype)) for name, t in tensors.items()}
         except Exception as error:  # a damaged pickle can raise anything
             raise _damaged(path, "not a complete torch file of plain tensors") from error
 

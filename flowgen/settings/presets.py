@@ -28,9 +28,10 @@ class Preset(Section):
     version: int = Field(default=SCHEMA, alias="schema", ge=1)
     description: str = ""
     cache: dict[str, Any]
+    kv: dict[str, Any] = Field(default_factory=dict)
     # Settings, by their dotted keys, and the transformer's `parameters`.
     tuned_for: dict[str, NumberOrText] = Field(default_factory=dict)
-    sources: dict[str, str] = Field(default_factory=dict)  # of each value under `cache`
+    sources: dict[str, str] = Field(default_factory=dict)  # of each value above
 
 
 def preset_names(folder: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Puts pydantic's findings into words for the user."""
 
+import re
 import reprlib
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -24,8 +25,8 @@ def explain(error: ValidationError, known: Collection[str], section: str = "") -
         return unknown_key(key, known)
     if problem["type"] == "missing":
         return f"{key} needs a value."
-    if f"--{key}" in known:
-        key = f"--{key}"
+    if (option := "--" + re.sub("[._]", "-", key)) in known:
+        key = option
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "string_unicode":
         reason = "it is not valid UTF-8"

@@ -9,8 +9,11 @@ from pydantic import BaseModel, ValidationError
 from flowgen.cache.methods import METHODS
 from flowgen.cache.policy import PolicySettings
 from flowgen.errors import InputError
+from flowgen.media.inputs import NAMES, Inputs, flag
 from flowgen.models.contract import Card
+from flowgen.paths import PathLike, expand
 from flowgen.settings import DEFAULT_POLICY
+from flowgen.settings.follow import flatten, follow
 from flowgen.settings.presets import Preset, find_preset
 from flowgen.settings.problems import explain, unknown_key
 from flowgen.settings.schema import MAX_FRAMES, Settings
@@ -30,18 +33,29 @@ class Options(TypedDict, total=False):
     steps: int | None
     guidance: float | None
     lossless: bool | None
+    image: PathLike | None
+    end_image: PathLike | None
+    video: PathLike | None
+    keep_clip: bool | None
+    kv_budget: int | None
     overrides: Mapping[str, Any] | None  # as `--set` gives them: {"cache.threshold": 0.2}
 
 
-FLAGS = [f"--{name}" for name in Options.__annotations__ if name != "overrides"]
+FLAGS = [flag(name) for name in Options.__annotations__ if name != "overrides"]
 
 
-def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, list[str]]:
-    """The settings of a run, and warnings about them."""
+def resolve(
+    card: Card[Any], prompt: str, options: Options, inputs: Inputs | None = None
+) -> tuple[Settings, list[str]]:
+    """The settings of a run, and warnings about them. Some follow the `inputs`, once opened."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if strange := given.keys() - Options.__annotations__.keys():
         raise InputError(unknown_key(min(strange), Options.__annotations__))
     overrides = dict(given.pop("overrides", {}))
+    budget = given.pop("kv_budget", None)
+    if budget is not None and str(overrides.setdefault("kv.budget", budget)) != str(budget):
+        raise InputError("--kv-budget and kv.budget are one setting. Give one of them.")
+    given |= {name: str(expand(given[name]).absolute()) for name in NAMES if name in given}
     seconds = given.pop("seconds", None)
     policy, preset = find_preset(card.presets, str(given.pop("policy", DEFAULT_POLICY)))
 
@@ -51,15 +65,23 @@ def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, l
     if method not in METHODS:
         raise InputError(f"cache.method must be one of {', '.join(METHODS)}, not {method!r}.")
     keys = _dotted_keys(card.settings_type, METHODS[method])
-    sections: dict[str, dict[str, Any]] = {"sampler": {}, "engine": {}}
-    sections["cache"] = preset.cache | {"method": method}
+    choices = {key: own for key, own in card.cache_choices.items() if f"cache.{key}" in keys}
+    tuned = {key: own[0] for key, own in choices.items()} | preset.cache | {"method": method}
+    sections = {"sampler": dict(card.defaults.get("sampler", {})), "engine": {}}
+    sections |= {"cache": dict(tuned), "kv": dict(preset.kv)}
     for key, value in overrides.items():
         if key not in keys:
             raise InputError(_misplaced(key, method, keys))
         section, _, name = key.partition(".")
         sections[section][name] = value
 
-    warnings = _follow_signal(preset, sections["cache"], overrides)
+    warnings = _follow_signal(tuned, sections["cache"], overrides)
+    for key, own in choices.items():
+        if (value := sections["cache"][key]) not in own:
+            raise InputError(
+                f"Policy {policy}: cache.{key} cannot be {value!r} on {card.name}. Use "
+                f"{' or '.join(own)}."
+            )
     try:
         cache = METHODS[method].model_validate(sections["cache"])
     except ValidationError as error:
@@ -75,7 +97,9 @@ def resolve(card: Card[Any], prompt: str, options: Options) -> tuple[Settings, l
         if "frames" in given:
             raise InputError("--frames and --seconds both set the length. Give one of them.")
         settings = settings.model_copy(update={"frames": _frames(seconds, settings.fps)})
-    return settings, card.check(settings) + warnings + _check_tuning(preset, settings, card)
+    settings, followed = follow(card, settings, {*given, *overrides}, inputs or Inputs({}))
+    warnings = followed + card.check(settings) + warnings
+    return settings, warnings + _check_tuning(preset, settings, card)
 
 
 def _dotted_keys(settings: type[Settings], cache: type[PolicySettings]) -> list[str]:
@@ -96,9 +120,11 @@ def _misplaced(key: str, method: str, keys: list[str]) -> str:
     return unknown_key(key, [*keys, *FLAGS])
 
 
-def _follow_signal(preset: Preset, cache: dict[str, Any], overrides: dict[str, Any]) -> list[str]:
+def _follow_signal(
+    tuned: dict[str, Any], cache: dict[str, Any], overrides: dict[str, Any]
+) -> list[str]:
     """A polynomial and a threshold mean something only with the signal they were tuned on."""
-    if overrides.get("cache.signal") in (None, preset.cache.get("signal", "modulation")):
+    if cache.get("signal") == tuned.get("signal"):
         return []
     if "cache.polynomial" not in overrides:
         cache["polynomial"] = None
@@ -121,10 +147,7 @@ def _frames(seconds: float, fps: float) -> int:
 
 
 def _check_tuning(preset: Preset, settings: Settings, card: Card[Any]) -> list[str]:
-    actual: dict[str, Any] = {"parameters": card.parameters}
-    for key, value in settings.model_dump().items():
-        inner = value.items() if isinstance(value, dict) else None
-        actual |= {key: value} if inner is None else {f"{key}.{name}": v for name, v in inner}
+    actual = flatten(settings) | {"parameters": card.parameters}
     if strange := [key for key in preset.tuned_for if key not in actual]:
         raise InputError(f"Under tuned_for in {settings.policy}: {unknown_key(strange[0], actual)}")
     apart = [

@@ -1,10 +1,14 @@
 """The settings that every model has. A model's own class adds `sampler`."""
 
-from typing import Literal
+from abc import ABC, abstractmethod
+from typing import Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator
 
+from flowgen.cache.none import NoCacheSettings
 from flowgen.cache.policy import PolicySettings
+from flowgen.kv.settings import KVSettings
+from flowgen.models.geometry import PATCH, SPACE_STRIDE
 from flowgen.settings.section import Section
 
 MAX_FRAMES = 100_000
@@ -15,7 +19,7 @@ class EngineSettings(Section):
     attention: Literal["auto", "flash", "cudnn", "efficient"] = "auto"
 
 
-class Settings(Section):
+class Settings(Section, ABC):
     model: str
     policy: str
     prompt: str = Field(max_length=MAX_PROMPT)
@@ -29,8 +33,31 @@ class Settings(Section):
     steps: int = Field(ge=1, le=1000)
     guidance: float = Field(ge=0, le=100)
     lossless: bool = False
+    image: str | None = None
+    end_image: str | None = None
+    video: str | None = None
+    keep_clip: bool = False
     cache: SerializeAsAny[PolicySettings]
+    kv: KVSettings = Field(default_factory=KVSettings)
     engine: EngineSettings = Field(default_factory=EngineSettings)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of tokens in a frame."""
+        return self.height // (SPACE_STRIDE * PATCH), self.width // (SPACE_STRIDE * PATCH)
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    @abstractmethod
+    def clip_frames(self) -> int:
+        """How many of a clip's last frames the model reads."""
+
+    def without_savings(self) -> Self:
+        """The run that `--policy none` makes with the same sampler values."""
+        return self.model_copy(update={"cache": NoCacheSettings(), "kv": KVSettings()})
 
     @field_validator("prompt")
     @classmethod

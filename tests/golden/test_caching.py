@@ -22,6 +22,7 @@ RUNS = {
     "teacache": ("teacache-slow", {}),
     "no_reuse": ("flowcache-slow", {"cache.threshold": 0}),
     "flowcache": ("flowcache-slow", {}),
+    "flowcache_kv": ("flowcache-slow", {"kv.budget": 1}),
     "motioncache": ("motioncache-slow", {"cache.threshold": 0.1342}),
     "motioncache_plain": (
         "motioncache-slow",

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from flowgen.engine.run import Run
+from flowgen.models.contract import Given
+from flowgen.models.pixels import to_frames, to_pixels
 from flowgen.models.registry import MODELS
 from flowgen.models.skyreels.settings import SamplerSettings
 from tests.support import assert_close, settings_for
@@ -22,16 +24,25 @@ CASES = [
     "truncated_prefix",
     "paper_full",
     "paper_causal",
+    "image",
+    "image_end_async",
 ]
 
 
 def generate(skyreels, model, name, device, policy="none", **overrides):
     case = json.loads((skyreels / "cases.json").read_bytes())[name]["settings"]
     sampler = {f"sampler.{k}": case[k] for k in SamplerSettings.model_fields if case[k] is not None}
+    tensors = load_file(skyreels / f"cases/{name}.safetensors")
+    inputs = {key: tensors[f"input.{key}"] for key in Given._fields if f"input.{key}" in tensors}
+    inputs = {key: frames.view(-1, *frames.shape[-3:]).numpy() for key, frames in inputs.items()}
+    clip = len(inputs.get("video", ()))
+    if clip:
+        inputs["video"] = inputs["video"][-case["overlap_history"] :]
     settings = settings_for(
+        **dict.fromkeys(inputs, "given"),
         prompt=case["prompt"],
         negative=case["negative_prompt"],
-        frames=case["num_frames"],
+        frames=len(tensors["frames"]) - clip,
         steps=case["num_inference_steps"],
         guidance=case["guidance_scale"],
         **{key: case[key] for key in ("seed", "width", "height", "fps")},
@@ -39,7 +50,7 @@ def generate(skyreels, model, name, device, policy="none", **overrides):
         overrides=sampler | overrides,
     )
     run = Run(device, torch.float32, model.transformer.config.head_dim)
-    return list(model.generate(settings, run))
+    return list(model.generate(settings, run, Given(**inputs)))
 
 
 def assert_latents(segments, expected):
@@ -55,9 +66,16 @@ def assert_video(segments, expected):
     assert (frames != expected["frames"]).float().mean() < 0.01
 
 
-def test_every_case_without_an_image_or_clip_is_listed(skyreels):
-    cases = json.loads((skyreels / "cases.json").read_bytes())
-    assert {name for name, case in cases.items() if not case["inputs"]} == set(CASES)
+def test_every_case_is_listed(skyreels):
+    assert json.loads((skyreels / "cases.json").read_bytes()).keys() == {*CASES, "extend"}
+
+
+def test_a_continued_clip(skyreels, tiny, device):
+    """Upstream puts the clip in front, after a round trip through floats."""
+    expected = load_file(skyreels / "cases/extend.safetensors")
+    first, *rest = generate(skyreels, tiny, "extend", device)
+    clip = to_frames(to_pixels(expected["input.video"].numpy(), device))
+    assert_video([first._replace(frames=torch.cat([clip, first.frames])), *rest], expected)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,11 +1,12 @@
 """The SkyReels-V2 Diffusion Forcing models, and what is known of them before they load."""
 
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from flowgen.errors import InputError
-from flowgen.models.contract import Card, Forecast, Model
+from flowgen.models.contract import Card, Forecast, Model, Need, trimmed
 from flowgen.models.skyreels import checkpoint as layout
 from flowgen.models.skyreels.config import LARGE, MINI, SMALL, TransformerConfig
 from flowgen.models.skyreels.cost import Cost
@@ -32,13 +33,15 @@ PRESETS = {SMALL: "skyreels", LARGE: "skyreels-14b", MINI: "skyreels-mini"}
 @dataclass(frozen=True, kw_only=True)
 class SkyReelsCard(Card[SkyReelsSettings]):
     settings_type = SkyReelsSettings
-    # The original layout: its text encoder is bfloat16, so it is 11 GB smaller than Diffusers'.
-    hub_files = (
-        "config.json",
-        "*.safetensors",
-        layout.ORIGINAL_VAE,
-        layout.ORIGINAL_TEXT_ENCODER,
-        layout.ORIGINAL_TOKENIZER,
+    cache_choices: ClassVar = {
+        "signal": ("modulation", "latent"),
+        "residual": ("hidden",),
+        "motion_source": ("hidden", "latent"),
+        "nearly_clean": ("keep",),
+    }
+    less_memory = (
+        "Lower --width and --height, shorten the window with --set sampler.base_num_frames, or "
+        "store no keys and values with --set sampler.attention=full and --policy none or teacache."
     )
 
     published: TransformerConfig
@@ -60,25 +63,38 @@ class SkyReelsCard(Card[SkyReelsSettings]):
     def presets(self) -> str:
         return PRESETS.get(self.config, PRESETS[self.published])
 
+    @property
+    def hub_files(self) -> tuple[str, ...]:
+        """The original layout: its text encoder is bfloat16, 11 GB smaller than Diffusers'."""
+        parts = (layout.ORIGINAL_VAE, layout.ORIGINAL_TEXT_ENCODER, layout.ORIGINAL_TOKENIZER)
+        return ("config.json", "*.safetensors", *parts)
+
     def with_weights(self, folder: Path) -> Self:
         return replace(self, checkpoint=layout.open_checkpoint(folder))
 
+    def needs(
+        self, settings: SkyReelsSettings, chosen: Set[str], clip_length: int | None
+    ) -> Iterator[Need]:
+        if settings.image or settings.end_image:  # a picture is one latent frame
+            cause = "--end-image" if settings.end_image else "--image"
+            yield Need("sampler.causal_block_size", 1, cause)
+            if "sampler.ar_step" not in chosen:  # the default's lag of one step per latent frame
+                yield Need("sampler.ar_step", 1, cause)
+        if settings.end_image:  # under the mask, no frame would see it
+            yield Need("sampler.attention", "full", "--end-image")
+
     def check(self, settings: SkyReelsSettings) -> list[str]:
-        sampler, cache = settings.sampler, settings.cache
-        if not settings.causal and (cache.per_chunk or cache.finished_kv != "exact"):
-            needy = cache.method if cache.per_chunk else f"cache.finished_kv={cache.finished_kv}"
-            raise InputError(
-                f"{needy} needs sampler.attention=block_causal: under full attention each chunk "
-                "depends on all the others. With full, use --policy none or a teacache preset."
-            )
+        sampler = settings.sampler
+        _check_attention(settings)
         warnings = list(self.checkpoint.warnings) if self.checkpoint else []
         if (generated := generated_frames(settings)) != settings.frames:
-            warnings.append(
-                f"Generating {generated} frames, the next length made of whole chunks, and keeping "
-                f"the first {settings.frames}."
-            )
+            warnings.append(trimmed(generated, settings.frames))
+            if settings.end_image:
+                warnings.append(
+                    f"Use --frames {generated} to keep the frames nearest the end image."
+                )
         cut = latent_frames(sampler.overlap_history) % sampler.causal_block_size
-        if cut and len(plan_windows(settings)) > 1:
+        if cut and (settings.video or len(plan_windows(settings)) > 1):
             warnings.append(
                 f"The last {cut} latent frames of sampler.overlap_history do not fill a chunk and "
                 "are generated anew, so the joins may jump."
@@ -88,7 +104,8 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         return warnings
 
     def kv_values(self, settings: SkyReelsSettings) -> int:
-        frames = plan_windows(settings)[0].frames if settings.causal else 0
+        chunks = max(window.capacity(settings.kv.budget) for window in set(plan_windows(settings)))
+        frames = chunks * settings.sampler.causal_block_size if settings.causal else 0
         tokens = settings.branches * frames * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.dim
 
@@ -115,6 +132,23 @@ class SkyReelsCard(Card[SkyReelsSettings]):
 
         assert self.checkpoint is not None, "call with_weights first"
         return SkyReels.load(self.checkpoint, device, dtype)
+
+
+def _check_attention(settings: SkyReelsSettings) -> None:
+    cache = settings.cache
+    causal_only = {
+        cache.method: cache.per_chunk,
+        f"cache.finished_kv={cache.finished_kv}": cache.finished_kv != "exact",
+        "--kv-budget": settings.kv.budget is not None,
+    }
+    needy = next((name for name, used in causal_only.items() if used), None)
+    if needy and not settings.causal:
+        cause = "--end-image, which needs full" if settings.end_image else "full"
+        raise InputError(
+            f"{needy} needs sampler.attention=block_causal: under full attention each chunk "
+            f"depends on all the others. With {cause}, use --policy none or a teacache preset, and "
+            "no --kv-budget."
+        )
 
 
 _540P = {

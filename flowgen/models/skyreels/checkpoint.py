@@ -1,14 +1,15 @@
 """Recognises a checkpoint folder in either layout, and reads the transformer's dimensions."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from flowgen.errors import InputError
-from flowgen.models.skyreels.config import LATENT_CHANNELS, TransformerConfig
+from flowgen.models.config_files import read_config, read_json, required
+from flowgen.models.geometry import LATENT_CHANNELS
+from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.names import transformer_name
 from flowgen.models.tensor_files import TensorFiles, find_shards
 
@@ -54,11 +55,13 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             f"Diffusers layout). Give the folder of {WANTED}."
         )
     index = folder / "model_index.json"
-    if index.exists() and "DiffusionForcing" not in str(kind := _json(index).get("_class_name")):
+    if index.exists() and "DiffusionForcing" not in str(
+        kind := read_json(index).get("_class_name")
+    ):
         raise InputError(f"{folder} holds a {kind}. Give {WANTED}.")
 
     place = folder if original else folder / "transformer"
-    stored = _stored_config(place / "config.json")
+    stored = read_config(place / "config.json", _StoredConfig, WANTED)
     # Some community repacks add a marker tensor.
     files = TensorFiles(find_shards(place), lambda n: None if n.startswith("model_type.") else n)
     config = _dimensions(files, stored, original)
@@ -70,13 +73,13 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             "the weights."
         )
     if original:
-        tokenizer = _required(folder / ORIGINAL_TOKENIZER)
-        text_encoder = [_required(folder / ORIGINAL_TEXT_ENCODER)]
-        vae, vae_config = [_required(folder / ORIGINAL_VAE)], None
+        tokenizer = required(folder / ORIGINAL_TOKENIZER)
+        text_encoder = [required(folder / ORIGINAL_TEXT_ENCODER)]
+        vae, vae_config = [required(folder / ORIGINAL_VAE)], None
     else:
-        tokenizer = _required(folder / "tokenizer" / "tokenizer.json")
+        tokenizer = required(folder / "tokenizer" / "tokenizer.json")
         text_encoder = find_shards(folder / "text_encoder")
-        vae, vae_config = find_shards(folder / "vae"), _json(folder / "vae" / "config.json")
+        vae, vae_config = find_shards(folder / "vae"), read_json(folder / "vae" / "config.json")
     return Checkpoint(
         original=original,
         config=config,
@@ -115,26 +118,3 @@ def _dimensions(files: TensorFiles, stored: _StoredConfig, original: bool) -> Tr
         fps_branch="fps_embedding.weight" in files.shapes,
         eps=stored.eps,
     )
-
-
-def _stored_config(path: Path) -> _StoredConfig:
-    try:
-        return _StoredConfig.model_validate(_json(path))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{path} is not the config of {WANTED}. {problem['loc'][0]}: {problem['msg']}."
-        ) from error
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_required(path).read_bytes()))
-    except (ValueError, TypeError, OSError) as error:
-        raise InputError(f"{path} is damaged ({error}). Download it again.") from error
-
-
-def _required(path: Path) -> Path:
-    if not path.is_file():
-        raise InputError(f"{path} is missing. Download the whole checkpoint.")
-    return path

@@ -1,12 +1,8 @@
-"""The transformer's dimensions, and the fixed geometry of SkyReels' latents."""
+"""The transformer's dimensions."""
 
 from dataclasses import dataclass
 
-LATENT_CHANNELS = 16
-PATCH = 2  # latent cells per side of a token
-PATCH_VALUES = LATENT_CHANNELS * PATCH * PATCH
-SPACE_STRIDE = 8  # pixels per latent cell
-TIME_STRIDE = 4  # video frames per latent frame, after the first
+from flowgen.models.geometry import PATCH_VALUES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from flowgen.cache.policy import Iteration
 from flowgen.engine.ledger import Entry
-from flowgen.models.skyreels.config import PATCH_VALUES, TransformerConfig
+from flowgen.models.geometry import PATCH_VALUES
+from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.planner import Pass
 from flowgen.models.skyreels.schedule import Window, distinct_timesteps
 from flowgen.models.skyreels.settings import SkyReelsSettings
@@ -51,12 +52,16 @@ class Cost:
         tokens, outputs = len(job.frames) * frame_tokens, len(job.outputs) * frame_tokens
         if job.tokens is not None:
             tokens = outputs = len(job.tokens)
-        keys = job.frames.stop * frame_tokens
+        keys = (job.frames.stop - job.evicted) * frame_tokens
         inner = self._layer(tokens, tokens, keys, self.text_rows)
         last = self._layer(tokens, outputs, keys, self.text_rows)
         total = len(job.branches) * ((layers - 1) * sum(inner) + sum(last))
         if job.shared:
             total -= (len(job.branches) - 1) * (inner if layers > 1 else last)[0]
+        if job.eviction:
+            pairs = self.settings.kv.queries(tokens, frame_tokens) * job.eviction.finished
+            pairs *= len(job.frames) * frame_tokens
+            total += 2 * pairs * self.config.dim * layers * self.settings.branches
         return total if job.active else total + tokens * self._patch
 
     def _layer(self, tokens: int, outputs: int, keys: int, text_rows: int) -> tuple[int, int]:

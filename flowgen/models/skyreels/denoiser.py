@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flowgen.cache.predictor import LastResidual
 from flowgen.engine.attention import Kernels
-from flowgen.kv.store import KVStore
+from flowgen.kv.store import KVStore, Shape
 from flowgen.models.skyreels.layer import TextKeys
 from flowgen.models.skyreels.planner import Pass
 from flowgen.models.skyreels.rotary import rotary_table
@@ -47,9 +47,10 @@ class Denoiser:
         self.predictor = LastResidual(settings.branches, *shape, weight.device)
         self.store = None
         if settings.causal:
-            tokens = window.frames * settings.frame_tokens
-            stored = (settings.branches, config.heads, tokens, config.head_dim)
-            self.store = KVStore(config.layers, stored, weight.dtype, weight.device)
+            heads = (config.layers, settings.branches, config.heads, config.head_dim)
+            stored = Shape(*heads, window.block, settings.frame_tokens)
+            chunks = window.capacity(settings.kv.budget)
+            self.store = KVStore(stored, chunks, weight.dtype, weight.device)
 
     def embed(self, latents: Tensor, frames: range) -> None:
         """Start an iteration on these active frames of the window's latents `[16, F, h, w]`."""
@@ -67,7 +68,9 @@ class Denoiser:
             self.embedded[:, outputs] = x[:, keep]
 
         rotation = self.rotation[frames]
-        start, stop = job.frames.start * frame_tokens, job.frames.stop * frame_tokens
+        start, stop = (
+            (frame - job.evicted) * frame_tokens for frame in (frames.start, frames.stop)
+        )
         rows: slice | Tensor = slice(start, stop)
         if job.tokens is not None:  # they pass as one frame, each with its own position
             x = x.flatten(1, 2)[:, None, job.tokens]
@@ -83,7 +86,7 @@ class Denoiser:
                 video.times.modulation(job.timesteps),
                 rotation,
                 text,
-                partial(self._attend, branches, rows, stop),
+                partial(self._attend, job, rows, stop),
                 keep,
             )
         if job.outputs:
@@ -96,7 +99,7 @@ class Denoiser:
 
     def _attend(
         self,
-        branches: slice,
+        job: Pass,
         rows: slice | Tensor,
         visible: int,
         layer: int,
@@ -106,6 +109,11 @@ class Denoiser:
     ) -> Tensor | None:
         """A chunk may see all of itself and its history, so no mask is needed."""
         if self.store is not None:
+            settings, branches = self.video.settings, as_slice(job.branches)
+            if job.eviction and queries is not None:
+                count = settings.kv.queries(queries.shape[2], settings.frame_tokens)
+                judges = queries[:, :, -count:, None]
+                self.store.compress(layer, job.eviction, judges, settings.kv, settings.branches)
             self.store.write(layer, branches, rows, keys, values)
             distinct = slice(branches.start, branches.start + len(keys))
             keys, values = self.store.read(layer, distinct, slice(visible))

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from flowgen.cache.none import NoCacheSettings
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.models.contract import Forecast
 from flowgen.models.skyreels.cost import Cost
@@ -57,7 +56,7 @@ def forecast(cost: Cost, times: "TimeTable | None") -> Forecast:
                 ledger.add(number, entry)
         return ledger
 
-    plain = plan(replace(cost, settings=settings.model_copy(update={"cache": NoCacheSettings()})))
+    plain = plan(replace(cost, settings=settings.without_savings()))
     signal = settings.cache.signal_source
     plannable = signal is None or (signal == "modulation" and times is not None)
     expected = plan(cost) if plannable else plain

@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from flowgen.engine.run import Run
-from flowgen.errors import InputError
-from flowgen.models.contract import Segment
+from flowgen.models.contract import NOTHING, Given, Segment
+from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE
+from flowgen.models.pixels import to_frames, to_pixels
 from flowgen.models.skyreels.checkpoint import Checkpoint
-from flowgen.models.skyreels.config import LATENT_CHANNELS, SPACE_STRIDE
 from flowgen.models.skyreels.cost import Cost
 from flowgen.models.skyreels.denoiser import Video
 from flowgen.models.skyreels.forecast import forecast
 from flowgen.models.skyreels.loading import load_transformer
+from flowgen.models.skyreels.names import text_encoder_name
 from flowgen.models.skyreels.sampler import WindowSampler
 from flowgen.models.skyreels.schedule import Window, plan_windows
 from flowgen.models.skyreels.settings import SkyReelsSettings
-from flowgen.models.skyreels.text_encoder import TextEncoder
 from flowgen.models.skyreels.timetable import TimeTable
 from flowgen.models.skyreels.tokenizer import Tokenizer
 from flowgen.models.skyreels.transformer import Transformer
-from flowgen.models.skyreels.vae import Vae, to_frames
+from flowgen.models.skyreels.vae import Vae
+from flowgen.models.tensor_files import TensorFiles
+from flowgen.models.text_encoder import TextEncoder
 
 
 class Sampling:
@@ -38,9 +40,14 @@ class Sampling:
         self.generator = torch.Generator("cpu").manual_seed(settings.seed)
         run.begin(forecast(self.cost, times), self.cost.setup())
 
-    def window(self, number: int, window: Window, prefix: Tensor | None) -> Tensor:
+    def window(
+        self, number: int, window: Window, prefix: Tensor | None, end: Tensor | None = None
+    ) -> Tensor:
         """The window's clean latents. Its KV store is freed on return, for the decoder's use."""
-        latents = self.draw(window.frames)
+        frames = window.frames - window.suffix
+        latents = self.draw(frames)
+        if window.suffix and end is not None:
+            latents = torch.cat([latents, end], dim=1)
         if prefix is not None:
             given = window.prefix * window.block
             latents[:, :given] = prefix[:, :given]
@@ -49,7 +56,7 @@ class Sampling:
             self.run.kv_bytes = max(self.run.kv_bytes, store.nbytes)
         for iteration, passes in sampler.run(self.draw):
             self.run.record(number, self.cost.entry(window, iteration, passes))
-        return latents
+        return latents[:, :frames]
 
     def draw(self, frames: int) -> Tensor:
         """One call on the CPU for each draw, so that a seed means the same on every device."""
@@ -70,14 +77,11 @@ class SkyReels:
     def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "SkyReels":
         """The small parts come first, so that a fault in them shows before the long read."""
         tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.config.text_len)
-        encoder = TextEncoder(checkpoint.text_encoder, checkpoint.original, device, dtype)
-        words, width = encoder.config.vocab_size, encoder.config.d_model
-        if width != checkpoint.config.text_dim or words < tokenizer.backend.get_vocab_size():
-            raise InputError(
-                f"{encoder.files.place} has {words} embeddings of width {width}, but the tokenizer "
-                f"has {tokenizer.backend.get_vocab_size()} and the transformer reads width "
-                f"{checkpoint.config.text_dim}. Take all parts from one checkpoint."
-            )
+        files = TensorFiles(
+            checkpoint.text_encoder, text_encoder_name if checkpoint.original else str
+        )
+        encoder = TextEncoder("umt5", files, device, dtype)
+        encoder.check(tokenizer.backend.get_vocab_size(), checkpoint.config.text_dim)
         vae = Vae(checkpoint.vae, checkpoint.vae_config, device, dtype)
         return cls(tokenizer, encoder, vae, load_transformer(checkpoint, device, dtype))
 
@@ -86,24 +90,32 @@ class SkyReels:
         return self.text_encoder.encode([self.tokenizer.ids(text) for text in texts])
 
     @torch.inference_mode()
-    def generate(self, settings: SkyReelsSettings, run: Run) -> Iterator[Segment]:
+    def generate(
+        self, settings: SkyReelsSettings, run: Run, given: Given = NOTHING
+    ) -> Iterator[Segment]:
         with run.stage("text"):
             run.warn(self.tokenizer.check(settings.texts))
             prompts = self.encode(settings.texts.values())
         with run.stage("denoise"):
             sampling = Sampling(self.transformer, settings, prompts, run)
 
+        with run.stage("decode"):
+            image, end, tail = (to_pixels(frames, run.device) for frames in given)
+            prefix, end = (None if p is None else self.vae.encode(p) for p in (image, end))
+
         overlap, wanted = settings.sampler.overlap_history, settings.frames
-        windows, prefix = plan_windows(settings), None
-        for number, window in enumerate(windows):
-            with run.stage("denoise"):
-                latents = sampling.window(number, window, prefix)
-            with run.stage("decode"):
-                pixels = self.vae.decode(latents)
-                frames = to_frames(pixels[:, overlap if number else 0 :][:, :wanted])
-                if number + 1 < len(windows):
+        for number, window in enumerate(plan_windows(settings)):
+            if tail is not None:
+                with run.stage("decode"):
                     # The overlap goes through pixels: a window's first latent is one frame.
-                    prefix = self.vae.encode(pixels[:, -overlap:])
-                del pixels
+                    prefix = self.vae.encode(tail)
+            with run.stage("denoise"):
+                latents = sampling.window(number, window, prefix, end)
+            with run.stage("decode"):
+                pixels = self.vae.decode(latents)[:, 0 if tail is None else overlap :]
+                frames = to_frames(pixels[:, :wanted])
+                recent = [pixels[:, -overlap:]] if tail is None else [tail, pixels[:, -overlap:]]
+                tail = torch.cat(recent, dim=1)[:, -overlap:]
+                del pixels, recent
             wanted -= len(frames)
-            yield Segment(latents.cpu(), frames)
+            yield Segment(latents.cpu(), frames, number)

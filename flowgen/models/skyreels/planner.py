@@ -3,10 +3,11 @@ so a dry run and a real run follow the same plan.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from flowgen.cache.policy import Decisions, Iteration, Probe, Selection
+from flowgen.kv.settings import Eviction
 from flowgen.models.skyreels.schedule import WAITING, Window
 from flowgen.models.skyreels.settings import SkyReelsSettings
 
@@ -25,6 +26,8 @@ class Pass:
     active: bool  # the frames are one active chunk, already embedded for this iteration
     shared: bool  # the branches agree up to the first cross-attention
     tokens: "Tensor | None" = None  # indices within the frames, if not all
+    evicted: int = 0  # frames' worth that the store has lost, by which these frames lie earlier
+    eviction: Eviction | None = None  # happens in each layer, by this pass's queries
 
 
 class Planner:
@@ -39,6 +42,8 @@ class Planner:
         self.settled: set[tuple[int, int]] = set()
         # Chunks whose first-layer keys and values differ between the branches.
         self.diverged: set[int] = set()
+        self.evicted = 0  # chunks' worth
+        self.capacity = window.capacity(settings.kv.budget)
 
     def plan(self, probe: Probe) -> Iterator[tuple[Iteration, list[Pass]]]:
         """Lazy: each decision is made when the caller has run the passes before it."""
@@ -56,7 +61,7 @@ class Planner:
         else:
             per_frame = [timestep for timestep in timesteps for _ in range(window.block)]
         # A chunk may start on a reused iteration, with the residual that it got while waiting.
-        newest = window.chunks - 1 if self.settings.cache.reuses else max(iteration.steps)
+        newest = window.sampled[-1] if self.settings.cache.reuses else max(iteration.steps)
         computing = [branch for branch in self.branches if decisions[oldest, branch]]
         if computing:
             yield Pass(
@@ -69,14 +74,32 @@ class Planner:
             )
 
     def _chunk_passes(self, iteration: Iteration, decisions: Decisions) -> Iterator[Pass]:
-        if self.window.prefix_noise and self.settings.cache.finished_kv == "exact":
-            self.settled.clear()  # new prefix noise reaches the keys of every later chunk
+        mode, finished = self.settings.cache.finished_kv, min(iteration.steps)
+        # New prefix noise reaches the keys of every later chunk, until compression freezes them.
+        if self.window.prefix_noise and mode == "exact" and not self.evicted:
+            self.settled.clear()
         computing = {branch for (_, branch), chosen in decisions.items() if chosen is not False}
-        for chunk in range(min(iteration.steps)):
+        if self._excess(finished) and (computing or decisions.keys() - self.computed):
+            computing = set(self.branches)  # they evict together, so that their rows stay aligned
+        for chunk in range(finished):
             yield from self._context_passes(chunk, iteration.index, sorted(computing))
-        for chunk in iteration.steps:
+        for chunk, step in iteration.steps.items():
             selections = [decisions[chunk, branch] for branch in self.branches]
-            yield from self._active_passes(chunk, iteration.index, selections)
+            for job in self._active_passes(chunk, iteration.index, selections):
+                yield self._evicting(job, finished) if self._excess(finished) else job
+            if step == iteration.last_step and mode == "last_step":
+                finished = chunk + 1
+
+    def _excess(self, finished: int) -> int:
+        budget = self.settings.kv.budget
+        return 0 if budget is None else max(finished - self.evicted - budget, 0)
+
+    def _evicting(self, job: Pass, finished: int) -> Pass:
+        held, excess = finished - self.evicted, self._excess(finished)
+        self.evicted += excess
+        self.capacity = min(self.capacity, self.window.chunks - self.evicted)
+        eviction = Eviction(held, held - excess, self.capacity)
+        return replace(job, evicted=self.evicted * self.window.block, eviction=eviction)
 
     def _context_passes(self, chunk: int, index: int, branches: list[int]) -> Iterator[Pass]:
         """Encode a prefix or finished chunk, for the branches that are about to look at it."""
@@ -129,6 +152,7 @@ class Planner:
             active=active,
             shared=len(branches) > 1 and all(other > chunk for other in self.diverged),
             tokens=tokens,
+            evicted=self.evicted * self.window.block,
         )
 
 

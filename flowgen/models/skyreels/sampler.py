@@ -8,8 +8,8 @@ from torch import Tensor
 
 from flowgen.cache.policy import Iteration
 from flowgen.cache.signals import hidden_motion, latent_motion, relative_change, scale_per_frame
-from flowgen.errors import RunError
-from flowgen.models.skyreels.config import PATCH
+from flowgen.engine.run import check_finite
+from flowgen.models.geometry import PATCH
 from flowgen.models.skyreels.denoiser import Denoiser, Video, as_slice
 from flowgen.models.skyreels.planner import Pass, Planner
 from flowgen.models.skyreels.schedule import Window, noise_levels
@@ -79,9 +79,4 @@ class WindowSampler:
                 velocity = negative[0].lerp(velocity, settings.guidance)
             latents = self.latents[:, as_slice(frames)]
             latents.copy_(self.solvers[chunk].step(latents, velocity))
-        if not self.latents.isfinite().all():
-            raise RunError(
-                f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
-                f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "
-                "--guidance or --dtype float32."
-            )
+        check_finite(self.latents, iteration)

@@ -2,12 +2,12 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from flowgen.cache.policy import Iteration
 from flowgen.errors import InputError
-from flowgen.models.skyreels.config import TIME_STRIDE
+from flowgen.models.geometry import TIME_STRIDE
 from flowgen.models.skyreels.settings import SamplerSettings, SkyReelsSettings
 
 WAITING = 999  # the timestep of a chunk that has not started
@@ -38,7 +38,7 @@ def pixel_frames(latents: int) -> int:
 
 @dataclass(frozen=True)
 class Window:
-    """Chunks that are sampled together. The first `prefix` of them are given."""
+    """Chunks that are sampled together. The first `prefix` and last `suffix` are given."""
 
     chunks: int
     prefix: int
@@ -46,14 +46,30 @@ class Window:
     lag: int  # steps by which a chunk trails the one before
     levels: tuple[int, ...]  # the timestep of each step
     prefix_noise: int  # in thousandths, and so also the prefix's timestep
+    suffix: int = 0  # 1 for an end image, which is held clean and never decoded
 
     @property
     def frames(self) -> int:
         return self.chunks * self.block
 
     @property
+    def sampled(self) -> range:
+        """The chunks that start as noise."""
+        return range(self.prefix, self.chunks - self.suffix)
+
+    @property
     def iterations(self) -> int:
-        return len(self.levels) + (self.chunks - self.prefix - 1) * self.lag
+        return len(self.levels) + (len(self.sampled) - 1) * self.lag
+
+    def capacity(self, budget: int | None) -> int:
+        """The most chunks' worth of keys and values held at once, which is when a chunk starts."""
+        if budget is None:
+            return self.chunks
+        held = [self.prefix]
+        for chunk in self.sampled:
+            oldest = min(self.iteration((chunk - self.prefix) * self.lag, 1).steps)
+            held.append(min(oldest, budget) + chunk + 1 - oldest)
+        return max(held)
 
     def span(self, first: int, last: int | None = None) -> range:
         """The latent frames of a chunk, or of a run of chunks."""
@@ -66,6 +82,8 @@ class Window:
     def timestep(self, chunk: int, index: int) -> int:
         if chunk < self.prefix:
             return self.prefix_noise
+        if chunk not in self.sampled:
+            return FINISHED
         step = self.step(chunk, index)
         if step < 0:
             return WAITING
@@ -75,7 +93,7 @@ class Window:
         return [self.timestep(chunk, index) for chunk in range(self.chunks)]
 
     def iteration(self, index: int, branches: int) -> Iteration:
-        steps = {chunk: self.step(chunk, index) for chunk in range(self.prefix, self.chunks)}
+        steps = {chunk: self.step(chunk, index) for chunk in self.sampled}
         active = {chunk: step for chunk, step in steps.items() if 0 <= step < len(self.levels)}
         return Iteration(index, self.iterations, active, len(self.levels) - 1, branches)
 
@@ -86,32 +104,39 @@ def plan_windows(settings: SkyReelsSettings) -> list[Window]:
     block = sampler.causal_block_size
     levels = noise_levels(settings.steps, sampler.shift)[1]
 
+    base, overlap = latent_frames(sampler.base_num_frames), latent_frames(sampler.overlap_history)
+
     def window(frames: int, prefix: int) -> Window:
         lag = min(sampler.ar_step, settings.steps)
         noise = sampler.addnoise_condition if prefix else 0
-        return Window(math.ceil(frames / block), prefix, block, lag, levels, noise)
+        chunks = max(math.ceil(frames / block), prefix + 1)
+        return Window(chunks, prefix, block, lag, levels, noise)
 
-    length, base = latent_frames(settings.frames), latent_frames(sampler.base_num_frames)
-    if (only := window(length, 0)).frames <= base:
-        return [only]
-    _check_joins(sampler)
-    overlap = latent_frames(sampler.overlap_history)
-    return [
-        window(min(base, length - start), overlap // block if start else 0)
-        for start in range(0, length - overlap, base - overlap)
-    ]
+    # A clip's end is the first window's overlap, and an image its first latent frame.
+    length = latent_frames(settings.frames + (sampler.overlap_history if settings.video else 0))
+    first = overlap // block if settings.video else int(settings.image is not None)
+    windows = [window(length, first)]
+    if settings.video or windows[0].frames > base:
+        _check_joins(sampler, several=windows[0].frames > base)
+        windows = [
+            window(min(base, length - start), overlap // block if start else first)
+            for start in range(0, max(length - overlap, 1), base - overlap)
+        ]
+    if settings.end_image is not None:
+        windows[-1] = replace(windows[-1], chunks=windows[-1].chunks + 1, suffix=1)
+    return windows
 
 
 def generated_frames(settings: SkyReelsSettings) -> int:
     windows = plan_windows(settings)
-    shared = (len(windows) - 1) * settings.sampler.overlap_history
-    return sum(pixel_frames(window.frames) for window in windows) - shared
+    shared = (len(windows) - (settings.video is None)) * settings.sampler.overlap_history
+    return sum(pixel_frames(window.frames - window.suffix) for window in windows) - shared
 
 
-def _check_joins(sampler: SamplerSettings) -> None:
+def _check_joins(sampler: SamplerSettings, several: bool) -> None:
     block = sampler.causal_block_size
     base, overlap = latent_frames(sampler.base_num_frames), latent_frames(sampler.overlap_history)
-    if base % block:
+    if several and base % block:
         valid = (n for n in (base - base % block, base - base % block + block) if n)
         raise InputError(
             f"sampler.base_num_frames={sampler.base_num_frames} is {base} latent frames, which "

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from flowgen.models.skyreels.config import PATCH, SPACE_STRIDE, TIME_STRIDE
+from flowgen.models.geometry import TIME_STRIDE
 from flowgen.settings.schema import Settings
 from flowgen.settings.section import Section
 
@@ -41,13 +41,8 @@ class SkyReelsSettings(Settings):
         return self.sampler.attention == "block_causal"
 
     @property
-    def grid(self) -> tuple[int, int]:
-        """Rows and columns of tokens in a frame."""
-        return self.height // (SPACE_STRIDE * PATCH), self.width // (SPACE_STRIDE * PATCH)
-
-    @property
-    def frame_tokens(self) -> int:
-        return self.grid[0] * self.grid[1]
+    def clip_frames(self) -> int:
+        return self.sampler.overlap_history
 
     @property
     def texts(self) -> dict[str, str]:

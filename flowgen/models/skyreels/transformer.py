@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from flowgen.models.skyreels.config import LATENT_CHANNELS, PATCH, PATCH_VALUES, TransformerConfig
+from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
+from flowgen.models.patches import from_patches, to_patches
+from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.layer import Layer, TextKeys, modulate
 
 # A layer's `Attend`, with the layer's number in front.
@@ -96,9 +98,7 @@ class Transformer(nn.Module):
 
     def embed(self, latents: Tensor) -> Tensor:
         """Latents `[B, 16, F, h, w]` to tokens `[B, F, S, D]`."""
-        cells = latents.to(self.dtype).unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
-        # (B, channel, frame, row, dy, column, dx) -> (B, frame, row, column, channel, dy, dx)
-        patches = cells.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(2, 3)
+        patches = to_patches(latents.to(self.dtype))
         return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
 
     def forward(
@@ -123,6 +123,4 @@ class Transformer(nn.Module):
         """
         shift, scale = (self.head.modulation + embedding[:, :, None])[:, :, :, None].unbind(2)
         patches = self.head.head(modulate(x.float(), shift, scale, self.config.eps))
-        cells = patches.unflatten(3, (PATCH, PATCH, LATENT_CHANNELS)).unflatten(2, (rows, -1))
-        # (B, frame, row, column, dy, dx, channel) -> (B, channel, frame, row, dy, column, dx)
-        return cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5).flatten(3, 4)
+        return from_patches(patches, rows)

@@ -9,8 +9,8 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from flowgen.engine.convolution import FramewiseConvolutions
-from flowgen.errors import InputError, RunError
-from flowgen.models.skyreels.config import LATENT_CHANNELS
+from flowgen.errors import InputError
+from flowgen.models.geometry import LATENT_CHANNELS
 from flowgen.models.skyreels.names import vae_name
 from flowgen.models.tensor_files import TensorFiles
 
@@ -55,10 +55,7 @@ class Vae:
     def decode(self, latents: Tensor) -> Tensor:
         """`[16, F, h, w]` to `[3, 4F - 3, H, W]`, clamped."""
         with self._arithmetic():
-            pixels = self.network.decode((latents * self.std + self.mean)[None]).sample[0].float()
-        if pixels.isnan().any():
-            raise RunError("The VAE produced NaN pixels. Check that its weights are intact.")
-        return pixels
+            return self.network.decode((latents * self.std + self.mean)[None]).sample[0].float()
 
     def _arithmetic(self) -> AbstractContextManager[object]:
         """On a GPU, bfloat16 convolutions as upstream has them, or true float32 without TF32."""
@@ -67,8 +64,3 @@ class Vae:
         if self.dtype == torch.bfloat16:
             return torch.autocast("cuda", torch.bfloat16)
         return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-
-
-def to_frames(pixels: Tensor) -> Tensor:
-    """`[3, T, H, W]` to uint8 `[T, H, W, 3]` on the CPU, truncated as upstream does."""
-    return (pixels / 2).add_(0.5).mul_(255).to(torch.uint8).permute(1, 2, 3, 0).contiguous().cpu()

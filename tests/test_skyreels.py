@@ -1,12 +1,10 @@
-"""Properties of the sampler under every policy, on the mini model."""
+"""Properties of SkyReels' sampler under every policy, on the mini model."""
 
 import math
 import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from flowgen.engine.run import Run
 from flowgen.errors import InputError
@@ -18,7 +16,7 @@ from flowgen.models.skyreels.sampler import WindowSampler
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.settings.presets import preset_names
 from scripts.synthetic import SIZES, write_random_checkpoint
-from tests.support import assert_close, settings_for
+from tests.support import Watch, assert_close, count_flops, settings_for
 
 # Two windows of three and two chunks, the second with a noised prefix.
 SHORT = {
@@ -58,6 +56,15 @@ CASES = {
     "single frames": ("motioncache", TOKENS | {"sampler.causal_block_size": 1}, {"frames": 25}),
     "prefix of two": ("motioncache", TOKENS | {"sampler.overlap_history": 13}, {}),
     "clean prefix": ("none", {"sampler.addnoise_condition": 0}, {}),
+    "budget": ("none", {"kv.budget": 1}, {}),
+    "budget, uneven branches": ("teacache", SPARSE | {"kv.budget": 1}, {"steps": 13}),
+    "budget, late start": ("teacache", SPARSE | {"kv.budget": 1, "sampler.ar_step": 99}, {}),
+    "budget, tokens": (
+        "motioncache",
+        TOKENS | {"kv.budget": 1, "kv.query_granularity": "frame"},
+        {},
+    ),
+    "budget, prefix of two": ("flowcache", {"kv.budget": 1, "sampler.overlap_history": 13}, {}),
 }
 
 
@@ -94,9 +101,7 @@ def test_reported_flops_are_the_executed_ones(model, mini_card, device, name):
     policy, overrides, options = CASES[name]
     settings, run = short(policy, overrides, **options), start(model, device)
     prompts = encode(model, settings)
-    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    counts = {cpu_attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
-    with FlopCounterMode(display=False, custom_mapping=counts) as counter:
+    with count_flops() as counter:
         sample(model, settings, run, prompts)
     assert run.ledger.flops == counter.get_total_flops()
     assert run.kv_bytes == 4 * mini_card.kv_values(settings)
@@ -146,16 +151,6 @@ def test_teacache_in_one_chunk_is_the_same_in_both_attention_modes(model, device
     assert_close(causal, full, 1e-4)
 
 
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
-
-
 def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model, device):
     settings = short("motioncache")
     sampling = Sampling(model.transformer, settings, encode(model, settings), start(model, device))
@@ -179,8 +174,7 @@ def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model
     assert {len(args[1]) for func, args in watch.calls if func is torch.ops.aten.addmm.default} == {
         5
     }
-    waits = {torch.Tag.data_dependent_output}
-    assert not [f for f, _ in watch.calls if waits & set(f.tags) or "nonzero" in str(f)]
+    assert not watch.waits
 
 
 @pytest.fixture
@@ -244,6 +238,7 @@ def test_random_settings_give_the_frames_asked_for(model, device):
             "sampler.ar_step": rng.randint(0, 6),
             "sampler.base_num_frames": 4 * rng.randint(0, 6) + 1,
             "sampler.overlap_history": 4 * rng.randint(0, 3) + 1,
+            "kv.budget": rng.choice([None, 1, 2]),
         } | {"none": {}, "motioncache": TOKENS}.get(policy, SPARSE)
         size = {"frames": rng.randint(1, 40), "steps": rng.randint(1, 6), "width": 16, "height": 32}
         try:

@@ -1,32 +1,33 @@
-"""The UMT5 encoder, run one block at a time straight from its files.
+"""A T5 or UMT5 encoder, run one block at a time straight from its files.
 
-It has four times the weights of the 1.3B transformer and runs once for a video, so the device holds
+It has more weights than the smaller transformers and runs once for a video, so the device holds
 only one block of the 24, 0.39 GB in bfloat16. The host maps the file, and may drop its pages.
 """
 
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import UMT5Config, UMT5EncoderModel
+from transformers import AutoConfig, AutoModelForTextEncoding
 
-from flowgen.models.skyreels.names import text_encoder_name
+from flowgen.errors import InputError
 from flowgen.models.tensor_files import TensorFiles
 
 TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
 
 
-def describe(files: TensorFiles, table: str) -> Any:
-    """The encoder's config, from shapes alone: the original layout stores none."""
+def describe(kind: str, files: TensorFiles, table: str) -> Any:
+    """The encoder's config, from shapes alone: not every layout stores one."""
     attention = "encoder.block.0.layer.0.SelfAttention"
     vocabulary, width = files.shape(table, rank=2)
     buckets, heads = files.shape(f"{attention}.relative_attention_bias.weight", rank=2)
     norm = "encoder.block.{}.layer.0.layer_norm.weight"
-    return UMT5Config(
+    return AutoConfig.for_model(
+        kind,
+        feed_forward_proj="gated-gelu",
         vocab_size=vocabulary,
         d_model=width,
         d_kv=files.shape(f"{attention}.q.weight", rank=2)[0] // heads,
@@ -38,15 +39,17 @@ def describe(files: TensorFiles, table: str) -> Any:
 
 
 class TextEncoder:
+    """`kind` is "t5", whose first block has the positions for all, or "umt5", where each has."""
+
     def __init__(
-        self, paths: list[Path], original: bool, device: torch.device, dtype: torch.dtype
+        self, kind: str, files: TensorFiles, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.files = TensorFiles(paths, text_encoder_name if original else str)
-        self.device, self.dtype = device, dtype
+        self.files, self.device, self.dtype = files, device, dtype
         self.table = TIED_TABLE if TIED_TABLE in self.files.shapes else TABLE
-        self.config = describe(self.files, self.table)
+        self.config = describe(kind, self.files, self.table)
         with torch.device("meta"):
-            network = UMT5EncoderModel(self.config).eval().requires_grad_(False).to(dtype)
+            network = AutoModelForTextEncoding.from_config(self.config)
+        network.eval().requires_grad_(False).to(dtype)
         absent = {TABLE, TIED_TABLE} - self.files.shapes.keys()  # either or both may be stored
         self.files.check({n: t.shape for n, t in network.state_dict().items() if n not in absent})
 
@@ -55,6 +58,15 @@ class TextEncoder:
             if part in (*self.stack.block, self.stack.final_layer_norm):
                 part.register_forward_pre_hook(partial(self._fill, name))
                 part.register_forward_hook(_empty, always_call=True)
+
+    def check(self, pieces: int, width: int) -> None:
+        """It must fit the tokenizer before it and the transformer after it."""
+        if width != self.config.d_model or self.config.vocab_size < pieces:
+            raise InputError(
+                f"{self.files.place} has {self.config.vocab_size} embeddings of width "
+                f"{self.config.d_model}, but the tokenizer has {pieces} and the transformer reads "
+                f"width {width}. Take all parts from one checkpoint."
+            )
 
     def encode(self, prompts: list[list[int]]) -> list[Tensor]:
         """`[tokens, text_dim]` for each list of ids, without padding."""

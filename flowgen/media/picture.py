@@ -1,0 +1,76 @@
+"""Reads a picture as a viewer shows it, and fits it to the video's frame."""
+
+import io
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from flowgen.errors import InputError
+
+FORMATS = ("JPEG", "PNG", "HEIF", "AVIF", "WEBP", "TIFF", "GIF", "BMP", "PPM")
+MAX_PIXELS = 250_000_000  # phones reach 200 million
+
+Size = tuple[int, int]  # width and height
+
+
+def read_picture(path: Path, option: str) -> Image.Image:
+    """Upright sRGB, with transparency if it has any. Of an animation, the first frame."""
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    if Image.MAX_IMAGE_PIXELS:  # Pillow warns at its limit, and refuses at twice that
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
+            return _to_srgb(ImageOps.exif_transpose(file))
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"{option} {path} is not a picture that flowgen reads. Save it as JPEG, PNG, HEIC, "
+            "AVIF, WebP or TIFF; for a clip, use --video."
+        ) from error
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{option} {path} has over {MAX_PIXELS:,} pixels. Scale it down."
+        ) from error
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise InputError(
+            f"{option} {path} is damaged ({str(error).strip()}). Export it again as PNG or JPEG."
+        ) from error
+
+
+def _to_srgb(picture: Image.Image) -> Image.Image:
+    profile = picture.info.get("icc_profile") or b""
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip deep greys, not scale them
+        white = 1 if picture.mode == "F" else 65535
+        levels = (np.asarray(picture) / white).clip(0, 1) * 255
+        picture = Image.fromarray(levels.round().astype(np.uint8))
+    mode = "RGBA" if picture.has_transparency_data else "RGB"
+    # Such as a phone's Display P3. Viewers pass over a profile that is absent or damaged.
+    with suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        space = source.profile.xcolor_space.strip()
+        if space == "RGB" or space == picture.mode == "CMYK":
+            stored = picture if space == "CMYK" else picture.convert(mode)
+            srgb = ImageCms.createProfile("sRGB")
+            picture = ImageCms.profileToProfile(stored, source, srgb, outputMode=mode) or picture
+    return picture.convert(mode)
+
+
+def centre_crop(size: Size, frame: Size) -> tuple[int, int, int, int]:
+    """The largest box of the frame's shape, as left, top, right and bottom."""
+    scale = min(size[0] / frame[0], size[1] / frame[1])
+    width, height = (max(1, round(side * scale)) for side in frame)
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    return left, top, left + width, top + height
+
+
+def fit(picture: Image.Image, frame: Size) -> NDArray[np.uint8]:
+    """`[H, W, 3]`: cropped, never stretched, and on white where it is transparent."""
+    picture = picture.crop(centre_crop(picture.size, frame))
+    if picture.mode == "RGBA":
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+    return np.array(picture.convert("RGB").resize(frame, Image.Resampling.BICUBIC))

@@ -1,0 +1,162 @@
+"""The MAGI-1 models, and what is known of them before they load."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from flowgen.models.contract import Card, Forecast, Model, Need
+from flowgen.models.geometry import TIME_STRIDE
+from flowgen.models.magi import checks
+from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
+from flowgen.models.magi.config import CHUNK, LARGE, MINI, SMALL, TransformerConfig
+from flowgen.models.magi.cost import Cost
+from flowgen.models.magi.schedule import Schedule
+from flowgen.models.magi.settings import MagiSettings
+from flowgen.models.magi.special_tokens import fetch_special_tokens
+from flowgen.models.toy import check_toy
+
+if TYPE_CHECKING:
+    import torch
+
+PRESETS = {SMALL: "magi", LARGE: "magi-24b", MINI: "magi-mini"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MagiCard(Card[MagiSettings]):
+    settings_type = MagiSettings
+    cache_choices: ClassVar = {
+        "signal": ("embedding", "latent"),
+        "residual": ("increment", "velocity"),
+        "motion_source": ("latent",),
+    }
+    less_memory = (
+        "Lower --width and --height, or bound the history with --kv-budget 1 or the default "
+        "sampler.noise2clean_kvrange."
+    )
+
+    published: TransformerConfig
+    variant: str  # its folder on the hub
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def config(self) -> TransformerConfig:
+        return self.checkpoint.config if self.checkpoint else self.published
+
+    @property
+    def parameters(self) -> int:
+        return self.config.parameters
+
+    @property
+    def head_dim(self) -> int:
+        return self.config.head_dim
+
+    @property
+    def presets(self) -> str:
+        folder = PRESETS.get(self.config, PRESETS[self.published])
+        if self.defaults["distilled"]:
+            return folder
+        return "magi-24b-base" if folder == "magi-24b" else "magi-base"
+
+    @property
+    def hub_files(self) -> tuple[str, ...]:
+        """Of over 170 GB. A wider pattern would also match a stray T5 shard in a subfolder."""
+        weights = weights_folder(self.variant.endswith("distill"))
+        return (
+            f"ckpt/magi/{self.variant}/{weights}/model*.safetensors",
+            f"ckpt/t5/{T5}/pytorch_model-*.bin",
+            f"ckpt/t5/{T5}/spiece.model",
+            "ckpt/vae/config.json",
+            "ckpt/vae/diffusion_pytorch_model.safetensors",
+        )
+
+    def with_weights(self, folder: Path) -> Self:
+        checkpoint = open_checkpoint(folder, self.variant)
+        defaults = {**self.defaults, **checkpoint.defaults, "distilled": checkpoint.distilled}
+        return replace(self, checkpoint=checkpoint, defaults=defaults)
+
+    def completed(self) -> Self:
+        if self.checkpoint is None or self.checkpoint.special_tokens:
+            return self
+        checkpoint = replace(self.checkpoint, special_tokens=fetch_special_tokens())
+        return replace(self, checkpoint=checkpoint)
+
+    def needs(
+        self, settings: MagiSettings, chosen: Set[str], clip_length: int | None
+    ) -> Iterator[Need]:
+        sampler, scales = settings.sampler, settings.sampler.text_scales
+        if settings.kv.budget is not None and sampler.noise2clean_kvrange:
+            if "sampler.noise2clean_kvrange" in chosen and "kv.budget" not in chosen:
+                yield Need("kv.budget", None, "A bounded history")
+            else:
+                yield Need("sampler.noise2clean_kvrange", [], "--kv-budget", quiet=True)
+        if not settings.distilled and "guidance" not in chosen:
+            yield Need("guidance", max(scales), "sampler.text_scales", quiet=True)
+        elif not settings.distilled and settings.guidance != max(scales):
+            scaled = [settings.guidance * (s / max(scales) if any(scales) else 1) for s in scales]
+            yield Need("sampler.text_scales", scaled, "--guidance", quiet=True)
+        if clip_length is not None and TIME_STRIDE <= clip_length < sampler.prefix_frames:
+            usable = clip_length - clip_length % TIME_STRIDE
+            yield Need("sampler.prefix_frames", usable, f"A clip of {clip_length} frames")
+
+    def check(self, settings: MagiSettings) -> list[str]:
+        warnings = checks.check(settings)
+        if settings.distilled != self.variant.endswith("distill"):
+            kind = "distilled" if settings.distilled else "base"
+            warnings.append(
+                f"The checkpoint holds a {kind} model, unlike {self.name}. Following it."
+            )
+        return warnings + (check_toy(settings) if self.config == MINI else [])
+
+    def kv_values(self, settings: MagiSettings) -> int:
+        tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
+        return 2 * self.config.layers * tokens * self.config.kv_dim
+
+    def forecast(self, settings: MagiSettings, dtype: "torch.dtype") -> Forecast:
+        schedule = Schedule(settings)
+        if self.checkpoint is None:  # without the tokenizer, take a token for each character
+            return Cost(self.config, schedule, len(settings.prompt) + 2).forecast()
+
+        from flowgen.models.magi.tokenizer import Tokenizer
+
+        tokenizer = Tokenizer(self.checkpoint.tokenizer, self.config.text_len)
+        result = Cost(self.config, schedule, len(tokenizer.ids(settings.prompt))).forecast()
+        return replace(result, warnings=tokenizer.check(settings.prompt, settings.sampler))
+
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> Model[MagiSettings]:
+        from flowgen.models.magi.model import Magi
+
+        assert self.checkpoint is not None, "call with_weights first"
+        return Magi.load(self.checkpoint, device, dtype)
+
+
+def _card(name: str, variant: str, width: int, steps: int) -> MagiCard:
+    size, _, kind = variant.partition("_")
+    defaults: dict[str, Any] = {"width": width, "height": 720, "frames": 96, "fps": 24}
+    defaults |= {"steps": steps, "guidance": 1, "negative": "", "distilled": kind == "distill"}
+    return MagiCard(
+        name=name,
+        description=f"MAGI-1 {size}, {'distilled' if kind == 'distill' else kind}, {width}x720",
+        source="sand-ai/MAGI-1",
+        published=SMALL if size == "4.5B" else LARGE,
+        variant=variant,
+        defaults=defaults,
+    )
+
+
+CARDS = [
+    _card("magi", "4.5B_distill", width=720, steps=64),
+    _card("magi-base", "4.5B_base", width=720, steps=64),
+    _card("magi-24b", "24B_distill", width=1280, steps=16),
+    _card("magi-24b-base", "24B_base", width=1280, steps=32),
+]
+CARDS.append(
+    replace(
+        CARDS[0],
+        name="magi-mini",
+        description="A bundled toy that draws moving shapes, 128x128",
+        source=Path(__file__).parents[2] / "weights" / "magi-mini",
+        published=MINI,
+        defaults={**CARDS[0].defaults, "width": 128, "height": 128},
+    )
+)

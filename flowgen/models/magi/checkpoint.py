@@ -1,0 +1,132 @@
+"""Finds a checkpoint's parts, by the hub's layout or a config file, and reads its dimensions."""
+
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from flowgen.errors import InputError
+from flowgen.models.config_files import read_config, read_json, required
+from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE
+from flowgen.models.magi import special_tokens
+from flowgen.models.magi.config import LARGE, TransformerConfig
+from flowgen.models.magi.names import stored_name
+from flowgen.models.magi.reference_config import SCALE_FACTOR, ReferenceConfig
+from flowgen.models.magi.vae_config import VaeConfig, VaeFile
+from flowgen.models.tensor_files import TensorFiles, find_shards
+
+T5 = "t5-v1_1-xxl"
+WANTED = "a folder with MAGI-1's ckpt/ in it, or a config JSON of its code"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    distilled: bool  # the tensors do not show it
+    config: TransformerConfig
+    transformer: TensorFiles
+    text_encoder: list[Path]
+    tokenizer: Path
+    vae: list[Path]
+    vae_config: VaeConfig
+    scale_factor: float
+    special_tokens: Path | None  # None until the published file has been fetched
+    defaults: dict[str, Any]  # of the settings
+
+
+def weights_folder(distilled: bool) -> str:
+    return "inference_weight.distill" if distilled else "inference_weight"
+
+
+def open_checkpoint(path: Path, variant: str) -> Checkpoint:
+    """In the hub's layout, `variant` chooses the transformer, as in "4.5B_distill"."""
+    if not path.exists():
+        raise InputError(f"The checkpoint {path} does not exist. Give {WANTED}.")
+    _refuse_later_model(path)
+    for root in (path / "ckpt", path):
+        if (root / "magi").is_dir():
+            if not (root / "magi" / variant).is_dir():
+                held = ", ".join(sorted(part.name for part in (root / "magi").iterdir())) or "none"
+                raise InputError(
+                    f"{root / 'magi'} has no {variant}, only {held}. Download it, or choose the "
+                    "--model that matches."
+                )
+            folders = (root / "magi" / variant, root / "t5", root / "vae")
+            return _open(*folders, variant.endswith("distill"), [path, root, root.parent])
+    file = path / "config.json" if path.is_dir() else path
+    if (
+        file.suffix.lower() != ".json"
+        or not file.is_file()
+        or "model_config" not in read_json(file)
+    ):
+        raise InputError(f"{path} is not a MAGI-1 checkpoint. Give {WANTED}.")
+    return _open_config(file)
+
+
+def _open_config(file: Path) -> Checkpoint:
+    stored = read_config(file, ReferenceConfig, "a MAGI-1 model")
+    runtime, engine = stored.runtime, stored.engine
+    if engine.fp8_quant:
+        raise InputError(f"{file} is for fp8 weights. Use a config and weights without _quant.")
+    if engine.distill != (runtime.cfg_number == 1):
+        raise InputError(f"In {file}, cfg_number must be 1 if distill is true, and otherwise 3.")
+    folders = [
+        file.parent / p for p in (runtime.load, runtime.t5_pretrained, runtime.vae_pretrained)
+    ]
+    _refuse_later_model(folders[0])
+    found = _open(folders[0], folders[1], folders[2], engine.distill, [file.parent])
+    network = stored.network
+    config = replace(found.config, rescale=network.x_rescale_factor, eps=network.layernorm_epsilon)
+    return replace(
+        found, config=config, scale_factor=runtime.scale_factor, defaults=stored.defaults()
+    )
+
+
+def _open(transformer: Path, t5: Path, vae: Path, distilled: bool, near: list[Path]) -> Checkpoint:
+    files = TensorFiles(find_shards(transformer / weights_folder(distilled)))
+    t5 = t5 / T5 if (t5 / T5).is_dir() else t5
+    converted = any(t5.glob("[!.]*.safetensors"))
+    vae_config = read_config(vae / "config.json", VaeFile, "MAGI-1's VAE").ddconfig
+    if vae_config.patch_size != SPACE_STRIDE:
+        raise InputError(f"The VAE in {vae} does not compress 8 times in space. Use MAGI-1's own.")
+    tokens = (folder / special_tokens.NAME for folder in near)
+    return Checkpoint(
+        distilled=distilled,
+        config=_dimensions(files),
+        transformer=files,
+        tokenizer=required(t5 / "spiece.model"),
+        text_encoder=find_shards(t5, ".safetensors" if converted else ".bin"),
+        vae=find_shards(vae),
+        vae_config=vae_config,
+        scale_factor=SCALE_FACTOR,
+        special_tokens=next((path for path in tokens if path.is_file()), None),
+        defaults={},
+    )
+
+
+def _dimensions(files: TensorFiles) -> TransformerConfig:
+    def shape(name: str, rank: int = 2) -> tuple[int, ...]:
+        return files.shape(stored_name(name), rank)
+
+    dim, channels, *_ = shape("patches.weight", rank=5)
+    (head_dim,), ffn_dim = shape("blocks.0.q_norm.weight", rank=1), shape("blocks.0.fc2.weight")[1]
+    if channels not in (LATENT_CHANNELS, LARGE.channels):
+        raise InputError(f"{files.place} takes {channels} channels, not 16 or 32. Give {WANTED}.")
+    text_len, text_dim = shape("null_caption")
+    return TransformerConfig(
+        layers=next(n for n in count() if stored_name(f"blocks.{n}.q.weight") not in files.shapes),
+        dim=dim,
+        ffn_dim=ffn_dim,
+        heads=dim // head_dim,
+        kv_heads=shape("blocks.0.k.weight")[0] // head_dim,
+        cond_dim=shape("time.0.weight")[0],
+        text_dim=text_dim,
+        text_len=text_len,
+        gated=shape("blocks.0.fc1.weight")[0] == 2 * ffn_dim,
+        channels=channels,
+        rescale=LARGE.rescale if channels == LARGE.channels else 1,
+    )
+
+
+def _refuse_later_model(path: Path) -> None:
+    if "magi1.1" in path.parts:
+        raise InputError(f"{path} is MAGI-1.1, another architecture. Use the models in ckpt/magi.")

@@ -1,0 +1,107 @@
+"""The transformer's matrix products, at two FLOPs per multiply-add, and a video's forecast."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from flowgen.cache.policy import Iteration
+from flowgen.engine.ledger import Entry, Ledger
+from flowgen.kv.settings import Eviction
+from flowgen.models.contract import Forecast
+from flowgen.models.geometry import PATCH_VALUES
+from flowgen.models.magi.config import CHUNK, FREQUENCIES, NULL_ROWS, TransformerConfig
+from flowgen.models.magi.planner import MAIN, Pass, Planner, Work
+from flowgen.models.magi.schedule import Schedule
+from flowgen.models.magi.special_tokens import duration_rows, style_rows
+
+
+@dataclass(frozen=True)
+class Cost:
+    config: TransformerConfig
+    schedule: Schedule
+    prompt_rows: int  # from the text encoder
+
+    @property
+    def tokens(self) -> int:
+        return CHUNK * self.schedule.settings.frame_tokens
+
+    @property
+    def text_rows(self) -> int:
+        sampler = self.schedule.sampler
+        rows = sampler.pad_duration + len(style_rows(sampler)) + self.prompt_rows
+        return min(rows, self.config.text_len)
+
+    def setup(self) -> int:
+        """What a video computes once: its text keys and values, and each step's gates."""
+        config, settings = self.config, self.schedule.settings
+        durations = duration_rows(settings.sampler, self.schedule.chunks)
+        rows = NULL_ROWS + self.text_rows + len(durations[1:])
+        text = rows * config.dim * (config.text_dim + 2 * config.layers * config.kv_dim)
+        time = (1 + settings.distilled) * (FREQUENCIES + config.cond_dim)
+        gate = config.cond_dim * (time + config.text_dim + 2 * config.layers * config.dim)
+        return 2 * (text + (settings.steps + 1) * (2 - settings.distilled) * gate)
+
+    def entry(self, iteration: Iteration, work: list[Work]) -> Entry:
+        shares = dict.fromkeys(iteration.steps, 0.0)
+        flops = len(shares) * self.tokens * self._patch
+        for job in work:
+            if isinstance(job, Eviction):
+                flops += self._scoring(job)
+            elif isinstance(job, Pass):
+                tokens = self.tokens if job.tokens is None else len(job.tokens)
+                flops += tokens * self._token(job)
+                if job.branch == MAIN and job.step is not None:
+                    shares[job.chunk] = tokens / self.tokens
+        return Entry(flops, shares)
+
+    def forecast(self) -> Forecast:
+        """What a cache reuses depends on the video, so its run is planned as if nothing were."""
+        settings = self.schedule.settings
+        plain = replace(self, schedule=Schedule(settings.without_savings()))
+        return Forecast(
+            expected=self._ledger(),
+            certain=not settings.cache.reuses,
+            no_reuse=plain._ledger().flops,
+            paper_baseline=sum(self._reference_passes()),
+            warnings=[],
+        )
+
+    def _ledger(self) -> Ledger:
+        ledger, planner = Ledger(self.setup()), Planner(self.schedule)
+        for iteration in map(self.schedule.iteration, range(self.schedule.iterations)):
+            work = planner.work(iteration, dict.fromkeys(iteration.pairs(), True))
+            ledger.add(0, self.entry(iteration, work))
+        return ledger
+
+    def _reference_passes(self) -> Iterator[int]:
+        """Every denoising pass of the reference. The papers leave out clean passes and the text."""
+        config, schedule = self.config, self.schedule
+        linear = 2 * self.tokens * config.layers * config.token_weights
+        pair = 4 * self.tokens**2 * config.layers * config.dim
+        for iteration in map(schedule.iteration, range(schedule.iterations)):
+            for chunk, step in iteration.steps.items():
+                whole = linear + pair * len(schedule.visible(chunk, step))
+                if not schedule.settings.distilled:
+                    yield 2 * whole + linear + pair
+                else:
+                    twice = chunk == min(iteration.steps) and schedule.nearly_clean(step)
+                    yield whole + twice * (linear + pair)
+
+    def _token(self, job: Pass) -> int:
+        config = self.config
+        keys = len(job.slots) * self.tokens + (self.text_rows if job.reads_prompt else NULL_ROWS)
+        layer = 2 * config.token_weights + 4 * config.dim * keys
+        last = 4 * config.dim * config.kv_dim if job.keys_only else layer
+        ends = (job.step is None) + bool(job.weight)  # a clean chunk's embedding, and the head
+        return (config.layers - 1) * layer + last + ends * self._patch
+
+    def _scoring(self, eviction: Eviction) -> int:
+        settings = self.schedule.settings
+        if settings.kv.budget is None:
+            return 0
+        queries = settings.kv.queries(self.tokens, settings.frame_tokens)
+        return 2 * queries * eviction.finished * self.tokens * self.config.dim * self.config.layers
+
+    @property
+    def _patch(self) -> int:
+        """One token through the embedding, or through the head."""
+        return 2 * PATCH_VALUES * self.config.dim

@@ -1,0 +1,84 @@
+"""Runs passes through the transformer, and keeps the keys and values that they leave."""
+
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from flowgen.engine.attention import Kernels
+from flowgen.kv.settings import Eviction
+from flowgen.kv.store import KVStore, Shape
+from flowgen.models.magi.conditioning import Conditioning
+from flowgen.models.magi.config import CHUNK
+from flowgen.models.magi.planner import Pass, Share
+from flowgen.models.magi.rotary import rotary_table
+from flowgen.models.magi.schedule import Schedule
+from flowgen.models.magi.transformer import Transformer
+
+
+class Denoiser:
+    def __init__(
+        self,
+        transformer: Transformer,
+        schedule: Schedule,
+        conditioning: Conditioning,
+        kernels: Kernels,
+    ) -> None:
+        self.transformer, self.conditioning, self.kernels = transformer, conditioning, kernels
+        self.settings = settings = schedule.settings
+        config = transformer.config
+        heads = (config.layers, settings.branches, config.kv_heads, config.head_dim)
+        shape = Shape(*heads, CHUNK, settings.frame_tokens)
+        self.store = KVStore(shape, schedule.capacity, transformer.dtype, transformer.bands.device)
+        self.queries: dict[int, Tensor] = {}  # by layer, only while an eviction is coming
+
+    def embed(self, latents: Tensor) -> Tensor:
+        """A chunk `[16, 6, h, w]` to float32 tokens `[1, n, D]`."""
+        return self.transformer.embed(latents[None])
+
+    def run(self, job: Pass, x: Tensor) -> Tensor | None:
+        """The velocity of the pass's tokens, `[tokens, 64]`, if it has a weight."""
+        size = self.store.chunk_tokens
+        rotation = rotary_table(self.transformer.bands, job.chunk, *self.settings.grid)
+        own = job.slots[-1] * size
+        rows: slice | Tensor = slice(own, own + size)
+        if job.tokens is not None:
+            x, rotation, rows = x[:, job.tokens], rotation[:, job.tokens], own + job.tokens
+        gates, text = self.conditioning.gates(job), self.conditioning.text(job)
+        attend = partial(self._attend, job, rows)
+        with self.kernels.use(varying_shape=job.tokens is not None):
+            x = self.transformer(x, gates, rotation, text, attend, job.keys_only)
+        return self.transformer.velocity(x)[0] if job.weight else None
+
+    def rearrange(self, change: Eviction | Share) -> None:
+        store, size = self.store, self.store.chunk_tokens
+        if isinstance(change, Share):
+            store.share(slice(change.slot * size, (change.slot + 1) * size))
+        elif self.settings.kv.budget is None:
+            store.forget(change)
+        else:
+            for layer in range(len(store.layers)):
+                store.compress(layer, change, self.queries.pop(layer), self.settings.kv, branches=1)
+
+    def _attend(
+        self,
+        job: Pass,
+        rows: slice | Tensor,
+        layer: int,
+        queries: Tensor | None,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor | None:
+        size = self.store.chunk_tokens
+        if job.branch is not None:
+            branch = slice(job.branch, job.branch + 1)
+            self.store.write(layer, branch, rows, keys, values)
+            seen = slice(job.slots.start * size, job.slots.stop * size)
+            keys, values = self.store.read(layer, branch, seen)
+        if queries is None:
+            return None
+        if job.keeps_queries:
+            count = self.settings.kv.queries(size, self.settings.frame_tokens)
+            kept = queries.unflatten(2, (size, -1))[:, :, -count:]
+            self.queries[layer] = kept if count == size else kept.clone()  # a view holds them all
+        return F.scaled_dot_product_attention(queries, keys, values)

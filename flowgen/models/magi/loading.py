@@ -1,0 +1,38 @@
+"""Reads the transformer, one tensor at a time, and the special tokens."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flowgen.errors import InputError
+from flowgen.models.magi.checkpoint import Checkpoint
+from flowgen.models.magi.names import stored_name
+from flowgen.models.magi.special_tokens import ARRAYS, URL
+from flowgen.models.magi.transformer import Transformer
+
+
+def load_transformer(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> Transformer:
+    with torch.device("meta"):
+        transformer = Transformer(checkpoint.config).cast(dtype).requires_grad_(False)
+    files, empty = checkpoint.transformer, transformer.state_dict()
+    files.check({stored_name(name): tensor.shape for name, tensor in empty.items()})
+    tensors = {name: files.read(stored_name(name), t.dtype, device) for name, t in empty.items()}
+    transformer.load_state_dict(tensors, assign=True)
+    return transformer
+
+
+def load_special_tokens(path: Path, width: int) -> Tensor:
+    """One float32 table, rounded to float16 as the reference does."""
+    try:
+        with np.load(path) as archive:
+            arrays = [archive[name].reshape(rows, width) for name, rows in ARRAYS.items()]
+    except Exception as error:  # a damaged archive can raise anything
+        raise InputError(
+            f"{path} does not hold MAGI's special tokens of width {width}. Put the file that "
+            f"belongs to these weights beside them; the published one is {URL}"
+        ) from error
+    return torch.from_numpy(np.concatenate(arrays).astype(np.float16)).float()

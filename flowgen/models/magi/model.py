@@ -1,0 +1,99 @@
+"""A loaded MAGI model: from a prompt to frames, one chunk after another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flowgen.engine.run import Run
+from flowgen.models.contract import NOTHING, Given, Segment
+from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE
+from flowgen.models.magi.checkpoint import Checkpoint
+from flowgen.models.magi.conditioning import Conditioning
+from flowgen.models.magi.config import CHUNK
+from flowgen.models.magi.cost import Cost
+from flowgen.models.magi.denoiser import Denoiser
+from flowgen.models.magi.loading import load_special_tokens, load_transformer
+from flowgen.models.magi.sampler import Sampler
+from flowgen.models.magi.schedule import Schedule
+from flowgen.models.magi.settings import MagiSettings
+from flowgen.models.magi.tokenizer import Tokenizer
+from flowgen.models.magi.transformer import Transformer
+from flowgen.models.magi.vae import Vae
+from flowgen.models.pixels import to_frames, to_pixels
+from flowgen.models.tensor_files import TensorFiles
+from flowgen.models.text_encoder import TextEncoder
+
+
+@dataclass(frozen=True)
+class Magi:
+    tokenizer: Tokenizer
+    text_encoder: TextEncoder
+    special: Tensor
+    vae: Vae
+    transformer: Transformer
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Magi":
+        """The small parts come first, so that a fault in them shows before the long read."""
+        assert checkpoint.special_tokens is not None, "call Card.completed first"
+        config = checkpoint.config
+        tokenizer = Tokenizer(checkpoint.tokenizer, config.text_len)
+        special = load_special_tokens(checkpoint.special_tokens, config.text_dim).to(device)
+        # A whole T5 also has a decoder. The encoder is float32 in any case, as in the reference.
+        files = TensorFiles(
+            checkpoint.text_encoder, lambda n: None if n.startswith(("decoder.", "lm_head.")) else n
+        )
+        encoder = TextEncoder("t5", files, device, torch.float32)
+        encoder.check(len(tokenizer.backend), config.text_dim)
+        files = TensorFiles(checkpoint.vae)
+        vae = Vae(files, checkpoint.vae_config, checkpoint.scale_factor, device, dtype)
+        return cls(tokenizer, encoder, special, vae, load_transformer(checkpoint, device, dtype))
+
+    def encode(self, prompt: str) -> Tensor:
+        """`[tokens, text_dim]`"""
+        return self.text_encoder.encode([self.tokenizer.ids(prompt)])[0]
+
+    @torch.inference_mode()
+    def generate(
+        self, settings: MagiSettings, run: Run, given: Given = NOTHING
+    ) -> Iterator[Segment]:
+        with run.stage("text"):
+            run.warn(self.tokenizer.check(settings.prompt, settings.sampler))
+            prompt = self.encode(settings.prompt)
+        prefix = None
+        start = to_pixels(given.image if given.video is None else given.video, run.device)
+        if start is not None:
+            with run.stage("decode"):
+                prefix = self.vae.encode(start)
+
+        chunks, wanted = self.sample(settings, run, prompt, prefix), settings.frames
+        while wanted:
+            with run.stage("denoise"):
+                latents = next(chunks)
+            with run.stage("decode"):
+                frames = to_frames(self.vae.decode(latents)[:, :wanted])
+            wanted -= len(frames)
+            yield Segment(latents.cpu(), frames)
+
+    def sample(
+        self, settings: MagiSettings, run: Run, prompt: Tensor, prefix: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """The transformer's share of a video: each chunk's latents as it is finished."""
+        schedule = Schedule(settings)
+        cost = Cost(self.transformer.config, schedule, len(prompt))
+        run.begin(cost.forecast(), cost.setup())
+        size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
+        # One draw on the CPU, so that a seed means the same on every device.
+        generator = torch.Generator("cpu").manual_seed(settings.seed)
+        noise = torch.randn(LATENT_CHANNELS, CHUNK * schedule.chunks, *size, generator=generator)
+        prefix = noise[:, :0].to(run.device) if prefix is None else prefix
+
+        conditioning = Conditioning(self.transformer, schedule, prompt, self.special)
+        denoiser = Denoiser(self.transformer, schedule, conditioning, run.kernels)
+        for iteration, work, finished in Sampler(schedule, denoiser, noise, prefix).run():
+            run.kv_bytes = max(run.kv_bytes, denoiser.store.nbytes)
+            run.record(0, cost.entry(iteration, work))
+            if finished is not None:
+                yield finished

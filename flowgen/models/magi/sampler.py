@@ -1,0 +1,130 @@
+"""Denoises a video through a window that slides over its chunks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowgen.cache.policy import Decisions, Iteration
+from flowgen.cache.predictor import LastResidual
+from flowgen.cache.signals import joint_change, latent_motion, scale_per_frame
+from flowgen.engine.run import check_finite
+from flowgen.models.geometry import PATCH
+from flowgen.models.magi.config import CHUNK
+from flowgen.models.magi.denoiser import Denoiser
+from flowgen.models.magi.planner import MAIN, Pass, Planner, Work
+from flowgen.models.magi.schedule import Schedule
+from flowgen.models.patches import from_patches
+
+ALL = slice(None)
+
+
+class Turn(NamedTuple):
+    iteration: Iteration
+    work: list[Work]
+    finished: Tensor | None  # the latents `[16, F, h, w]` of a chunk that took its last step
+
+
+class Sampler:
+    """`noise` is the whole video's, on any device. `prefix`, which may have no frames, is given.
+
+    It is also the `Probe` that the policy reads.
+    """
+
+    def __init__(self, schedule: Schedule, denoiser: Denoiser, noise: Tensor, prefix: Tensor):
+        self.schedule, self.denoiser, self.noise, self.prefix = schedule, denoiser, noise, prefix
+        self.cache = schedule.settings.cache
+        self.policy = self.cache.start()
+        # Each by chunk. The latents are those of the active chunks and of the one before them.
+        self.latents: dict[int, Tensor] = {}
+        self.embedded: dict[int, Tensor] = {}
+        self.signals: dict[int, Tensor] = {}
+        self.before: dict[int, Tensor] = {}  # the previous iteration's signals
+        self.predictors: dict[int, LastResidual] = {}
+
+    def run(self) -> Iterator[Turn]:
+        planner = Planner(self.schedule)
+        for iteration in map(self.schedule.iteration, range(self.schedule.iterations)):
+            work = planner.work(iteration, self._decide(iteration))
+            for chunk, (tokens, velocity) in self._velocities(work).items():
+                self._record(chunk, iteration.steps[chunk], tokens, velocity)
+            for chunk, step in iteration.steps.items():
+                self._advance(chunk, step)
+            check_finite(torch.stack([self.latents[c] for c in iteration.steps]), iteration)
+
+            oldest, finished = min(iteration.steps), None
+            if iteration.steps[oldest] == iteration.last_step:
+                finished = self.latents[oldest][:, max(self.schedule.hidden - CHUNK * oldest, 0) :]
+                del self.predictors[oldest]
+            yield Turn(iteration, work, finished)
+
+    def change(self, chunk: int | None) -> float:
+        if chunk is not None:
+            return joint_change([(self.signals[chunk], self.before[chunk])])
+        if len(self.signals) == len(self.before):
+            # Slot with slot. When the window slides, these are different chunks and all compute.
+            return joint_change(zip(self.signals.values(), self.before.values(), strict=True))
+        return joint_change(
+            (now, self.before[c]) for c, now in self.signals.items() if c in self.before
+        )
+
+    def motion(self, chunk: int, branch: int) -> Tensor:
+        """The video's first frame has no neighbour, and so counts as moving everywhere."""
+        own = self.latents[chunk]
+        neighbour = self.latents[chunk - 1][:, -1:] if chunk else own[:, :1]
+        return scale_per_frame(latent_motion(torch.cat([neighbour, own], 1), PATCH), constant=1)
+
+    def _decide(self, iteration: Iteration) -> Decisions:
+        held = range(max(min(iteration.steps) - 1, 0), max(iteration.steps) + 1)
+        self.latents = {chunk: self._as_seen(chunk) for chunk in held}
+        self.embedded = {c: self.denoiser.embed(self.latents[c]) for c in iteration.steps}
+        source = self.embedded if self.cache.signal_source == "embedding" else self.latents
+        self.before, self.signals = self.signals, {c: source[c] for c in iteration.steps}
+        decisions = self.policy.decide(iteration, self)
+        self.before = {}
+        return decisions
+
+    def _as_seen(self, chunk: int) -> Tensor:
+        """A chunk's latents with its given frames written over them, as before every pass."""
+        frames = slice(CHUNK * chunk, CHUNK * (chunk + 1))
+        given, own = self.prefix[:, frames], self.latents.get(chunk, self.noise[:, frames])
+        return torch.cat([given, own[:, given.shape[1] :].to(given.device)], dim=1)
+
+    def _velocities(self, work: list[Work]) -> dict[int, tuple[Tensor | None, Tensor]]:
+        """For each chunk that computes, its tokens and their velocity."""
+        tokens: dict[int, Tensor | None] = {}
+        sums: dict[int, Tensor] = {}
+        for job in work:
+            if not isinstance(job, Pass):
+                self.denoiser.rearrange(job)
+                continue
+            chunk, clean = job.chunk, job.step is None
+            x = self.denoiser.embed(self._as_seen(chunk)) if clean else self.embedded[chunk]
+            if job.branch == MAIN:
+                tokens[chunk] = job.tokens
+            if (velocity := self.denoiser.run(job, x)) is not None:
+                if job.tokens is None and tokens[chunk] is not None:
+                    velocity = velocity[tokens[chunk]]
+                sums[chunk] = job.weight * velocity + sums.get(chunk, 0)
+        return {chunk: (tokens[chunk], velocity) for chunk, velocity in sums.items()}
+
+    def _record(self, chunk: int, step: int, tokens: Tensor | None, velocity: Tensor) -> None:
+        if self.cache.repeats != "velocity":
+            velocity = velocity * self._step_size(step)
+        if step == 0:
+            shape = (CHUNK, self.schedule.settings.frame_tokens, velocity.shape[1])
+            self.predictors[chunk] = LastResidual(1, *shape, velocity.device)
+        residual = velocity.unflatten(0, (CHUNK if tokens is None else 1, -1))
+        self.predictors[chunk].record(ALL, ALL, tokens, residual[None])
+
+    def _advance(self, chunk: int, step: int) -> None:
+        """Euler's step. The published caches repeat an increment although the steps grow."""
+        residual = self.predictors[chunk].predict(ALL, ALL)
+        if self.cache.repeats == "velocity":
+            residual = residual * self._step_size(step)
+        increment = from_patches(residual, self.schedule.settings.grid[0])[0]
+        self.latents[chunk] = self.latents[chunk] + increment
+
+    def _step_size(self, step: int) -> float:
+        return self.schedule.times[step + 1] - self.schedule.times[step]

@@ -1,0 +1,93 @@
+"""Times, the chunks of a video, which takes which step when, and how far back each one sees."""
+
+from array import array
+from bisect import bisect_left
+from functools import cached_property
+
+from flowgen.cache.policy import Iteration
+from flowgen.models.geometry import TIME_STRIDE
+from flowgen.models.magi.config import CHUNK, TILE_FRAMES
+from flowgen.models.magi.settings import MagiSettings
+
+# Three quarters of the steps is a time of exactly 0.3, which is also a threshold. The reference
+# counts that step as above it.
+TIE = 1e-7
+# With 12 steps: each quarter's offsets in sixteenths, and the step-size code of each.
+SHORTCUTS = {"8,16,16": ((0, 2, 3), (4, 8, 8)), "16,16,8": ((0, 1, 2), (8, 8, 4))}
+
+
+def time_grid(steps: int, shortcut_mode: str) -> list[float]:
+    """`steps + 1` float32 times from 0, noise, to 1, clean."""
+    levels = [step / steps for step in range(steps)]
+    if steps == 12:
+        levels = [(4 * (n // 3) + SHORTCUTS[shortcut_mode][0][n % 3]) / 16 for n in range(12)]
+    return list(array("f", [level**2 / (3 - 2 * level**2) for level in (*levels, 1)]))
+
+
+def decoded_frames(latents: int) -> int:
+    """A last tile of one latent frame gives one frame, not four."""
+    return TIME_STRIDE * latents - (TIME_STRIDE - 1) * (latents % TILE_FRAMES == 1)
+
+
+class Schedule:
+    def __init__(self, settings: MagiSettings) -> None:
+        self.settings, self.sampler = settings, settings.sampler
+        self.times = time_grid(settings.steps, self.sampler.shortcut_mode)
+        self.lag = settings.steps // self.sampler.window_size  # the steps of one stage
+        # Given latent frames. A clip's are left out of the video, and an image's is not.
+        self.hidden = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
+        self.prefix = self.hidden or int(settings.image is not None)
+        self.first = self.prefix // CHUNK  # the first chunk that is denoised
+        opening, whole = decoded_frames(CHUNK - self.hidden % CHUNK), decoded_frames(CHUNK)
+        others = -((opening - settings.frames) // whole)
+        self.chunks = self.first + 1 + others
+        self.frames = opening + others * whole  # at least those asked for
+        self.iterations = settings.steps + others * self.lag
+
+    def iteration(self, index: int) -> Iteration:
+        """The policy makes one decision for a chunk, whatever passes its guidance takes."""
+        newest = self.first + index // self.lag
+        oldest = max(newest - self.sampler.window_size + 1, self.first)
+        active = range(oldest, min(newest + 1, self.chunks))
+        steps = {chunk: index - (chunk - self.first) * self.lag for chunk in active}
+        return Iteration(index, self.iterations, steps, self.settings.steps - 1, branches=1)
+
+    def code(self, step: int) -> float:
+        """What a distilled model is told of the step's size."""
+        if self.settings.steps == 12:
+            return SHORTCUTS[self.sampler.shortcut_mode][1][step % self.lag % 3]
+        return self.settings.steps / 2
+
+    def nearly_clean(self, step: int) -> bool:
+        return self.times[step] > self.sampler.nearly_clean_threshold - TIE
+
+    def guidance(self, step: int) -> tuple[float, float]:
+        """A base model's weights for the earlier chunks and for the prompt."""
+        index = bisect_left(self.sampler.cfg_t_range, self.times[step] + TIE) - 1
+        return self.sampler.prev_chunk_scales[index], self.sampler.text_scales[index]
+
+    def visible(self, chunk: int, step: int | None) -> range:
+        """The chunks that one sees at a step, or with None in its clean pass."""
+        reaches, clean = self.sampler.noise2clean_kvrange, self.sampler.clean_chunk_kvrange
+        if reaches and step is not None:
+            reach = reaches[step * len(reaches) // self.settings.steps]
+        elif reaches:
+            reach = reaches[-1] if clean == -1 else clean
+        elif chunk < self.first:
+            reach = 8 if clean == -1 else clean
+        else:
+            reach = chunk + 1
+        return range(max(chunk + 1 - reach, 0), chunk + 1)
+
+    @cached_property
+    def capacity(self) -> int:
+        """Chunks' worth in the KV store: the window, and the history that any of it can reach."""
+        window, history = self.sampler.window_size, self.settings.kv.budget or self.chunks
+        if self.sampler.noise2clean_kvrange:
+            last = self.chunks - 1
+            behind = (
+                len(self.visible(last, step)) - window + step // self.lag
+                for step in range(self.settings.steps)
+            )
+            history = max(len(self.visible(last, None)) - 1, *behind)
+        return min(history + window, self.chunks)

@@ -1,0 +1,67 @@
+"""Learnt text rows that MAGI reads beside the prompt: which ones, and where their file is."""
+
+import hashlib
+import secrets
+from pathlib import Path
+
+from flowgen.errors import RunError
+from flowgen.models.magi.settings import SamplerSettings
+
+NAME = "special_tokens.npz"
+# These weights are published with the code (Apache-2.0), not on the hub.
+URL = (
+    "https://raw.githubusercontent.com/SandAI-org/MAGI-1/"
+    f"6ff822e74ded50611e81e1d0e115146b5c4dd2a5/example/assets/{NAME}"
+)
+SHA256 = "b54bc664d5f4a722dfd8bb22201c025df61f22acddc07c0a2529d7b5cd6be5a7"
+MAX_BYTES = 10_000_000  # it has 3,343,124
+
+# The arrays, in the order in which they are joined to one table, and rows of that table.
+ARRAYS = {"other_tokens": 100, "logo_token": 1, "caption_token": 1}
+STYLES = {
+    "pad_two_d_anime": 16,
+    "pad_three_d_model": 15,
+    "pad_hq": 1,
+    "pad_borderness": 4,
+    "pad_dynamic": 3,
+    "pad_static": 2,
+}
+DURATIONS = range(7, 15)  # for 1 to 8 chunks left
+UNWANTED = [4, 0, 100, 101]  # borders, transitions, logos and captions
+
+
+def style_rows(sampler: SamplerSettings) -> list[int]:
+    return [row for name, row in STYLES.items() if getattr(sampler, name)]
+
+
+def duration_rows(sampler: SamplerSettings, chunks: int) -> list[int]:
+    """For the last chunk, the one before, and so on. The last entry serves all earlier ones."""
+    return list(DURATIONS[:chunks]) if sampler.pad_duration else []
+
+
+def fetch_special_tokens() -> Path:
+    """The published file, kept beside the hub's cache."""
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    from huggingface_hub import constants
+
+    path = Path(constants.HF_ASSETS_CACHE) / "flowgen" / NAME
+    if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256:
+        return path
+    try:
+        if constants.HF_HUB_OFFLINE:
+            raise OSError("HF_HUB_OFFLINE is set")
+        with urlopen(URL, timeout=30) as response:
+            content = response.read(MAX_BYTES)
+        if hashlib.sha256(content).hexdigest() != SHA256:
+            raise OSError("the content has the wrong checksum")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
+        partial.write_bytes(content)
+        return partial.replace(path)
+    except (OSError, HTTPException) as error:
+        raise RunError(
+            f"Could not download MAGI's {NAME}: {error}. Get {URL} another way, and save it as "
+            f"{path} or in the --checkpoint folder."
+        ) from error

@@ -1,0 +1,4 @@
+schema: 1
+description: The plain sampler; reuses nothing
+cache:
+  method: none

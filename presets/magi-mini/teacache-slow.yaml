@@ -1,0 +1,22 @@
+schema: 1
+description: Reuses whole windows; closer to the plain video
+cache:
+  method: teacache
+  threshold: 0.01
+  signal: embedding
+  residual: increment
+  warmup_steps: 5
+  finished_kv: last_step
+  force_last: true
+  nearly_clean: keep
+tuned_for:
+  parameters: 1119204
+  steps: 64
+sources:
+  threshold: The 4.5B distilled preset's
+  signal: MotionCache code (a8d2a47)
+  residual: MotionCache code (a8d2a47)
+  warmup_steps: MotionCache code (a8d2a47)
+  finished_kv: MotionCache code (a8d2a47)
+  force_last: MotionCache code (a8d2a47)
+  nearly_clean: MotionCache code (a8d2a47)

@@ -1,0 +1,36 @@
+schema: 1
+description: Reuses chunks, then tokens; closer to the plain video
+cache:
+  method: motioncache
+  threshold: 0.0065
+  signal: embedding
+  residual: increment
+  warmup_steps: 5
+  finished_kv: last_step
+  force_last: false
+  force_end: true
+  nearly_clean: drop
+  alpha: 0.5
+  phase1_steps: 20
+  motion_source: latent
+  vote: false
+  vote_rule: widen
+  min_share: 0
+tuned_for:
+  parameters: 4459898128
+  steps: 64
+sources:
+  threshold: addconfig/config.yaml in the MotionCache code
+  signal: MotionCache code (a8d2a47)
+  residual: MotionCache code (a8d2a47)
+  warmup_steps: MotionCache code (a8d2a47)
+  finished_kv: MotionCache code (a8d2a47)
+  force_last: MotionCache code (a8d2a47)
+  force_end: MotionCache code (a8d2a47), which means to force it and repeats the last mask
+  nearly_clean: MotionCache code (a8d2a47)
+  alpha: MotionCache paper
+  phase1_steps: MotionCache code (a8d2a47)
+  motion_source: MotionCache code (a8d2a47)
+  vote: MotionCache code (a8d2a47)
+  vote_rule: MotionCache code (a8d2a47)
+  min_share: MotionCache code (a8d2a47)

@@ -1,0 +1,22 @@
+schema: 1
+description: Reuses whole windows; faster
+cache:
+  method: teacache
+  threshold: 0.02
+  signal: embedding
+  residual: increment
+  warmup_steps: 5
+  finished_kv: last_step
+  force_last: true
+  nearly_clean: keep
+tuned_for:
+  parameters: 4459898128
+  steps: 64
+sources:
+  threshold: allreuse_physicsiq.sh in the MotionCache code (da75b36)
+  signal: MotionCache code (a8d2a47)
+  residual: MotionCache code (a8d2a47)
+  warmup_steps: MotionCache code (a8d2a47)
+  finished_kv: MotionCache code (a8d2a47)
+  force_last: MotionCache code (a8d2a47)
+  nearly_clean: MotionCache code (a8d2a47)

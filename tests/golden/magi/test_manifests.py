@@ -1,0 +1,63 @@
+"""The full-size models through the real loader, on files that have the manifests' headers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from flowgen.models import tensor_files
+from flowgen.models.magi.checkpoint import weights_folder
+from flowgen.models.magi.names import stored_name
+from flowgen.models.magi.special_tokens import ARRAYS
+from flowgen.models.registry import MODELS
+
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", ["magi", "magi-base", "magi-24b", "magi-24b-base"])
+def test_loading_at_full_size(magi, tmp_path, monkeypatch, name):
+    published = MODELS[name]
+    size, _, kind = published.variant.partition("_")
+    dit, vae, t5 = (magi.json(f"manifests/{part}") for part in (f"dit_{size}", "vae", "t5"))
+    weights = f"magi/{published.variant}/{weights_folder(kind == 'distill')}"
+    files = {
+        f"{weights}/model.safetensors": dit["tensors"],
+        "vae/diffusion_pytorch_model.safetensors": vae["tensors"],
+        "vae/config.json": {"ddconfig": vae["ddconfig"]},
+        "t5/t5-v1_1-xxl/pytorch_model.bin": t5["tensors"],
+    }
+    for path, content in files.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(json.dumps(content))
+    shutil.copy(magi.card().checkpoint.tokenizer, tmp_path / "t5/t5-v1_1-xxl")
+    np.savez(
+        tmp_path / "special_tokens", **{n: np.zeros((rows, 4096)) for n, rows in ARRAYS.items()}
+    )
+
+    def listing(path):
+        return {key: (tuple(s), dtype) for key, (s, dtype) in json.loads(path.read_bytes()).items()}
+
+    def read(files, key, dtype, device):
+        return torch.empty(files.shapes[key], dtype=dtype, device=device)
+
+    monkeypatch.setattr(tensor_files, "_list_safetensors", listing)
+    monkeypatch.setattr(tensor_files.TensorFiles, "_list_pickle", staticmethod(listing))
+    monkeypatch.setattr(tensor_files.TensorFiles, "read", read)
+
+    card = published.with_weights(tmp_path)
+    assert (card.config, card.presets) == (published.config, name)
+    assert card.parameters == dit["parameter_count"]
+    assert card.config.rescale == dit["model_config"]["x_rescale_factor"]
+    model = card.load(torch.device("meta"), torch.bfloat16)
+    for key, tensor in model.transformer.state_dict().items():
+        shape, dtype = dit["tensors"][stored_name(key)]
+        # The text attention's two norms are float32 here, and bfloat16 in the reference.
+        wanted = torch.float32 if "layernorm_xattn" in stored_name(key) else DTYPES[dtype]
+        assert (list(tensor.shape), tensor.dtype) == (shape, wanted)
+    halves = (model.vae.encoder, model.vae.decoder)
+    assert sum(p.numel() for half in halves for p in half.parameters()) == vae["parameter_count"]
+    table = 32128 * 4096  # the manifest lists it twice
+    count = sum(p.numel() for p in model.text_encoder.stack.parameters())
+    assert count == t5["parameter_count"] - table
