@@ -1,4 +1,4 @@
-"""Checkpoints that we make ourselves, in the Diffusers layout: random ones, and the mini model."""
+"""SkyReels checkpoints that we make ourselves, in the Diffusers layout: random, and the mini."""
 
 import json
 import shutil
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 
 from flowgen.cache.signals import relative_change
+from flowgen.models.geometry import LATENT_CHANNELS, PATCH
 from flowgen.models.registry import MODELS
-from flowgen.models.skyreels.config import LATENT_CHANNELS, PATCH, SMALL, TransformerConfig
+from flowgen.models.skyreels.config import SMALL, TransformerConfig
 from flowgen.models.skyreels.names import transformer_name
 from flowgen.models.skyreels.schedule import noise_levels
 from flowgen.models.skyreels.transformer import Transformer
@@ -75,20 +76,20 @@ def write_random_checkpoint(folder: Path, size: Size, device: str, dtype: torch.
         )
         vae = AutoencoderKLWan(base_dim=size.vae_width)
 
-    transformer.load_state_dict(_random_state(transformer, device, torch.float32), assign=True)
+    transformer.load_state_dict(random_state(transformer, device, torch.float32), assign=True)
     _smooth_time(transformer)
     save_transformer(transformer.to(dtype), folder / "transformer")
     for part in ("text_encoder", "vae", "tokenizer"):
         (folder / part).mkdir(exist_ok=True)
-    state = _random_state(encoder, device, dtype)
+    state = random_state(encoder, device, dtype)
     save_file(state, folder / "text_encoder" / "model.safetensors")
-    save_file(_random_state(vae, device, torch.float32), folder / "vae" / WEIGHTS)
+    save_file(random_state(vae, device, torch.float32), folder / "vae" / WEIGHTS)
     vae.save_config(folder / "vae")
     tokenizer = Path("tokenizer", "tokenizer.json")
     shutil.copyfile(MODELS["skyreels-mini"].source / tokenizer, folder / tokenizer)
 
 
-def _random_state(network: nn.Module, device: str, dtype: torch.dtype) -> dict[str, Tensor]:
+def random_state(network: nn.Module, device: str, dtype: torch.dtype) -> dict[str, Tensor]:
     """Weights that keep activations near unit size, so that nothing overflows."""
     state = {}
     for name, weight in network.named_parameters():

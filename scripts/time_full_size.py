@@ -6,6 +6,7 @@ scripts/gpu runs this. It writes no MP4, so it needs no ffmpeg, and prints one J
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,47 +14,62 @@ from flowgen.engine import device as machine
 from flowgen.engine.run import Run
 from flowgen.models.registry import MODELS
 from flowgen.settings.resolve import Options, resolve
-from scripts.synthetic import NEGATIVE, PROMPT, SIZES, write_random_checkpoint
+from scripts import synthetic, synthetic_magi
+from scripts.synthetic import NEGATIVE, PROMPT
+
+# For each model: what writes its checkpoint, its published scenario, and the least run.
+SCENARIOS: dict[str, tuple[Any, Options, Options]] = {
+    "skyreels": (synthetic, {"frames": 177, "negative": NEGATIVE}, {"frames": 97, "steps": 1}),
+    "magi": (synthetic_magi, {"frames": 168}, {"frames": 120, "steps": 4}),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("policies", nargs="*", default=["motioncache-fast"])
     parser.add_argument("--weights", type=Path, required=True, help="kept for the next call")
-    parser.add_argument("--size", choices=SIZES, default="full")
+    parser.add_argument("--model", choices=SCENARIOS, default="skyreels")
+    parser.add_argument("--size", choices=("full", "small"), default="full")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--frames", type=int, default=177)
+    parser.add_argument("--frames", type=int)
+    parser.add_argument("--kv-budget", type=int)
     parser.add_argument("--attention", default="auto")
     arguments = parser.parse_args()
 
-    size, folder = SIZES[arguments.size], arguments.weights / arguments.size
+    maker, scenario, least = SCENARIOS[arguments.model]
+    size = maker.SIZES[arguments.size]
+    folder = arguments.weights / f"{arguments.model}-{arguments.size}"
     device, dtype = machine.choose_device(arguments.device, 0), torch.bfloat16
-    if not (folder / "tokenizer" / "tokenizer.json").exists():  # the last file to be written
-        write_random_checkpoint(folder, size, arguments.device, dtype)
-    card = MODELS["skyreels"].with_weights(folder)
+    if not (folder / "complete").exists():
+        maker.write_random_checkpoint(folder, size, arguments.device, dtype)
+        (folder / "complete").touch()
+    card = MODELS[arguments.model].with_weights(folder)
     loading = Run(device, dtype, card.head_dim)
     with loading.stage("load"):
         model = card.load(device, dtype)
 
     def time_video(options: Options) -> Run:
-        shape: Options = {"width": size.width, "height": size.height, "negative": NEGATIVE}
-        settings = resolve(card, PROMPT, shape | options)[0]
+        shape: Options = {"width": size.width, "height": size.height}
+        settings = resolve(card, PROMPT, scenario | shape | options)[0]
         run = Run(device, dtype, card.head_dim, arguments.attention)
         machine.reset_peak(device)
         for _ in model.generate(settings, run):
             pass
         return run
 
-    time_video({"policy": "none", "steps": 1})  # kernels are chosen and built on first use
+    time_video(least | {"policy": "none"})  # kernels are chosen and built on first use
+    frames = arguments.frames or scenario["frames"]
     for policy in arguments.policies:
-        run = time_video({"policy": policy, "frames": arguments.frames})
+        run = time_video({"policy": policy, "frames": frames, "kv_budget": arguments.kv_budget})
         peak = machine.peak_device_bytes(device)
         result = {
             "device": machine.device_name(device),
             "torch": torch.__version__,
             "attention": run.kernels.name,
             "size": arguments.size,
-            "frames": arguments.frames,
+            "model": arguments.model,
+            "frames": frames,
+            "kv_budget": arguments.kv_budget,
             "policy": policy,
             "seconds": run.seconds | {"load": loading.seconds["load"], "write": None},
             "pflops": run.ledger.flops / 1e15,

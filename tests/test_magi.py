@@ -20,6 +20,7 @@ from flowgen.models.magi.schedule import Schedule
 from flowgen.models.registry import MODELS
 from flowgen.settings.presets import preset_names
 from flowgen.settings.resolve import resolve
+from scripts.synthetic_magi import SIZES, write_random_checkpoint
 from tests.support import PROMPT, Watch, assert_close, count_flops, settings_for, warnings_for
 
 SPARSE = {"cache.threshold": 0.2, "cache.warmup_steps": 1}
@@ -153,6 +154,22 @@ def test_bfloat16_stays_near_float32(model, card, device):
     assert torch.stack(errors).median() < 0.1
     assert (latents.dtype, run.kv_bytes) == (torch.float32, 2 * card.kv_values(settings))
     assert_close(halved.vae.decode(latents), model.vae.decode(latents), 0.2)
+
+
+@pytest.mark.parametrize("kernel", ["auto", "flash", "cudnn", "efficient"])
+def test_each_kernel_on_heads_of_the_real_size(device, tmp_path, kernel):
+    """The goldens are float32, which the flash and cuDNN kernels do not run."""
+    if device.type == "cpu" and kernel in ("cudnn", "efficient"):
+        pytest.skip("a GPU's kernel")
+    write_random_checkpoint(tmp_path, SIZES["small"], "cpu", torch.bfloat16)
+    card, results = MODELS["magi"].with_weights(tmp_path), []
+    # Chunks of 90 tokens, which no kernel's tile divides, and one eviction.
+    overrides = {"kv.budget": 1, "kv.key_granularity": "chunk", "sampler.window_size": 1}
+    settings = short("none", overrides, frames=72, steps=4, width=80)
+    for dtype, choice in [(torch.float32, "auto"), (torch.bfloat16, kernel)]:
+        segments = card.load(device, dtype).generate(settings, Run(device, dtype, 128, choice))
+        results.append(torch.cat([segment.latents for segment in segments], dim=1))
+    assert (results[1] - results[0]).norm() / results[0].norm() < 0.05
 
 
 def test_random_settings_give_the_frames_asked_for(model, device, monkeypatch):

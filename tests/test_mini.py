@@ -9,10 +9,10 @@ from diffusers import SkyReelsV2DiffusionForcingPipeline
 from flowgen.models import toy
 from flowgen.models.pixels import to_frames
 from scripts.mini import scenes
-from scripts.mini.dataset import encode_clips, subjects
 from scripts.mini.judge import judge
 from scripts.mini.scenes import Subject, render
-from scripts.mini.train_transformer import train_transformer
+from scripts.mini.skyreels.dataset import encode_clips, subjects
+from scripts.mini.skyreels.train_transformer import train_transformer
 from tests.support import MINI, PROMPT, read_video
 
 

@@ -16,19 +16,25 @@ def python(*arguments):
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert python("hatchling", "build", "-t", "wheel", "-d", tmp_path).returncode == 0
     (wheel,) = tmp_path.glob("flowgen-*-py3-none-any.whl")
-    assert wheel.stat().st_size < 15e6
+    assert wheel.stat().st_size < 20e6
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
 
     site = {"PYTHONPATH": str(tmp_path / "site")}
     result = flowgen("generate", *QUICK_FLAGS, "--policy=motioncache-fast", PROMPT, env=site)
     assert len(read_video(result.stdout.strip())) == 17
-    assert flowgen("download", "skyreels-mini", env=site).stdout.startswith(site["PYTHONPATH"])
+    assert flowgen("download", "magi-mini", env=site).stdout.startswith(site["PYTHONPATH"])
 
 
 def test_the_gpu_timing_runs_on_a_cpu(tmp_path):
     small = ["--size=small", "--device=cpu", "--frames=37", f"--weights={tmp_path}"]
     result = json.loads(python("scripts.time_full_size", *small, "motioncache-fast").stdout)
     assert 0 < result["pflops"] < result["pflops_no_reuse"] / 2
+
+
+def test_the_gpu_timing_runs_magi(tmp_path):
+    small = ["--model=magi", "--size=small", "--device=cpu", "--frames=24", f"--weights={tmp_path}"]
+    result = json.loads(python("scripts.time_full_size", *small, "flowcache-fast").stdout)
+    assert 0 < result["pflops"] < result["pflops_no_reuse"]
 
 
 def test_the_benchmark_compares_equal_videos():

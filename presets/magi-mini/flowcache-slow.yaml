@@ -19,7 +19,7 @@ tuned_for:
   parameters: 1119204
   steps: 64
 sources:
-  threshold: The 4.5B distilled preset's
+  threshold: Fitted by scripts/mini/magi/tune.py, to save the same share as the published preset
   signal: FlowCache code (1fdfa57)
   residual: FlowCache code (1fdfa57)
   warmup_steps: FlowCache code (1fdfa57)

@@ -13,7 +13,7 @@ tuned_for:
   parameters: 1119204
   steps: 64
 sources:
-  threshold: The 4.5B distilled preset's
+  threshold: Fitted by scripts/mini/magi/tune.py, to save the same share as the published preset
   signal: MotionCache code (a8d2a47)
   residual: MotionCache code (a8d2a47)
   warmup_steps: MotionCache code (a8d2a47)

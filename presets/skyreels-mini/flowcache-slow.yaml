@@ -13,9 +13,9 @@ tuned_for:
   steps: 50
   sampler.shift: 8
 sources:
-  threshold: Fitted by scripts/mini/tune.py, to compute the same share as the published preset
+  threshold: Fitted by scripts/mini/skyreels/tune.py, to compute the same share as the published preset
   signal: FlowCache code (1fdfa57)
-  polynomial: Fitted to the mini model by scripts/mini/tune.py
+  polynomial: Fitted to the mini model by scripts/mini/skyreels/tune.py
   warmup_steps: FlowCache code (1fdfa57)
   force_last: FlowCache code (1fdfa57)
   finished_kv: FlowCache code (1fdfa57)

@@ -19,9 +19,9 @@ tuned_for:
   sampler.shift: 8
   sampler.causal_block_size: 5
 sources:
-  threshold: Fitted by scripts/mini/tune.py, to compute the same share as the published preset
+  threshold: Fitted by scripts/mini/skyreels/tune.py, to compute the same share as the published preset
   signal: MotionCache code (a8d2a47)
-  polynomial: Fitted to the mini model by scripts/mini/tune.py
+  polynomial: Fitted to the mini model by scripts/mini/skyreels/tune.py
   warmup_steps: MotionCache code (a8d2a47)
   force_last: MotionCache code (a8d2a47)
   finished_kv: MotionCache code (a8d2a47)

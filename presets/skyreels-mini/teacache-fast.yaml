@@ -16,9 +16,9 @@ tuned_for:
   sampler.ar_step: 5
   sampler.causal_block_size: 5
 sources:
-  threshold: Fitted by scripts/mini/tune.py, to compute the same share as the published preset
+  threshold: Fitted by scripts/mini/skyreels/tune.py, to compute the same share as the published preset
   signal: SkyReels-V2 code (abed76f), with retention steps on; that choice is derived
-  polynomial: Fitted to the mini model by scripts/mini/tune.py
+  polynomial: Fitted to the mini model by scripts/mini/skyreels/tune.py
   warmup_steps: SkyReels-V2 code (abed76f)
   force_last: SkyReels-V2 code (abed76f)
   finished_kv: SkyReels-V2 code (abed76f)

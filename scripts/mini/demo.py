@@ -18,7 +18,7 @@ PROMPT = "a red circle moves left over grass"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    mini = Mini()
+    mini = Mini("skyreels-mini")
     plain, cached = (
         mini.clip(PROMPT, {"policy": name})[0] for name in ("none", "motioncache-fast")
     )

@@ -1,4 +1,4 @@
-"""Clips from the mini model, as frames in memory."""
+"""Clips from a mini model, as frames in memory."""
 
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from flowgen.settings.resolve import Options, resolve
 
 
 class Mini:
-    def __init__(self, folder: Path | None = None) -> None:
-        card = MODELS["skyreels-mini"]
+    def __init__(self, name: str, folder: Path | None = None) -> None:
+        card = MODELS[name]
         self.card = card.with_weights(folder or Path(card.source))
         self.model: Any = self.card.load(torch.device("cpu"), torch.float32)
 

@@ -7,11 +7,17 @@ head that looks along the direction of travel only pays off once it exists, so w
 import torch
 from torch import Tensor
 
+from scripts.mini.scenes import DIRECTIONS
+
 GRID = 8  # tokens per side
 TOKENS_PER_FRAME = 0.5  # the shape's speed
 # For each layer after the first has read the prompt, how many frames ahead its first heads look.
 REACH = {1: (-2, 2), 2: (-4, 2), 3: (-2, 2), 4: (-2,)}
 QUERIES = 24  # drawn for each layer and step
+
+
+def heading(caption: str) -> tuple[int, int]:
+    return next((DIRECTIONS[word] for word in caption.split() if word in DIRECTIONS), (0, 0))
 
 
 def tracking_loss(layer: int, queries: Tensor, keys: Tensor, headings: Tensor, span: int) -> Tensor:

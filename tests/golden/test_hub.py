@@ -3,12 +3,17 @@
 import hashlib
 import json
 import threading
+from collections import Counter
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import pytest
 
+from flowgen import Generator, RunError
+from flowgen.models.magi import special_tokens
 from tests.support import PROMPT, files_under, flowgen, read_video
 
 REPO, COMMIT = "Skywork/SkyReels-V2-DF-1.3B-540P", "1" * 40
@@ -19,7 +24,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         name = path.partition("/resolve/")[2].partition("/")[2]
-        if path.startswith(f"/api/models/{REPO}/tree/"):
+        repo = self.server.repo
+        if path.startswith(f"/api/models/{repo}/tree/"):
             entries = [
                 {
                     "type": "file",
@@ -30,9 +36,9 @@ class Hub(BaseHTTPRequestHandler):
                 for n, data in files.items()
             ]
             body = json.dumps(entries).encode()
-        elif path.startswith(f"/api/models/{REPO}"):
+        elif path.startswith(f"/api/models/{repo}"):
             siblings = [{"rfilename": each} for each in files]
-            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
         elif name in files and name not in self.server.refused:
             body = files[name]
         else:
@@ -58,7 +64,7 @@ def hub(original_layout, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     names = files_under(original_layout)
     server.files = {name: (original_layout / name).read_bytes() for name in names} | UNNEEDED
-    server.asked, server.refused = [], set()
+    server.repo, server.asked, server.refused = REPO, [], set()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -108,3 +114,50 @@ def test_no_network(hub, tmp_path):
     assert result.stderr.startswith(f"Error: Could not download {REPO}")
     assert len(result.stderr.splitlines()) == 1
     assert files_under(tmp_path / "outputs") == []
+
+
+@pytest.fixture
+def magi_hub(hub, golden, monkeypatch):
+    """MAGI's repository and its special tokens, for a run in this process."""
+    tiny = golden / "magi" / "tiny"
+    hub.repo = "sand-ai/MAGI-1"
+    hub.files = {name: (tiny / name).read_bytes() for name in files_under(tiny)}
+    hub.files["ckpt/t5/t5-v1_1-xxl/t5-v1_1-xxl/pytorch_model-00001-of-00002.bin"] = b"stray"
+    address = f"http://127.0.0.1:{hub.server_port}"
+    digest = hashlib.sha256(hub.files[special_tokens.NAME]).hexdigest()
+    monkeypatch.setattr(special_tokens, "URL", f"{address}/code/resolve/main/{special_tokens.NAME}")
+    monkeypatch.setattr(special_tokens, "SHA256", digest)
+    local = partial(huggingface_hub.snapshot_download, endpoint=address)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", local)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    return hub
+
+
+def make_magi():
+    size = {"width": 32, "height": 32, "frames": 24, "steps": 4}
+    return Generator("magi-base", device="cpu").generate(PROMPT, **size)
+
+
+def test_magi_downloads_one_variant_and_its_special_tokens_once(magi_hub):
+    assert len(read_video(make_magi()["video"]["path"])) == 24
+    fetched = [name for method, name in magi_hub.asked if method == "GET" and name]
+    assert Counter(name.rpartition("/")[0] for name in fetched) == {
+        "ckpt/magi/4.5B_base/inference_weight": 2,
+        "ckpt/t5/t5-v1_1-xxl": 3,
+        "ckpt/vae": 2,
+        "": 1,
+    }
+    magi_hub.asked.clear()
+    make_magi()
+    assert magi_hub.asked == []
+
+
+def test_special_tokens_that_cannot_be_fetched_can_be_placed_by_hand(magi_hub):
+    content = magi_hub.files[special_tokens.NAME]
+    magi_hub.files[special_tokens.NAME] = b"a captive portal's page"
+    with pytest.raises(RunError, match="wrong checksum") as failure:
+        make_magi()
+    place = Path(str(failure.value).partition("save it as ")[2].partition(" or in")[0])
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.write_bytes(content)
+    assert make_magi()["video"]["frames"] == 24

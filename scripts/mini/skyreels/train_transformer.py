@@ -18,10 +18,10 @@ from flowgen.models.skyreels.layer import TextKeys
 from flowgen.models.skyreels.rotary import rotary_table
 from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.toy import WORDS
-from scripts.mini.dataset import LONG_EVERY, SHORT
 from scripts.mini.optimiser import Optimiser
-from scripts.mini.scenes import DIRECTIONS, Subject
-from scripts.mini.tracking import GRID, REACH, tracking_loss
+from scripts.mini.scenes import Subject
+from scripts.mini.skyreels.dataset import LONG_EVERY, SHORT
+from scripts.mini.tracking import GRID, REACH, heading, tracking_loss
 from scripts.synthetic import save_transformer, slow_frequencies
 
 CHUNK = 5
@@ -103,10 +103,6 @@ def draw_batch(
         captions=["" if rng.random() < 0.1 else subjects[pick].caption(rng) for pick in picks],
         block=block,
     )
-
-
-def heading(caption: str) -> tuple[int, int]:
-    return next((DIRECTIONS[word] for word in caption.split() if word in DIRECTIONS), (0, 0))
 
 
 def batch_loss(

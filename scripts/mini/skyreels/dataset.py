@@ -9,7 +9,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from scripts.mini.scenes import Subject, render
-from scripts.mini.train_vae import encode
+from scripts.mini.skyreels.train_vae import encode
 
 # Most training steps see the start of a window only, so most clips can be short.
 SHORT, LONG = 10, 25

@@ -1,8 +1,8 @@
 """Train skyreels-mini from nothing: the VAE, then the transformer with its text encoder.
 
-    python -m scripts.mini.train flowgen/weights/skyreels-mini
+    python -m scripts.mini.skyreels.train flowgen/weights/skyreels-mini
 
-It takes about 90 minutes on two cores. Run scripts.mini.tune afterwards: presets belong to weights.
+It takes about 90 minutes on two cores. Run `tune` afterwards: presets belong to weights.
 """
 
 import argparse
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from diffusers import UniPCMultistepScheduler
 
-from scripts.mini.dataset import encode_clips, subjects
-from scripts.mini.train_transformer import train_transformer
-from scripts.mini.train_vae import train_vae
+from scripts.mini.skyreels.dataset import encode_clips, subjects
+from scripts.mini.skyreels.train_transformer import train_transformer
+from scripts.mini.skyreels.train_vae import train_vae
 
 
 def write_index(folder: Path) -> None:

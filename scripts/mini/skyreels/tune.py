@@ -1,13 +1,13 @@
-"""Fit the mini model's presets to its weights, and write the values into presets/skyreels-mini.
+"""Fit skyreels-mini's presets to its weights, and write the values into presets/skyreels-mini.
 
-    python -m scripts.mini.tune
+    python -m scripts.mini.skyreels.tune
 
 As in TeaCache, a quartic maps the change in the timestep modulation to the change in the residual.
 Each threshold is then the one whose share of computed work is nearest to the published preset's.
 """
 
 import random
-import re
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -18,10 +18,10 @@ from flowgen.cache.signals import relative_change
 from flowgen.models.skyreels.model import Sampling
 from flowgen.models.skyreels.sampler import WindowSampler
 from flowgen.models.skyreels.schedule import plan_windows
-from flowgen.settings.presets import ROOT
 from flowgen.settings.resolve import Options
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import Subject
+from scripts.mini.thresholds import fit_threshold, write_values
 
 # Published PFLOPs over those of the same engine without reuse, on SkyReels-V2 1.3B.
 SHARES = {
@@ -69,29 +69,17 @@ def computed_share(mini: Mini, policy: str, polynomial: list[float], threshold: 
     return fmean(shares)
 
 
-def fit_threshold(mini: Mini, policy: str, polynomial: list[float]) -> float:
-    low, high, shares = 0.01, 2.0, {}
-    for _ in range(8):
-        threshold = float(f"{(low * high) ** 0.5:.3g}")
-        shares[threshold] = computed_share(mini, policy, polynomial, threshold)
-        low, high = (threshold, high) if shares[threshold] > SHARES[policy] else (low, threshold)
-    best = min(shares, key=lambda threshold: abs(shares[threshold] - SHARES[policy]))
-    print(f"{policy}: threshold {best} computes {shares[best]:.3f}, for {SHARES[policy]:.3f}")
-    return best
-
-
 @torch.inference_mode()
 def main() -> None:
-    mini = Mini()
+    mini = Mini("skyreels-mini")
     polynomial = fit_polynomial(mini, range(4))
     print(f"polynomial: {polynomial}")
-    for policy in SHARES:
-        path = ROOT / "skyreels-mini" / f"{policy}.yaml"
-        text = path.read_text()
-        fitted = {"polynomial": polynomial, "threshold": fit_threshold(mini, policy, polynomial)}
-        for key, value in fitted.items():  # the first match is the value, the second its source
-            text = re.sub(rf"(?m)^  {key}: .*", f"  {key}: {value}", text, count=1)
-        path.write_text(text)
+    for policy, target in SHARES.items():
+        print(policy, end=": ")
+        threshold = fit_threshold(
+            partial(computed_share, mini, policy, polynomial), target, 0.01, 2
+        )
+        write_values("skyreels-mini", policy, {"polynomial": polynomial, "threshold": threshold})
 
 
 if __name__ == "__main__":
