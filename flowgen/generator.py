@@ -89,7 +89,7 @@ class Generator:
             device = machine.choose_device(self._device, card.parameters)
             dtype = machine.choose_dtype(self._dtype, device)
             weights = 0 if self._model else card.parameters * dtype.itemsize
-            kv_bytes = card.kv_values(settings) * dtype.itemsize
+            kv_bytes = (card.kv_values(settings) + card.query_values(settings)) * dtype.itemsize
             machine.check_memory(device, weights, kv_bytes, card.less_memory)
             machine.reset_peak(device)
             run = Run(device, dtype, card.head_dim, settings.engine.attention, listener)

@@ -76,4 +76,5 @@ def write_random_checkpoint(folder: Path, size: Size, device: str, dtype: torch.
     (folder / "vae" / "config.json").write_text(json.dumps({"ddconfig": size.vae.model_dump()}))
     tokenizer = Path("t5", "spiece.model")
     shutil.copyfile(MODELS["magi-mini"].source / tokenizer, folder / tokenizer)
-    np.savez(folder / NAME, **{n: torch.randn(rows, width).numpy() for n, rows in ARRAYS.items()})
+    arrays = {name: torch.randn(rows, width).numpy() for name, rows in ARRAYS.items()}
+    np.savez(folder / NAME, allow_pickle=False, **arrays)

@@ -107,6 +107,12 @@ def test_a_budget_bounds_magis_memory_at_any_length(load, device, stores):
     assert peak(100, {"kv.budget": 1}) == budget
 
 
+def test_the_memory_check_counts_the_queries_that_wait_for_an_eviction():
+    card = MODELS["magi"]
+    sizes = [card.query_values(settings_for("magi", kv_budget=1, frames=n)) for n in (120, 144)]
+    assert sizes == [0, 34 * 12150 * 3072]
+
+
 def test_skyreels_holds_less_when_chunks_follow_each_other(load, device, stores):
     for budget in (None, 1):
         overrides = {"kv.budget": budget, "sampler.ar_step": 8}
@@ -145,9 +151,10 @@ def test_a_budget_replaces_magis_bounded_range():
     for options, budget in [({"kv_budget": 1}, 1), ({"policy": "flowcache"}, 2)]:
         settings = settings_for("magi", **options)
         assert (settings.kv.budget, settings.sampler.noise2clean_kvrange) == (budget, [])
+        assert "Compression sets sampler.noise2clean_kvrange=[]" in warnings_for("magi", **options)
     assert settings_for("magi", policy="flowcache", overrides=bounded).kv.budget is None
     assert "sets kv.budget=null" in warnings_for("magi", policy="flowcache", overrides=bounded)
-    with pytest.raises(InputError, match=r"--kv-budget needs sampler.noise2clean_kvrange=\[\]"):
+    with pytest.raises(InputError, match=r"Compression needs sampler.noise2clean_kvrange=\[\]"):
         settings_for("magi", kv_budget=1, overrides=bounded)
 
 

@@ -134,3 +134,14 @@ def test_refusals(options, message):
     with pytest.raises(InputError, match=message):
         Generator("skyreels").generate(PROMPT, **options)
     assert Path("a.mp4").read_bytes() == before
+
+
+@pytest.mark.parametrize(("model", "kind"), list(zip(MINIS, ("image", "video"), strict=True)))
+def test_a_reports_settings_repeat_the_run(mini, model, kind):
+    save_inputs()
+    frames, report = make(mini(model), policy="flowcache", **SMALL, **{kind: FILES[kind]})
+    settings = dict(report["settings"])
+    placement = {key: settings.pop(key) for key in ("model", "checkpoint", "device", "dtype")}
+    again = Generator(**placement).generate(**settings)
+    assert again["settings"] == report["settings"]
+    assert torch.equal(read_video(again["video"]["path"]), frames)

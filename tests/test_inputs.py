@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from imageio_ffmpeg import get_ffmpeg_exe
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 from pillow_heif import register_heif_opener
 
 from flowgen import Generator, InputError
@@ -38,6 +38,18 @@ def test_a_picture_is_turned_upright(kind, tag, stored):
     picture = PICTURE.transpose(Image.Transpose[stored]) if stored else PICTURE
     picture.save(f"a.{kind}", exif=exif.tobytes(), **({} if kind == "tiff" else {"quality": 95}))
     assert_alike(seen(f"a.{kind}"), PICTURE, 4)
+
+
+def test_every_orientation_and_unreadable_tags():
+    for tag in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = tag
+        PICTURE.save("a.png", exif=exif)
+        with Image.open("a.png") as file:
+            expected = ImageOps.exif_transpose(file)
+        assert_alike(seen("a.png", expected.size), expected, 0)
+    PICTURE.save("a.png", exif=b"Exif\0\0no tags here")
+    assert_alike(seen("a.png"), PICTURE, 0)
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
@@ -138,14 +150,28 @@ def test_a_clip_is_turned_upright():
     assert_alike(last_frames("a.mov"), expected[-8:], 3)
 
 
-def test_a_clips_transparency_is_white():
-    save_clip("a.mov", "-vf", "format=rgba,colorchannelmixer=aa=0", "-c:v", "png")
-    assert (last_frames("a.mov") == 255).all()
+@pytest.mark.parametrize(("name", "codec"), [("a.mov", "png"), ("a.webm", "libvpx-vp9")])
+def test_a_clips_transparency_is_white(name, codec):
+    save_clip(name, "-vf", "format=rgba,colorchannelmixer=aa=0,format=yuva420p", "-c:v", codec)
+    assert (last_frames(name) >= 254).all()
+
+
+def test_a_clip_that_changes_size_midway():
+    save_clip("a.ts", "-c:v", "libx264", *H264)
+    expected = save_clip("b.ts", "-vf", "scale=192:128", "-c:v", "libx264", *H264)
+    Path("list.txt").write_text("file a.ts\nfile b.ts\n")
+    ffmpeg("-f", "concat", "-i", "list.txt", "-c", "copy", "joined.ts")
+    assert_alike(last_frames("joined.ts"), expected[-8:], 5)
+
+
+def test_a_last_frame_that_is_held_keeps_its_time():
+    PICTURE.save("a.gif", append_images=[PICTURE.rotate(180)], duration=[500, 1000])
+    assert Clip(Path("a.gif")).picks(4) == [0, 0, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
     ("fps", "expected"),
-    [(48, [31, 33, 35, 37, 39]), (12, [37, 37, 38, 38, 39]), ("30000/1001", [34, 35, 36, 38, 39])],
+    [(48, [31, 33, 35, 37, 39]), (12, [37, 38, 38, 39, 39]), ("30000/1001", [34, 35, 36, 38, 39])],
 )
 def test_another_frame_rate_is_counted_back_from_the_end(fps, expected):
     save_clip("a.mkv", *H264, fps=fps)

@@ -238,7 +238,7 @@ def test_refusals(model, options, message):
 
 
 def test_warnings():
-    assert warnings_for("magi") == warnings_for("magi-24b-base", policy="flowcache") == ""
+    assert warnings_for("magi") == warnings_for("magi-24b-base", policy="teacache") == ""
     assert "Generating 120 frames" in warnings_for("magi", frames=97)
     assert "20 may look worse" in warnings_for("magi", steps=20)
     assert "reads: the sun glows" in warnings_for("magi", prompt="The sun sets.It glows")

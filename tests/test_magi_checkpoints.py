@@ -53,8 +53,8 @@ def test_a_base_config_under_a_distilled_name_is_followed_aloud(copy):
     change(copy / "config.json", "runtime_config", cfg_number=3)
     change(copy / "config.json", "engine_config", distill=False)
     report = Generator("magi", checkpoint=copy).dry_run(PROMPT, policy="none")
-    assert (report["settings"]["distilled"], report["settings"]["guidance"]) == (False, 7.5)
-    assert "holds a base model" in report["warnings"][0]
+    assert report["settings"]["guidance"] == 7.5
+    assert "holds 4.5B_base, not 4.5B_distill" in report["warnings"][0]
 
 
 def test_a_whole_t5_in_pickles_and_a_config_from_notepad(copy):
@@ -77,6 +77,8 @@ FAULTS = {
     "chunk_width": lambda c: change(c / "config.json", "runtime_config", chunk_width=4),
     "MAGI-1.1": lambda c: change(c / "config.json", "runtime_config", load="ckpt/magi1.1/24B"),
     "has no 4.5B_distill, only 24B_base": lambda c: (c / "ckpt/magi/24B_base").mkdir(parents=True),
+    "relative to that file": lambda c: change(c / "config.json", "runtime_config", load="absent"),
+    "unzstd": lambda c: (c / WEIGHTS).rename(c / f"{WEIGHTS}.zst"),
     "has no .safetensors file": lambda c: (c / WEIGHTS).unlink(),
     "lacks rope.bands": lambda c: change_tensors(c / WEIGHTS, **{"rope.bands": None}),
     "ddconfig.use_rope": lambda c: change(c / "vae/config.json", "ddconfig", use_rope=True),
@@ -99,6 +101,12 @@ def test_without_special_tokens_or_a_network_the_message_says_where_they_are(cop
     (copy / "special_tokens.npz").unlink()
     with pytest.raises(RunError, match=r"Get https://.*special_tokens.npz another way"):
         latents(copy)
+
+
+def test_a_magi_config_given_to_skyreels_says_so(copy):
+    for path in (copy, copy / "config.json"):
+        with pytest.raises(InputError, match="Use a MAGI --model"):
+            Generator("skyreels", checkpoint=path)
 
 
 def test_weights_that_give_nan_stop_the_run(copy):

@@ -142,5 +142,6 @@ def _summary(report: "Report") -> str:
     return (
         f"Made {report['video']['frames']} frames in {seconds['total']:.1f} s "
         f"({seconds['denoise']:.1f} s denoising), with "
-        f"{pflops['executed'] / pflops['no_reuse']:.0%} of the FLOPs of --policy none."
+        f"{pflops['executed'] / pflops['no_reuse']:.0%} of the FLOPs of --policy none "
+        "at the same sampler settings."
     )

@@ -64,8 +64,9 @@ class KVStore:
             survivors(settings, *pair, eviction.kept * size, self.frame_tokens, size)
             for pair in zip(queries, keys, strict=True)
         ]
-        rows = torch.stack(kept)[None, ..., None]
-        self._evict(layer, eviction, self.layers[layer].take_along_dim(rows, dim=3))
+        stored = self.layers[layer]
+        rows = torch.stack(kept)[..., None].expand(*stored.shape[:3], -1, stored.shape[4])
+        self._evict(layer, eviction, stored.gather(3, rows))
 
     def forget(self, eviction: Eviction) -> None:
         """Drop the history's oldest chunks whole, as a bounded range does."""

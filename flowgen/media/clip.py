@@ -22,7 +22,8 @@ MAX_CLIP_FRAMES = 250_000  # over an hour at 60 fps
 CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,yuv4mpegpipe"
 # From a phone's HDR to ordinary video, where 203 nits is white (ITU-R BT.2408).
 TONE_MAP = (
-    "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.7:desat=0,"
+    "setparams=color_primaries=bt2020:colorspace=bt2020nc,zscale=t=linear:npl=203,"
+    "format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.7:desat=0,"
     "zscale=t=bt709,"
 )
 
@@ -32,11 +33,12 @@ class Clip:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.decoder: tuple[str, ...] = ()
         listing = ("-frames:v", f"{MAX_CLIP_FRAMES + 1}", "-enc_time_base", "demux")
         process = self._decode(*listing, "-c:v", "wrapped_avframe", "-f", "framecrc", stderr=PIPE)
         table, log = (stream.decode(errors="replace") for stream in process.communicate())
         header = dict(re.findall(r"(?m)^#(\w+) 0: (.*)$", table))
-        stamps = re.findall(r"(?m)^0, *-?\d+, *(-?\d+)", table)
+        stamps = re.findall(r"(?m)^0, *-?\d+, *(-?\d+), *(\d+)", table)  # start and duration
         # The log names each line's level. A file that is cut short may still end with status 0.
         errors = re.findall(r"\[(?:error|fatal)\] (.*)", log)
         if process.returncode or not stamps or any("prematurely" in line for line in errors):
@@ -45,19 +47,23 @@ class Clip:
             raise InputError(
                 f"--video {path} has over {MAX_CLIP_FRAMES:,} frames. Cut its end out."
             )
-        self.times = [float(int(stamp) * Fraction(header["tb"])) for stamp in stamps]  # seconds
+        unit = Fraction(header["tb"])
+        self.times = [float(int(start) * unit) for start, _ in stamps]  # seconds
+        self.hold = float(int(stamps[-1][1]) * unit)  # of the last frame
         width, height = map(int, header["dimensions"].split("x"))  # already turned upright
         self.size = round(width * (Fraction(header["sar"]) or 1)), height
         self.hdr = bool(re.search(r"Video: wrapped_avframe.*(arib-std-b67|smpte2084)", log))
+        if re.search(r"(?i)alpha_mode *: 1", log):  # ffmpeg's own decoders drop a WebM's alpha
+            self.decoder = ("-c:v", "libvpx" if "Video: vp8" in log else "libvpx-vp9")
 
     def picks(self, fps: float) -> list[int]:
         """The clip's frame at each tick of `fps`. The last tick is on its last frame."""
-        duration = self.times[-1] - self.times[0]
-        slack = 0.499 * min(1 / fps, duration / max(len(self.times) - 1, 1))
-        ticks = range(int((duration + slack) * fps), -1, -1)
-        return [
-            max(bisect_right(self.times, self.times[-1] - n / fps + slack) - 1, 0) for n in ticks
-        ]
+        first, last = self.times[0], self.times[-1]
+        # Half a frame at the faster of the two rates, so that rounded times do not miss a tick.
+        slack = 0.499 * min(1 / fps, (last - first) / max(len(self.times) - 1, 1))
+        end = last + max(self.hold - 1 / fps, 0) + slack
+        ticks = range(int((end - first) * fps), -1, -1)
+        return [max(bisect_right(self.times, end - n / fps) - 1, 0) for n in ticks]
 
     def frames(self, picks: Sequence[int], frame: Size) -> Iterator[NDArray[np.uint8]]:
         """Those frames, in rising order, each fitted to `frame`."""
@@ -77,7 +83,9 @@ class Clip:
                     ]
 
     def _decode(self, *output: str, **streams: Any) -> "Popen[bytes]":
-        source = ("-format_whitelist", CONTAINERS, "-i", f"file:{self.path}")
+        # Where the size changes midway, new filters would count the frames from 0 again.
+        source: tuple[str, ...] = ("-reinit_filter", "0", "-format_whitelist", CONTAINERS)
+        source += (*self.decoder, "-i", f"file:{self.path}")
         # "V" leaves out cover art.
         picture = ("-map", "0:V:0", "-fps_mode", "passthrough")
         arguments = ("-v", "level+info", "-nostats", *source, *picture, *output, "-")

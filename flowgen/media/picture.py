@@ -1,18 +1,29 @@
 """Reads a picture as a viewer shows it, and fits it to the video's frame."""
 
 import io
+import struct
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from flowgen.errors import InputError
 
 FORMATS = ("JPEG", "PNG", "HEIF", "AVIF", "WEBP", "TIFF", "GIF", "BMP", "PPM")
 MAX_PIXELS = 250_000_000  # phones reach 200 million
+# What undoes each EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Size = tuple[int, int]  # width and height
 
@@ -26,7 +37,7 @@ def read_picture(path: Path, option: str) -> Image.Image:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as file:
-            return _to_srgb(ImageOps.exif_transpose(file))
+            return _to_srgb(_upright(file))
     except UnidentifiedImageError as error:
         raise InputError(
             f"{option} {path} is not a picture that flowgen reads. Save it as JPEG, PNG, HEIC, "
@@ -40,6 +51,14 @@ def read_picture(path: Path, option: str) -> Image.Image:
         raise InputError(
             f"{option} {path} is damaged ({str(error).strip()}). Export it again as PNG or JPEG."
         ) from error
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites every other tag, and fails on an odd one."""
+    picture.load()
+    with suppress(KeyError, SyntaxError, struct.error):  # no such turn, or unreadable tags
+        return picture.transpose(TURNS[picture.getexif()[ExifTags.Base.Orientation]])
+    return picture
 
 
 def _to_srgb(picture: Image.Image) -> Image.Image:

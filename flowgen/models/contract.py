@@ -125,6 +125,10 @@ class Card(ABC, Generic[S]):
     def kv_values(self, settings: S) -> int:
         """How many numbers the KV store holds at its largest."""
 
+    def query_values(self, settings: S) -> int:
+        """How many numbers wait beside the store to score an eviction."""
+        return 0
+
     @abstractmethod
     def forecast(self, settings: S, dtype: "torch.dtype") -> Forecast:
         """Works without weights, and knows more with them."""

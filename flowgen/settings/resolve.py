@@ -39,9 +39,15 @@ class Options(TypedDict, total=False):
     keep_clip: bool | None
     kv_budget: int | None
     overrides: Mapping[str, Any] | None  # as `--set` gives them: {"cache.threshold": 0.2}
+    # Whole sections, as a report's settings have them.
+    sampler: Mapping[str, Any] | None
+    cache: Mapping[str, Any] | None
+    kv: Mapping[str, Any] | None
+    engine: Mapping[str, Any] | None
 
 
-FLAGS = [flag(name) for name in Options.__annotations__ if name != "overrides"]
+SECTIONS = ("sampler", "cache", "kv", "engine")
+FLAGS = [flag(name) for name in Options.__annotations__ if name not in ("overrides", *SECTIONS)]
 
 
 def resolve(
@@ -51,7 +57,8 @@ def resolve(
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if strange := given.keys() - Options.__annotations__.keys():
         raise InputError(unknown_key(min(strange), Options.__annotations__))
-    overrides = dict(given.pop("overrides", {}))
+    overrides = {f"{s}.{key}": value for s in SECTIONS for key, value in given.pop(s, {}).items()}
+    overrides |= given.pop("overrides", {})
     budget = given.pop("kv_budget", None)
     if budget is not None and str(overrides.setdefault("kv.budget", budget)) != str(budget):
         raise InputError("--kv-budget and kv.budget are one setting. Give one of them.")

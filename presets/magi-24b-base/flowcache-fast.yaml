@@ -10,9 +10,9 @@ cache:
   force_last: false
   force_end: true
 kv:
-  budget: 2
+  budget: 1
   key_granularity: token
-  query_granularity: chunk
+  query_granularity: frame
   mix_lambda: 0.07
 tuned_for:
   parameters: 23899281936
@@ -25,7 +25,7 @@ sources:
   finished_kv: FlowCache code (1fdfa57)
   force_last: FlowCache code (1fdfa57)
   force_end: FlowCache code (1fdfa57)
-  budget: flowcache_vbench.yaml in the FlowCache code
+  budget: config.yaml of a single run in the FlowCache code, which takes less memory
   key_granularity: flowcache_vbench.yaml in the FlowCache code
-  query_granularity: flowcache_vbench.yaml in the FlowCache code
+  query_granularity: config.yaml of a single run in the FlowCache code, which takes less memory
   mix_lambda: flowcache_vbench.yaml in the FlowCache code

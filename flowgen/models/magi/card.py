@@ -31,8 +31,8 @@ class MagiCard(Card[MagiSettings]):
         "motion_source": ("latent",),
     }
     less_memory = (
-        "Lower --width and --height, or bound the history with --kv-budget 1 or the default "
-        "sampler.noise2clean_kvrange."
+        "Lower --width and --height. Bound an unbounded history with --kv-budget 1, and with a "
+        "budget, --set kv.query_granularity=frame."
     )
 
     published: TransformerConfig
@@ -89,7 +89,7 @@ class MagiCard(Card[MagiSettings]):
             if "sampler.noise2clean_kvrange" in chosen and "kv.budget" not in chosen:
                 yield Need("kv.budget", None, "A bounded history")
             else:
-                yield Need("sampler.noise2clean_kvrange", [], "--kv-budget", quiet=True)
+                yield Need("sampler.noise2clean_kvrange", [], "Compression")
         if not settings.distilled and "guidance" not in chosen:
             yield Need("guidance", max(scales), "sampler.text_scales", quiet=True)
         elif not settings.distilled and settings.guidance != max(scales):
@@ -101,16 +101,21 @@ class MagiCard(Card[MagiSettings]):
 
     def check(self, settings: MagiSettings) -> list[str]:
         warnings = checks.check(settings)
-        if settings.distilled != self.variant.endswith("distill"):
-            kind = "distilled" if settings.distilled else "base"
-            warnings.append(
-                f"The checkpoint holds a {kind} model, unlike {self.name}. Following it."
-            )
+        size = {SMALL: "4.5B", LARGE: "24B"}.get(self.config, self.variant.partition("_")[0])
+        if (held := f"{size}_{'distill' if settings.distilled else 'base'}") != self.variant:
+            warnings.append(f"The checkpoint holds {held}, not {self.variant}. Following it.")
         return warnings + (check_toy(settings) if self.config == MINI else [])
 
     def kv_values(self, settings: MagiSettings) -> int:
         tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.kv_dim
+
+    def query_values(self, settings: MagiSettings) -> int:
+        schedule, frame_tokens = Schedule(settings), settings.frame_tokens
+        if settings.kv.budget is None or schedule.capacity == schedule.chunks:
+            return 0
+        queries = settings.kv.queries(CHUNK * frame_tokens, frame_tokens)
+        return self.config.layers * queries * self.config.dim
 
     def forecast(self, settings: MagiSettings, dtype: "torch.dtype") -> Forecast:
         schedule = Schedule(settings)

@@ -14,6 +14,7 @@ from flowgen.models.magi.names import stored_name
 from flowgen.models.magi.reference_config import SCALE_FACTOR, ReferenceConfig
 from flowgen.models.magi.vae_config import VaeConfig, VaeFile
 from flowgen.models.tensor_files import TensorFiles, find_shards
+from flowgen.paths import expand
 
 T5 = "t5-v1_1-xxl"
 WANTED = "a folder with MAGI-1's ckpt/ in it, or a config JSON of its code"
@@ -69,10 +70,15 @@ def _open_config(file: Path) -> Checkpoint:
         raise InputError(f"{file} is for fp8 weights. Use a config and weights without _quant.")
     if engine.distill != (runtime.cfg_number == 1):
         raise InputError(f"In {file}, cfg_number must be 1 if distill is true, and otherwise 3.")
-    folders = [
-        file.parent / p for p in (runtime.load, runtime.t5_pretrained, runtime.vae_pretrained)
-    ]
-    _refuse_later_model(folders[0])
+    folders = []
+    for key in ("load", "t5_pretrained", "vae_pretrained"):
+        folders.append(file.parent / expand(getattr(runtime, key)))
+        _refuse_later_model(folders[-1])
+        if not folders[-1].is_dir():
+            raise InputError(
+                f"{key} in {file} leads to {folders[-1]}, which is not a folder. Make it absolute, "
+                "or relative to that file."
+            )
     found = _open(folders[0], folders[1], folders[2], engine.distill, [file.parent])
     network = stored.network
     config = replace(found.config, rescale=network.x_rescale_factor, eps=network.layernorm_epsilon)
@@ -82,7 +88,11 @@ def _open_config(file: Path) -> Checkpoint:
 
 
 def _open(transformer: Path, t5: Path, vae: Path, distilled: bool, near: list[Path]) -> Checkpoint:
-    files = TensorFiles(find_shards(transformer / weights_folder(distilled)))
+    if transformer.name != weights_folder(distilled):
+        transformer /= weights_folder(distilled)
+    if any(transformer.glob("*.zst")) and not any(transformer.glob("*.safetensors")):
+        raise InputError(f"The shards in {transformer} are compressed. Run unzstd on them.")
+    files = TensorFiles(find_shards(transformer))
     t5 = t5 / T5 if (t5 / T5).is_dir() else t5
     converted = any(t5.glob("[!.]*.safetensors"))
     vae_config = read_config(vae / "config.json", VaeFile, "MAGI-1's VAE").ddconfig

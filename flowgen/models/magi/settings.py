@@ -59,7 +59,7 @@ class SamplerSettings(Section):
 class MagiSettings(Settings):
     width: int = Field(ge=32, le=4096)
     height: int = Field(ge=32, le=4096)
-    distilled: bool  # the checkpoint's kind; not a choice
+    distilled: bool = Field(exclude=True)  # the checkpoint's kind, so not reported as a choice
     sampler: SamplerSettings = Field(default_factory=SamplerSettings)
 
     @property

@@ -45,6 +45,11 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
+    file = folder if folder.suffix == ".json" else folder / "config.json"
+    if (folder / "ckpt" / "magi").is_dir() or (
+        file.is_file() and "model_config" in read_json(file)
+    ):
+        raise InputError(f"{folder} is a MAGI checkpoint. Use a MAGI --model, such as magi.")
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
         raise InputError(f"The checkpoint {folder} {problem}. Give the folder of {WANTED}.")

@@ -85,6 +85,8 @@ class Planner:
             yield from self._context_passes(chunk, iteration.index, sorted(computing))
         for chunk, step in iteration.steps.items():
             selections = [decisions[chunk, branch] for branch in self.branches]
+            if self._excess(finished) and any(chosen is not False for chosen in selections):
+                selections = [True] * len(selections)  # an eviction lasts, so all queries judge it
             for job in self._active_passes(chunk, iteration.index, selections):
                 yield self._evicting(job, finished) if self._excess(finished) else job
             if step == iteration.last_step and mode == "last_step":
