@@ -1,5 +1,6 @@
 """The JSON report of a run. docs/report.md defines its fields."""
 
+import json
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -15,6 +16,11 @@ SCHEMA = 1
 PETA, GIGA = 1e15, 1e9
 
 Report = dict[str, Any]
+
+
+def to_json(content: Mapping[str, Any]) -> bytes:
+    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")
 
 
 def build_report(

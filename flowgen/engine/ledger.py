@@ -1,8 +1,19 @@
 """The account of a run's work, as forecast or as done."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class TokenPass(NamedTuple):
+    chunk: int
+    tokens: "Tensor"
+    chunk_tokens: int
+    weight: float  # its branch's share
 
 
 class Entry(NamedTuple):
@@ -10,6 +21,7 @@ class Entry(NamedTuple):
 
     flops: int
     shares: dict[int, float]  # of each active chunk's tokens computed, averaged over branches
+    token_passes: Sequence[TokenPass] = ()
 
 
 class Ledger:
@@ -17,12 +29,14 @@ class Ledger:
         self.flops = setup_flops
         self.totals: list[int] = []  # `flops` after each iteration
         self.shares: dict[tuple[int, int], list[float]] = defaultdict(list)
+        self.starts: dict[tuple[int, int], int] = {}  # the iteration of each chunk's first step
 
     def add(self, window: int, entry: Entry) -> None:
         self.flops += entry.flops
         self.totals.append(self.flops)
         for chunk, share in entry.shares.items():
             self.shares[window, chunk].append(share)
+            self.starts.setdefault((window, chunk), len(self.totals) - 1)
 
     def reuse(self) -> dict[str, Any]:
         return {

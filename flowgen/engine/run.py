@@ -1,7 +1,7 @@
 """The state of one run: its clock, its account of work, and whoever is watching."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from flowgen.engine.attention import Kernels
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.errors import RunError
 from flowgen.listener import STAGES, Listener
+from flowgen.settings.schema import Settings
 
 if TYPE_CHECKING:
     from flowgen.models.contract import Forecast
@@ -34,6 +35,10 @@ class Run:
         self.warnings: list[str] = []
         self.ledger = Ledger()
         self.kv_bytes = 0
+        # For a comparison: a run with more steps whose noise this one must get, and who else
+        # hears of each iteration.
+        self.noise_of: Settings | None = None
+        self.on_entry: Callable[[int, Entry], None] = lambda window, entry: None
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -56,6 +61,7 @@ class Run:
     def record(self, window: int, entry: Entry) -> None:
         """Progress goes by forecast FLOPs, since iterations differ a hundredfold in cost."""
         self.ledger.add(window, entry)
+        self.on_entry(window, entry)
         expected = self.forecast.expected
         self.listener.progress(expected.totals[len(self.ledger.totals) - 1] / expected.flops)
 

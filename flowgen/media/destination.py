@@ -64,23 +64,17 @@ class PendingFile:
             ) from error
 
 
-class Destination:
-    """A context that removes every unpublished file when it ends."""
+class FileSet:
+    """A context that removes every unpublished file when it ends. None may replace an input."""
 
-    def __init__(
-        self,
-        stem: str,
-        video: PathLike | None,
-        report: PathLike | None,
-        latents: PathLike | None,
-        inputs: Iterable[Path] = (),
-    ) -> None:
+    def __init__(self, inputs: Iterable[Path]) -> None:
         self.inputs = list(inputs)
         self.files: list[PendingFile] = []
+
+    @contextmanager
+    def claiming(self) -> Iterator[None]:
         try:
-            self.video = self._numbered(stem) if video is None else self._named_video(video)
-            self.report = self._claim(self._beside_video() if report is None else report)
-            self.latents = None if latents is None else self._claim(latents)
+            yield
         except BaseException as error:
             self.__exit__()
             if isinstance(error, OSError):
@@ -100,14 +94,14 @@ class Destination:
                 file.partial.unlink()
 
     def publish(self) -> None:
-        """The video goes last, so that where it exists its report does too."""
+        """The first file goes last, so that where it exists the others do too."""
         for file in self.files:
             file.flush()
         while self.files:
             self.files[-1].publish()
             self.files.pop()
 
-    def _claim(self, path: PathLike, partial: Path | None = None) -> PendingFile:
+    def claim(self, path: PathLike, partial: Path | None = None) -> PendingFile:
         file = PendingFile(expand(path), partial)
         if any(file.target == other.target for other in self.files):
             raise InputError(f"{path} is named twice. The video, report and latents need one each.")
@@ -120,11 +114,29 @@ class Destination:
             raise RunError(f"The disk of {path} is full. Free some space, or choose another.")
         return file
 
+
+class Destination(FileSet):
+    """A video, its report, and its latents if they are wanted."""
+
+    def __init__(
+        self,
+        stem: str,
+        video: PathLike | None,
+        report: PathLike | None,
+        latents: PathLike | None,
+        inputs: Iterable[Path] = (),
+    ) -> None:
+        super().__init__(inputs)
+        with self.claiming():
+            self.video = self._numbered(stem) if video is None else self._named_video(video)
+            self.report = self.claim(self._beside_video() if report is None else report)
+            self.latents = None if latents is None else self.claim(latents)
+
     def _named_video(self, path: PathLike) -> PendingFile:
         if Path(path).suffix.lower() != ".mp4":
             example = Path(path) / "video.mp4" if Path(path).is_dir() else f"{path}.mp4"
             raise InputError(f"--output must name an .mp4 file, such as {example}.")
-        return self._claim(path)
+        return self.claim(path)
 
     def _numbered(self, stem: str) -> PendingFile:
         """The first free name. Its partial file is the lock against runs in parallel."""
@@ -132,7 +144,7 @@ class Destination:
         for number in count(1):
             path = DEFAULT_FOLDER / (f"{stem}.mp4" if number == 1 else f"{stem}-{number}.mp4")
             with suppress(FileExistsError):
-                file = self._claim(path, path.absolute().with_suffix(".mp4.partial"))
+                file = self.claim(path, path.absolute().with_suffix(".mp4.partial"))
                 if not (path.exists() or path.with_suffix(".json").exists()):
                     break
                 self.files.pop().partial.unlink()

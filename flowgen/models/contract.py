@@ -66,7 +66,8 @@ class Segment(NamedTuple):
 
     latents: "Tensor"  # float32 [16, F, h, w], on the CPU
     frames: "Tensor"  # uint8 [T, H, W, 3] RGB, on the CPU: those not in an earlier segment
-    window: int = 0  # the latents of one window are saved as one tensor
+    window: int  # the latents of one window are saved as one tensor
+    places: list[tuple[int, int]]  # for each frame, its chunk and its latent frame in that chunk
 
 
 class Model(Protocol[S_contra]):
@@ -120,6 +121,10 @@ class Card(ABC, Generic[S]):
     @abstractmethod
     def check(self, settings: S) -> list[str]:
         """Refuse settings that cannot work together, and return warnings about the rest."""
+
+    @abstractmethod
+    def with_steps(self, settings: S, steps: int) -> S | None:
+        """The same sampler with fewer steps, or None if it cannot take that many."""
 
     @abstractmethod
     def kv_values(self, settings: S) -> int:

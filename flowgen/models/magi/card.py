@@ -106,6 +106,16 @@ class MagiCard(Card[MagiSettings]):
             warnings.append(f"The checkpoint holds {held}, not {self.variant}. Following it.")
         return warnings + (check_toy(settings) if self.config == MINI else [])
 
+    def with_steps(self, settings: MagiSettings, steps: int) -> MagiSettings | None:
+        """A distilled model is told the nearest count that it knows, or it would do worse."""
+        if steps % settings.sampler.step_unit:
+            return None
+        if settings.distilled and steps != settings.steps:
+            nominal = None if steps in checks.DISTILLED_STEPS else checks.nearest_known(steps)
+            sampler = settings.sampler.model_copy(update={"nominal_steps": nominal})
+            settings = settings.model_copy(update={"sampler": sampler})
+        return settings.model_copy(update={"steps": steps})
+
     def kv_values(self, settings: MagiSettings) -> int:
         tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.kv_dim

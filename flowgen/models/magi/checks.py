@@ -13,6 +13,11 @@ from flowgen.models.magi.settings import MagiSettings
 DISTILLED_STEPS = (8, 12, 16, 32, 64)
 
 
+def nearest_known(steps: int) -> int:
+    """Among the counts with an even grid."""
+    return min((8, 16, 32, 64), key=lambda known: abs(math.log(known / steps)))
+
+
 def check(settings: MagiSettings) -> list[str]:
     if settings.end_image:
         raise InputError(
@@ -45,16 +50,18 @@ def _check_guidance(settings: MagiSettings) -> None:
 
 
 def _check_steps(settings: MagiSettings) -> Iterator[str]:
-    steps, sampler = settings.steps, settings.sampler
-    unit = math.lcm(sampler.window_size, len(sampler.noise2clean_kvrange) or 1)
+    steps, unit = settings.steps, settings.sampler.step_unit
     if extra := steps % unit:
         nearest = " or ".join(str(n) for n in (steps - extra, steps - extra + unit) if n)
         raise InputError(
             f"--steps cannot be {steps}: it must be a multiple of sampler.window_size and of the "
             f"length of sampler.noise2clean_kvrange, such as {nearest}."
         )
-    if settings.distilled and steps not in DISTILLED_STEPS:
-        yield f"The distilled model knows 8, 12, 16, 32 and 64 steps; {steps} may look worse."
+    if settings.distilled and (settings.sampler.nominal_steps or steps) not in DISTILLED_STEPS:
+        yield (
+            f"The distilled model knows 8, 12, 16, 32 and 64 steps; {steps} may look worse. "
+            f"--set sampler.nominal_steps={nearest_known(steps)} tells it a count that it knows."
+        )
     if (generated := Schedule(settings).frames) != settings.frames:
         yield trimmed(generated, settings.frames)
 

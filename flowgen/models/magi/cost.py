@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flowgen.cache.policy import Iteration
-from flowgen.engine.ledger import Entry, Ledger
+from flowgen.engine.ledger import Entry, Ledger, TokenPass
 from flowgen.kv.settings import Eviction
 from flowgen.models.contract import Forecast
 from flowgen.models.geometry import PATCH_VALUES
@@ -42,7 +42,7 @@ class Cost:
 
     def entry(self, iteration: Iteration, work: list[Work]) -> Entry:
         shares = dict.fromkeys(iteration.steps, 0.0)
-        flops = len(shares) * self.tokens * self._patch
+        flops, partial = len(shares) * self.tokens * self._patch, []
         for job in work:
             if isinstance(job, Eviction):
                 flops += self._scoring(job)
@@ -51,7 +51,9 @@ class Cost:
                 flops += tokens * self._token(job)
                 if job.branch == MAIN and job.step is not None:
                     shares[job.chunk] = tokens / self.tokens
-        return Entry(flops, shares)
+                    if job.tokens is not None:
+                        partial.append(TokenPass(job.chunk, job.tokens, self.tokens, 1))
+        return Entry(flops, shares, partial)
 
     def forecast(self) -> Forecast:
         """What a cache reuses depends on the video, so its run is planned as if nothing were."""

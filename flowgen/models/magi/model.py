@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flowgen.engine.run import Run
 from flowgen.models.contract import NOTHING, Given, Segment
-from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE
+from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.magi.checkpoint import Checkpoint
 from flowgen.models.magi.conditioning import Conditioning
 from flowgen.models.magi.config import CHUNK
@@ -69,13 +69,16 @@ class Magi:
                 prefix = self.vae.encode(start)
 
         chunks, wanted = self.sample(settings, run, prompt, prefix), settings.frames
+        position = Schedule(settings).hidden  # in latent frames
         while wanted:
             with run.stage("denoise"):
                 latents = next(chunks)
             with run.stage("decode"):
                 frames = to_frames(self.vae.decode(latents)[:, :wanted])
             wanted -= len(frames)
-            yield Segment(latents.cpu(), frames)
+            places = [divmod(position + n // TIME_STRIDE, CHUNK) for n in range(len(frames))]
+            position += latents.shape[1]
+            yield Segment(latents.cpu(), frames, 0, places)
 
     def sample(
         self, settings: MagiSettings, run: Run, prompt: Tensor, prefix: Tensor | None = None

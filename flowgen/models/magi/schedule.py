@@ -54,6 +54,8 @@ class Schedule:
 
     def code(self, step: int) -> float:
         """What a distilled model is told of the step's size."""
+        if self.sampler.nominal_steps:
+            return self.sampler.nominal_steps / 2
         if self.settings.steps == 12:
             return SHORTCUTS[self.sampler.shortcut_mode][1][step % self.lag % 3]
         return self.settings.steps / 2

@@ -1,5 +1,6 @@
 """MAGI's `sampler.` settings. The keys and the defaults are the reference's."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -28,6 +29,8 @@ class SamplerSettings(Section):
     # Distilled models. From the threshold on, this share of a velocity has seen earlier chunks.
     nearly_clean_threshold: float = Field(default=0.3, ge=0, le=1)
     prev_chunks_scale: float = Field(default=0.7, ge=0, le=1)
+    # The step count that the model is told of, if not the true one.
+    nominal_steps: int | None = Field(default=None, ge=1, le=1000)
     shortcut_mode: Literal["8,16,16", "16,16,8"] = "8,16,16"  # the uneven grid of 12 steps
 
     # Special tokens. The reference's launch scripts turn the first two on.
@@ -39,6 +42,11 @@ class SamplerSettings(Section):
     pad_three_d_model: bool = False
     pad_two_d_anime: bool = False
     neg_prompt: bool = False
+
+    @property
+    def step_unit(self) -> int:
+        """The step count must be a multiple of this."""
+        return math.lcm(self.window_size, len(self.noise2clean_kvrange) or 1)
 
     @field_validator("clean_chunk_kvrange")
     @classmethod

@@ -103,6 +103,14 @@ class SkyReelsCard(Card[SkyReelsSettings]):
             warnings += check_toy(settings)
         return warnings
 
+    def with_steps(self, settings: SkyReelsSettings, steps: int) -> SkyReelsSettings:
+        """Chunks keep their distance in noise, so the lag in steps shrinks too."""
+        lag = settings.sampler.ar_step and max(
+            round(settings.sampler.ar_step * steps / settings.steps), 1
+        )
+        sampler = settings.sampler.model_copy(update={"ar_step": lag})
+        return settings.model_copy(update={"steps": steps, "sampler": sampler})
+
     def kv_values(self, settings: SkyReelsSettings) -> int:
         chunks = max(window.capacity(settings.kv.budget) for window in set(plan_windows(settings)))
         frames = chunks * settings.sampler.causal_block_size if settings.causal else 0

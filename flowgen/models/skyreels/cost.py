@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flowgen.cache.policy import Iteration
-from flowgen.engine.ledger import Entry
+from flowgen.engine.ledger import Entry, TokenPass
 from flowgen.models.geometry import PATCH_VALUES
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.planner import Pass
@@ -35,7 +35,12 @@ class Cost:
                 if (chunk := frame // window.block) in shares:
                     shares[chunk] += share * len(job.branches) / branches
         ends = len(shares) * chunk_tokens * (1 + branches) * self._patch
-        return Entry(ends + sum(map(self._pass, passes)), shares)
+        partial = [
+            TokenPass(job.frames.start // window.block, job.tokens, chunk_tokens, 1 / branches)
+            for job in passes
+            if job.tokens is not None
+        ]
+        return Entry(ends + sum(map(self._pass, passes)), shares, partial)
 
     def paper_baseline(self, window: Window) -> int:
         """Every chunk and the text in every iteration, with only unmasked pairs counted."""

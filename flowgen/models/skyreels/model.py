@@ -17,7 +17,7 @@ from flowgen.models.skyreels.forecast import forecast
 from flowgen.models.skyreels.loading import load_transformer
 from flowgen.models.skyreels.names import text_encoder_name
 from flowgen.models.skyreels.sampler import WindowSampler
-from flowgen.models.skyreels.schedule import Window, plan_windows
+from flowgen.models.skyreels.schedule import Window, latent_frames, plan_windows
 from flowgen.models.skyreels.settings import SkyReelsSettings
 from flowgen.models.skyreels.timetable import TimeTable
 from flowgen.models.skyreels.tokenizer import Tokenizer
@@ -56,6 +56,10 @@ class Sampling:
             self.run.kv_bytes = max(self.run.kv_bytes, store.nbytes)
         for iteration, passes in sampler.run(self.draw):
             self.run.record(number, self.cost.entry(window, iteration, passes))
+        if window.prefix_noise and isinstance(self.run.noise_of, SkyReelsSettings):
+            # Later windows' noise follows these draws, of which fewer steps make fewer.
+            for _ in range(plan_windows(self.run.noise_of)[number].iterations - window.iterations):
+                self.draw(window.prefix * window.block)
         return latents[:, :frames]
 
     def draw(self, frames: int) -> Tensor:
@@ -112,10 +116,13 @@ class SkyReels:
             with run.stage("denoise"):
                 latents = sampling.window(number, window, prefix, end)
             with run.stage("decode"):
-                pixels = self.vae.decode(latents)[:, 0 if tail is None else overlap :]
+                skipped = 0 if tail is None else overlap
+                pixels = self.vae.decode(latents)[:, skipped:]
                 frames = to_frames(pixels[:, :wanted])
                 recent = [pixels[:, -overlap:]] if tail is None else [tail, pixels[:, -overlap:]]
                 tail = torch.cat(recent, dim=1)[:, -overlap:]
                 del pixels, recent
             wanted -= len(frames)
-            yield Segment(latents.cpu(), frames, number)
+            sources = (latent_frames(skipped + n + 1) - 1 for n in range(len(frames)))
+            places = [divmod(frame, window.block) for frame in sources]
+            yield Segment(latents.cpu(), frames, number, places)

@@ -40,7 +40,7 @@ def check_video(magi, name, card=None, policy="none", **overrides):
     assert_calls(Schedule(settings), case["calls"])
 
     run = Run(magi.device, torch.float32, card.head_dim)
-    latents, frames, _ = zip(*model.generate(settings, run, Given(**given)), strict=True)
+    latents, frames, *_ = zip(*model.generate(settings, run, Given(**given)), strict=True)
     assert [piece.shape[1] for piece in latents] == case["latent_frames_per_piece"]
     assert [len(piece) for piece in frames] == case["frames_per_piece"]
     assert_close(torch.cat(latents, dim=1), expected["latents"][0], TOLERANCE)

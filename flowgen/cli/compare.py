@@ -1,0 +1,73 @@
+"""`flowgen compare`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from rich.table import Column, Table
+from typer import Argument, Option
+
+from flowgen.cli import options as shared
+from flowgen.cli.console import ProgressDisplay, console
+from flowgen.errors import InputError
+
+
+def compare(
+    output_dir: Annotated[Path, shared.files("For compare.json, compare.mp4 and compare.html.")],
+    prompt: Annotated[str | None, Argument(help="What the video shows.")] = None,
+    prompts: Annotated[Path | None, Option(help="Or a text file, with one prompt a line.")] = None,
+    policies: Annotated[
+        str, Option(help="Presets or YAML files, with commas between.")
+    ] = "teacache-fast,flowcache-fast,motioncache-fast",
+    model: shared.Model = "skyreels",
+    kv_budget: shared.KVBudget = None,
+    checkpoint: shared.Checkpoint = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    assignments: shared.Assignments = None,
+    lpips: Annotated[
+        bool, Option("--lpips", help="Also measure LPIPS; needs the lpips extra.")
+    ] = False,
+    seed: shared.Seed = 0,
+    frames: shared.Frames = None,
+    seconds: shared.Seconds = None,
+    width: shared.Side = None,
+    height: shared.Side = None,
+    fps: shared.Fps = None,
+    steps: shared.Steps = None,
+    guidance: shared.Guidance = None,
+    negative: shared.Negative = None,
+    image: shared.Image = None,
+    end_image: shared.EndImage = None,
+    video: shared.Video = None,
+    lossless: shared.Lossless = False,
+    as_json: Annotated[
+        bool, shared.files("Print the figures, not the page's path.", "--json")
+    ] = False,
+) -> None:
+    """Measure policies against the uncached video, and against simply taking fewer steps."""
+    options = shared.video_options(locals())
+    from flowgen.evaluate.plan import read_prompts
+    from flowgen.evaluate.table import table
+    from flowgen.generator import Generator
+    from flowgen.paths import expand
+
+    if (prompt is None) == (prompts is None):
+        raise InputError("Give either a prompt or --prompts FILE.")
+    if prompt and prompt.lower().endswith(".txt"):
+        raise InputError(f"For a file of prompts, write --prompts {prompt}.")
+    texts = [str(prompt)] if prompts is None else read_prompts(prompts)
+    names = [name.strip() for name in policies.split(",") if name.strip()]
+    generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
+    with ProgressDisplay() as display:
+        result = generator.compare(
+            texts, names, output_dir, lpips=lpips, listener=display, **options
+        )
+
+    (first, *others), *lines = table(result["rows"])
+    columns = [Column(first, no_wrap=True), *(Column(name, justify="right") for name in others)]
+    shown = Table(*columns, box=None, pad_edge=False, padding=(0, 0, 0, 1))
+    for line in lines:
+        shown.add_row(*line)
+    console.print(shown, soft_wrap=False)
+    print(json.dumps(result, indent=2) if as_json else expand(output_dir) / "compare.html")

@@ -1,0 +1,79 @@
+"""compare.json: each video's figures, and each row's over all prompts."""
+
+from statistics import fmean, stdev
+from typing import Any
+
+from flowgen.evaluate.take import Take
+from flowgen.version import __version__
+
+SCHEMA = 1
+PLAIN = "none"
+
+
+def rival_name(policy: str) -> str:
+    return f"fewer-steps@{policy}"
+
+
+class Figures:
+    def __init__(self, lpips_problem: str | None, warnings: list[str]) -> None:
+        self.lpips_problem, self.warnings = lpips_problem, warnings
+        self.videos: dict[str, list[dict[str, Any]]] = {}
+        self.first: dict[str, dict[str, Any]] = {}  # each row's first report
+        self.rivals: dict[str, str] = {}
+
+    def add(self, name: str, take: Take, fidelity: dict[str, Any], rival_of: str | None) -> None:
+        report = take.report
+        self.first.setdefault(name, report)
+        self.rivals |= {name: rival_of} if rival_of else {}
+        video = {key: report[key] for key in ("prompt", "seed")} | {
+            "steps": take.steps,
+            "sampler": report["settings"]["sampler"],
+            "pflops": report["pflops"]["executed"],
+            "latency_s": take.seconds,
+            "denoise_s": report["latency_s"]["denoise"],
+            **fidelity,
+            "peak_memory_gb": report["peak_memory_gb"],
+            "reuse": report["reuse"],
+        }
+        self.videos.setdefault(name, []).append(video)
+
+    def content(self) -> dict[str, Any]:
+        plain = self.first[PLAIN]
+        return {
+            "schema": SCHEMA,
+            "version": __version__,
+            "model": plain["model"],
+            "prompts": [{key: v[key] for key in ("prompt", "seed")} for v in self.videos[PLAIN]],
+            **{key: plain[key] for key in ("settings", "inputs", "hardware")},
+            "lpips_problem": self.lpips_problem,
+            "warnings": self.warnings,
+            "rows": [self._row(name) for name in self.videos],
+        }
+
+    def _row(self, name: str) -> dict[str, Any]:
+        def mean(key: str, row: str = name) -> Any:
+            values = [video[key] for video in self.videos[row] if video[key] is not None]
+            return fmean(values) if values else None
+
+        psnr = [video["psnr"] for video in self.videos[name]]
+        means = (
+            "steps",
+            "pflops",
+            "latency_s",
+            "denoise_s",
+            "psnr",
+            "psnr_moving",
+            "ssim",
+            "lpips",
+        )
+        return {
+            "policy": name,
+            "same_cost_as": self.rivals.get(name),
+            **{key: mean(key) for key in means},
+            "psnr_spread": stdev(psnr) if len(psnr) > 1 else None,
+            "psnr_worst": min(psnr),
+            "fewer_flops": mean("pflops", PLAIN) / mean("pflops"),
+            "faster": mean("latency_s", PLAIN) / mean("latency_s"),
+            **{key: self.first[name]["settings"][key] for key in ("cache", "kv")},
+            "videos": self.videos[name],
+        }
