@@ -66,7 +66,7 @@ class Host:
         return Request(settings, inputs, given, described, warnings + cropped)
 
     def start(self, settings: Settings, listener: Listener | None) -> "Run":
-        """Refuses a run that the device cannot hold."""
+        """Refuses a run that the device cannot hold, or whose speedup is out of reach."""
         from flowgen.engine import device as machine
         from flowgen.engine.run import Run
 
@@ -76,6 +76,8 @@ class Host:
         weights = 0 if self._model else card.parameters * dtype.itemsize
         kv_bytes = (card.kv_values(settings) + card.query_values(settings)) * dtype.itemsize
         machine.check_memory(device, weights, kv_bytes, card.less_memory)
+        if settings.speedup:  # its refusal must come before any download or sampling
+            card.forecast(settings, dtype)
         machine.reset_peak(device)
         return Run(device, dtype, card.head_dim, settings.engine.attention, listener)
 

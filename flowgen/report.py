@@ -66,7 +66,9 @@ def build_report(
         "peak_memory_gb": {
             name: None if size is None else size / GIGA for name, size in peaks.items()
         },
-        "reuse": ledger.reuse() if ledger else {"computed_fraction": None, "chunks": None},
+        "reuse": ledger.reuse()
+        if ledger
+        else dict.fromkeys(("computed_fraction", "chunks", "thresholds")),
         "hardware": {
             "device": placement["device"],
             "device_name": device_name,

@@ -1,4 +1,4 @@
-"""The bundled model draws what it is asked for, and the tools that say so can be trusted."""
+"""The bundled models draw what they are asked for, and the tools that say so can be trusted."""
 
 import json
 import random
@@ -6,14 +6,17 @@ import random
 import torch
 from diffusers import SkyReelsV2DiffusionForcingPipeline
 
+from flowgen import Generator
 from flowgen.models import toy
 from flowgen.models.pixels import to_frames
+from flowgen.models.registry import MODELS
 from scripts.mini import scenes
 from scripts.mini.judge import judge
+from scripts.mini.magi.train import train
 from scripts.mini.scenes import Subject, render
 from scripts.mini.skyreels.dataset import encode_clips, subjects
 from scripts.mini.skyreels.train_transformer import train_transformer
-from tests.support import MINI, PROMPT, read_video
+from tests.support import MINI, PROMPT, files_under, read_video
 
 
 def test_the_judge_reads_true_clips_and_fails_others():
@@ -47,6 +50,24 @@ def test_the_shape_keeps_going_in_a_second_window(generator):
     report = generator.generate(prompt, policy="flowcache-fast", frames=137)
     frames = read_video(report["video"]["path"])
     assert judge(frames[:97]) == judge(frames[90:]) == ("yellow", "down")
+
+
+def test_magi_draws_what_is_asked_past_an_eviction():
+    prompt = "a blue square moves up over sand"
+    report = Generator("magi-mini").generate(
+        prompt, policy="motioncache-fast", frames=144, kv_budget=1
+    )
+    frames = read_video(report["video"]["path"])
+    assert judge(frames[:72]) == judge(frames[96:]) == ("blue", "up")
+    assert any(0 < share < 1 for row in report["reuse"]["chunks"] for share in row["computed"])
+
+
+def test_magis_training_makes_a_checkpoint_that_runs(tmp_path):
+    train(tmp_path / "mine", seed=0, vae_steps=2, clips=2, steps=2)
+    generator = Generator("magi-mini", checkpoint=tmp_path / "mine")
+    report = generator.generate(PROMPT, frames=24, steps=8, policy="none")
+    assert (report["video"]["frames"], report["warnings"]) == (24, [])
+    assert files_under(tmp_path / "mine") == files_under(MODELS["magi-mini"].source)
 
 
 def test_diffusers_opens_the_folder():

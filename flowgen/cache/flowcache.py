@@ -30,7 +30,7 @@ class FlowCache:
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
         computes = {
             chunk: self.accumulators[chunk].computes(
-                self.settings.forces_chunk(iteration, chunk), probe, chunk
+                self.settings.forces_chunk(iteration, chunk), iteration, probe, chunk
             )
             for chunk in iteration.steps
         }

@@ -44,18 +44,20 @@ class MotionCache:
 
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
         decisions: Decisions = {}
-        branches = range(iteration.branches)
+        branches, threshold = range(iteration.branches), self.settings.threshold_at(iteration)
         for chunk, step in iteration.steps.items():
             forced = self.settings.forces_chunk(iteration, chunk)
             if forced or self._in_chunk_phase(chunk, step):
-                computes = self.accumulators[chunk].computes(forced, probe, chunk)
+                computes = self.accumulators[chunk].computes(forced, iteration, probe, chunk)
                 self.computes[chunk] += computes and not forced
                 decisions |= {(chunk, branch): computes for branch in branches}
             else:
                 distance = self.settings.distance(probe.change(chunk))
                 for branch in branches:
                     motion = probe.motion(chunk, branch)
-                    decisions[chunk, branch] = self._select((chunk, branch), motion, distance)
+                    decisions[chunk, branch] = self._select(
+                        (chunk, branch), motion, distance, threshold
+                    )
         # A long video has thousands of chunks.
         self.token_totals = {key: t for key, t in self.token_totals.items() if key in decisions}
         return decisions
@@ -65,11 +67,13 @@ class MotionCache:
             return step < self.settings.warmup_steps + self.settings.phase1_steps
         return self.computes[chunk] < self.settings.phase1_computes
 
-    def _select(self, key: tuple[int, int], motion: "Tensor", distance: float) -> Selection:
+    def _select(
+        self, key: tuple[int, int], motion: "Tensor", distance: float, threshold: float
+    ) -> Selection:
         settings = self.settings
         weights = settings.alpha + (1 - settings.alpha) * motion
         totals = self.token_totals[key] = weights * distance + self.token_totals.get(key, 0)
-        selected = reset = due = totals >= settings.threshold
+        selected = reset = due = totals >= threshold
         if settings.vote and settings.vote_rule == "majority":
             selected = reset = (2 * due.sum(0) > len(due)).expand_as(due)
         elif settings.vote:

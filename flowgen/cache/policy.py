@@ -31,6 +31,7 @@ class Iteration:
     steps: dict[int, int]  # the step that each active chunk takes, oldest chunk first
     last_step: int
     branches: int
+    threshold: float | None = None  # replaces the settings' one, while a run is steered to a cost
 
     def pairs(self) -> Iterator[tuple[int, int]]:
         return ((chunk, branch) for chunk in self.steps for branch in range(self.branches))
@@ -118,6 +119,9 @@ class ReuseSettings(PolicySettings):
         last = self.force_last and step == last_step
         return not self.reuses or step < self.warmup_steps or last
 
+    def threshold_at(self, iteration: Iteration) -> float:
+        return self.threshold if iteration.threshold is None else iteration.threshold
+
     def distance(self, change: float) -> float:
         """Never clamped: the published thresholds were tuned with the negative values in."""
         if self.polynomial is None:
@@ -147,10 +151,10 @@ class Accumulator:
         self.settings = settings
         self.total = 0.0
 
-    def computes(self, forced: bool, probe: Probe, chunk: int | None) -> bool:
+    def computes(self, forced: bool, iteration: Iteration, probe: Probe, chunk: int | None) -> bool:
         if not forced:
             self.total += self.settings.distance(probe.change(chunk))
-            if self.total < self.settings.threshold:
+            if self.total < self.settings.threshold_at(iteration):
                 return False
         self.total = 0.0
         return True

@@ -20,7 +20,9 @@ class TeaCache:
 
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
         computes = [
-            self.accumulators[branch].computes(self._forces(iteration, branch), probe, None)
+            self.accumulators[branch].computes(
+                self._forces(iteration, branch), iteration, probe, None
+            )
             for branch in range(iteration.branches)
         ]
         return {(chunk, branch): computes[branch] for chunk, branch in iteration.pairs()}

@@ -20,6 +20,7 @@ def compare(
         str, Option(help="Presets or YAML files, with commas between.")
     ] = "teacache-fast,flowcache-fast,motioncache-fast",
     model: shared.Model = "skyreels",
+    speedup: shared.Speedup = None,
     kv_budget: shared.KVBudget = None,
     checkpoint: shared.Checkpoint = None,
     device: shared.Device = None,

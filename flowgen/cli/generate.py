@@ -24,6 +24,7 @@ def generate(
             help="none; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
         ),
     ] = DEFAULT_POLICY,
+    speedup: shared.Speedup = None,
     kv_budget: shared.KVBudget = None,
     checkpoint: shared.Checkpoint = None,
     device: shared.Device = None,

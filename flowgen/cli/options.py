@@ -35,6 +35,9 @@ Model = Annotated[
 KVBudget = Annotated[
     int | None, Option(help="Compress the history's keys and values to this many chunks.")
 ]
+Speedup = Annotated[
+    float | None, Option(help="Choose the threshold for this many times fewer FLOPs than none.")
+]
 Checkpoint = Annotated[Path | None, Option(help="Local weights: a folder, or a MAGI config file.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU.")]
 Dtype = Annotated[str | None, Option(help="bfloat16 (default on a GPU) or float32 (on a CPU).")]

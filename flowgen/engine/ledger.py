@@ -21,6 +21,8 @@ class Entry(NamedTuple):
 
     flops: int
     shares: dict[int, float]  # of each active chunk's tokens computed, averaged over branches
+    prices: dict[int, int]  # the FLOPs of each active chunk's own passes
+    idle: int  # the FLOPs that remain when every chunk is reused
     token_passes: Sequence[TokenPass] = ()
 
 
@@ -29,6 +31,7 @@ class Ledger:
         self.flops = setup_flops
         self.totals: list[int] = []  # `flops` after each iteration
         self.shares: dict[tuple[int, int], list[float]] = defaultdict(list)
+        self.thresholds: list[tuple[int, int, float]] = []  # window, iteration, value
         self.starts: dict[tuple[int, int], int] = {}  # the iteration of each chunk's first step
 
     def add(self, window: int, entry: Entry) -> None:
@@ -44,5 +47,9 @@ class Ledger:
             "chunks": [
                 {"window": window, "chunk": chunk, "computed": shares}
                 for (window, chunk), shares in self.shares.items()
+            ],
+            "thresholds": [
+                dict(zip(("window", "iteration", "threshold"), change, strict=True))
+                for change in self.thresholds
             ],
         }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from flowgen.cache.policy import Iteration
+from flowgen.cache.policy import Iteration, Policy
 from flowgen.engine.attention import Kernels
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.errors import RunError
@@ -57,6 +57,11 @@ class Run:
     def begin(self, forecast: "Forecast", setup_flops: int) -> None:
         self.forecast, self.ledger = forecast, Ledger(setup_flops)
         self.warn(forecast.warnings)
+
+    def steering(self, window: int) -> Policy | None:
+        """The window's policy under --speedup."""
+        budget = self.forecast.budget
+        return budget.policy(window, self.ledger) if budget else None
 
     def record(self, window: int, entry: Entry) -> None:
         """Progress goes by forecast FLOPs, since iterations differ a hundredfold in cost."""

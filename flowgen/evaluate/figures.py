@@ -74,6 +74,6 @@ class Figures:
             "psnr_worst": min(psnr),
             "fewer_flops": mean("pflops", PLAIN) / mean("pflops"),
             "faster": mean("latency_s", PLAIN) / mean("latency_s"),
-            **{key: self.first[name]["settings"][key] for key in ("cache", "kv")},
+            **{key: self.first[name]["settings"][key] for key in ("cache", "kv", "speedup")},
             "videos": self.videos[name],
         }

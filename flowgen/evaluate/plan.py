@@ -30,7 +30,7 @@ class Plan:
             raise InputError(f"A comparison takes no {stray[0]}. Name its policies in `policies`.")
         overrides = dict(options.get("overrides") or {})
         tuning = {key: overrides.pop(key) for key in list(overrides) if key.startswith("cache.")}
-        plain: Options = options | {"policy": "none", "overrides": overrides}
+        plain: Options = options | {"policy": "none", "overrides": overrides, "speedup": None}
         self.prompts, self.request = prompts, host.request(prompts[0], plain)
         self.reference = self.request.settings.without_savings()
         self.warnings = list(self.request.warnings)
@@ -42,6 +42,7 @@ class Plan:
             own = {key: value for key, value in tuning.items() if _has(host, policy, key)}
             unused -= own.keys()
             chosen: Options = shared | {"policy": policy, "overrides": overrides | own}
+            chosen["speedup"] = None if policy.lower() == "none" else options.get("speedup")
             settings, warnings = resolve(host.card, prompts[0], chosen, self.request.inputs)
             name = "none, changed" if settings.policy == "none" else settings.policy
             if (settings.cache, settings.kv) != (self.reference.cache, self.reference.kv):

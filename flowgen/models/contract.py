@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
     from torch import Tensor
 
+    from flowgen.cache.steering import Budget
     from flowgen.engine.run import Run
 
 S = TypeVar("S", bound=Settings)
@@ -31,6 +32,7 @@ class Forecast:
     no_reuse: int  # FLOPs
     paper_baseline: int
     warnings: list[str]
+    budget: "Budget | None" = None  # under --speedup
 
 
 class Given(NamedTuple):

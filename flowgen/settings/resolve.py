@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     fps: float | None
     steps: int | None
     guidance: float | None
+    speedup: float | None
     lossless: bool | None
     image: PathLike | None
     end_image: PathLike | None
@@ -104,6 +105,13 @@ def resolve(
         if "frames" in given:
             raise InputError("--frames and --seconds both set the length. Give one of them.")
         settings = settings.model_copy(update={"frames": _frames(seconds, settings.fps)})
+    if settings.speedup is not None and not cache.reuses:
+        raise InputError("--speedup needs a policy that reuses work, such as --policy motioncache.")
+    if settings.speedup is not None and overrides.get("cache.threshold") not in (
+        None,
+        tuned.get("threshold"),
+    ):
+        raise InputError("--speedup chooses cache.threshold. Give one of them.")
     settings, followed = follow(card, settings, {*given, *overrides}, inputs or Inputs({}))
     warnings = followed + card.check(settings) + warnings
     return settings, warnings + _check_tuning(preset, settings, card)
@@ -162,7 +170,7 @@ def _check_tuning(preset: Preset, settings: Settings, card: Card[Any]) -> list[s
         for key, tuned in preset.tuned_for.items()
         if actual[key] != tuned
     ]
-    if not apart or not settings.cache.reuses:
+    if not apart or not settings.cache.reuses or settings.speedup:
         return []
     return [
         f"{settings.policy} was tuned for {', '.join(apart)}. Its speed and fidelity may differ; "

@@ -32,6 +32,7 @@ class Settings(Section, ABC):
     fps: float = Field(ge=1, le=240)
     steps: int = Field(ge=1, le=1000)
     guidance: float = Field(ge=0, le=100)
+    speedup: float | None = Field(default=None, ge=1, le=1000)
     lossless: bool = False
     image: str | None = None
     end_image: str | None = None
@@ -57,7 +58,9 @@ class Settings(Section, ABC):
 
     def without_savings(self) -> Self:
         """The run that `--policy none` makes with the same sampler values."""
-        return self.model_copy(update={"cache": NoCacheSettings(), "kv": KVSettings()})
+        return self.model_copy(
+            update={"cache": NoCacheSettings(), "kv": KVSettings(), "speedup": None}
+        )
 
     @field_validator("prompt")
     @classmethod

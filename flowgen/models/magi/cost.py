@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from flowgen.cache.policy import Iteration
+from flowgen.cache.rehearsal import Course
+from flowgen.cache.steering import Budget
 from flowgen.engine.ledger import Entry, Ledger, TokenPass
 from flowgen.kv.settings import Eviction
 from flowgen.models.contract import Forecast
@@ -42,37 +44,50 @@ class Cost:
 
     def entry(self, iteration: Iteration, work: list[Work]) -> Entry:
         shares = dict.fromkeys(iteration.steps, 0.0)
-        flops, partial = len(shares) * self.tokens * self._patch, []
+        prices = dict.fromkeys(shares, 0)
+        flops = idle = len(shares) * self.tokens * self._patch
+        partial = []
         for job in work:
             if isinstance(job, Eviction):
                 flops += self._scoring(job)
             elif isinstance(job, Pass):
                 tokens = self.tokens if job.tokens is None else len(job.tokens)
-                flops += tokens * self._token(job)
+                flops += (price := tokens * self._token(job))
+                if job.step is not None:
+                    prices[job.chunk] += price
                 if job.branch == MAIN and job.step is not None:
                     shares[job.chunk] = tokens / self.tokens
                     if job.tokens is not None:
                         partial.append(TokenPass(job.chunk, job.tokens, self.tokens, 1))
-        return Entry(flops, shares, partial)
+        return Entry(flops, shares, prices, idle, partial)
 
     def forecast(self) -> Forecast:
         """What a cache reuses depends on the video, so its run is planned as if nothing were."""
         settings = self.schedule.settings
         plain = replace(self, schedule=Schedule(settings.without_savings()))
+        no_reuse = plain.setup() + sum(entry.flops for entry in plain._entries())
+        entries, expected, budget = list(self._entries()), Ledger(self.setup()), None
+        for entry in entries:
+            expected.add(0, entry)
+        if settings.speedup:
+            iterations = list(map(self.schedule.iteration, range(len(entries))))
+            repeats = settings.cache.repeats == "increment"
+            course = Course(iterations, entries, self.schedule.usual_change, CHUNK, repeats)
+            budget = Budget(settings, [course], self.setup(), no_reuse)
         return Forecast(
-            expected=self._ledger(),
+            expected=expected,
             certain=not settings.cache.reuses,
-            no_reuse=plain._ledger().flops,
+            no_reuse=no_reuse,
             paper_baseline=sum(self._reference_passes()),
             warnings=[],
+            budget=budget,
         )
 
-    def _ledger(self) -> Ledger:
-        ledger, planner = Ledger(self.setup()), Planner(self.schedule)
+    def _entries(self) -> Iterator[Entry]:
+        planner = Planner(self.schedule)
         for iteration in map(self.schedule.iteration, range(self.schedule.iterations)):
             work = planner.work(iteration, dict.fromkeys(iteration.pairs(), True))
-            ledger.add(0, self.entry(iteration, work))
-        return ledger
+            yield self.entry(iteration, work)
 
     def _reference_passes(self) -> Iterator[int]:
         """Every denoising pass of the reference. The papers leave out clean passes and the text."""

@@ -95,7 +95,8 @@ class Magi:
 
         conditioning = Conditioning(self.transformer, schedule, prompt, self.special)
         denoiser = Denoiser(self.transformer, schedule, conditioning, run.kernels)
-        for iteration, work, finished in Sampler(schedule, denoiser, noise, prefix).run():
+        sampler = Sampler(schedule, denoiser, noise, prefix, run.steering(0))
+        for iteration, work, finished in sampler.run():
             run.kv_bytes = max(run.kv_bytes, denoiser.store.nbytes)
             run.record(0, cost.entry(iteration, work))
             if finished is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flowgen.cache.policy import Decisions, Iteration
+from flowgen.cache.policy import Decisions, Iteration, Policy
 from flowgen.cache.predictor import LastResidual
 from flowgen.cache.signals import joint_change, latent_motion, scale_per_frame
 from flowgen.engine.run import check_finite
@@ -32,10 +32,17 @@ class Sampler:
     It is also the `Probe` that the policy reads.
     """
 
-    def __init__(self, schedule: Schedule, denoiser: Denoiser, noise: Tensor, prefix: Tensor):
+    def __init__(
+        self,
+        schedule: Schedule,
+        denoiser: Denoiser,
+        noise: Tensor,
+        prefix: Tensor,
+        policy: Policy | None = None,
+    ):
         self.schedule, self.denoiser, self.noise, self.prefix = schedule, denoiser, noise, prefix
         self.cache = schedule.settings.cache
-        self.policy = self.cache.start()
+        self.policy = policy or self.cache.start()
         # Each by chunk. The latents are those of the active chunks and of the one before them.
         self.latents: dict[int, Tensor] = {}
         self.embedded: dict[int, Tensor] = {}

@@ -3,8 +3,10 @@
 from array import array
 from bisect import bisect_left
 from functools import cached_property
+from statistics import fmean
 
 from flowgen.cache.policy import Iteration
+from flowgen.cache.rehearsal import straight_change
 from flowgen.models.geometry import TIME_STRIDE
 from flowgen.models.magi.config import CHUNK, TILE_FRAMES
 from flowgen.models.magi.settings import MagiSettings
@@ -51,6 +53,13 @@ class Schedule:
         active = range(oldest, min(newest + 1, self.chunks))
         steps = {chunk: index - (chunk - self.first) * self.lag for chunk in active}
         return Iteration(index, self.iterations, steps, self.settings.steps - 1, branches=1)
+
+    def usual_change(self, iteration: Iteration, chunk: int | None) -> float:
+        """A guess at the caches' signal, for a chunk or for the window."""
+        steps = list(iteration.steps.values()) if chunk is None else [iteration.steps[chunk]]
+        if 0 in steps and iteration.index >= self.settings.steps:
+            return 1.0  # the window slides, and unlike chunks are compared
+        return fmean(straight_change(*self.times[step - 1 : step + 1]) for step in steps if step)
 
     def code(self, step: int) -> float:
         """What a distilled model is told of the step's size."""

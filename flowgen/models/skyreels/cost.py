@@ -29,7 +29,10 @@ class Cost:
         frame_tokens, branches = self.settings.frame_tokens, self.settings.branches
         chunk_tokens = window.block * frame_tokens
         shares = dict.fromkeys(iteration.steps, 0.0)
-        for job in passes:
+        prices, costs = dict.fromkeys(shares, 0), list(map(self._pass, passes))
+        for job, flops in zip(passes, costs, strict=True):
+            if job.active:
+                prices[job.frames.start // window.block] += flops
             share = 1 if job.tokens is None else len(job.tokens) / chunk_tokens
             for frame in job.frames[:: window.block]:
                 if (chunk := frame // window.block) in shares:
@@ -40,7 +43,7 @@ class Cost:
             for job in passes
             if job.tokens is not None
         ]
-        return Entry(ends + sum(map(self._pass, passes)), shares, partial)
+        return Entry(ends + sum(costs), shares, prices, ends, partial)
 
     def paper_baseline(self, window: Window) -> int:
         """Every chunk and the text in every iteration, with only unmasked pairs counted."""

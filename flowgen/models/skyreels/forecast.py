@@ -1,9 +1,15 @@
 """What a video will cost, found by planning its passes without running them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from statistics import fmean
 from typing import TYPE_CHECKING
 
+from flowgen.cache.none import NoCache
+from flowgen.cache.policy import Policy
+from flowgen.cache.rehearsal import Course, straight_change
+from flowgen.cache.steering import Budget
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.models.contract import Forecast
 from flowgen.models.skyreels.cost import Cost
@@ -24,13 +30,11 @@ class PlannedProbe:
         self.changes: list[float] = []
         self.guessed = False
 
-    def entries(self, cost: Cost, window: Window) -> list[Entry]:
+    def entries(self, cost: Cost, window: Window, policy: Policy | None = None) -> Iterator[Entry]:
         self.window, self.index = window, 0
-        entries = []
-        for iteration, passes in Planner(cost.settings, window).plan(self):
-            entries.append(cost.entry(window, iteration, passes))
+        for iteration, passes in Planner(cost.settings, window).plan(self, policy):
+            yield cost.entry(window, iteration, passes)
             self.index += 1
-        return entries
 
     def change(self, chunk: int | None) -> float:
         assert self.times is not None
@@ -48,22 +52,43 @@ def forecast(cost: Cost, times: "TimeTable | None") -> Forecast:
     settings, probe = cost.settings, PlannedProbe(times)
     windows = plan_windows(settings)
 
-    def plan(cost: Cost) -> Ledger:
+    def plan(cost: Cost, budget: Budget | None = None) -> Ledger:
         ledger = Ledger(cost.setup())
-        entries = cache(lambda window: probe.entries(cost, window))  # most windows are alike
+        alike = cache(lambda window: list(probe.entries(cost, window)))  # most are
         for number, window in enumerate(windows):
-            for entry in entries(window):
+            steered = budget and probe.entries(cost, window, budget.policy(number, ledger))
+            for entry in steered or alike(window):
                 ledger.add(number, entry)
         return ledger
 
-    plain = plan(replace(cost, settings=settings.without_savings()))
+    plain, budget = plan(replace(cost, settings=settings.without_savings())), None
+    if settings.speedup:
+        courses = {window: _course(cost, window, times) for window in set(windows)}
+        budget = Budget(settings, [courses[w] for w in windows], cost.setup(), plain.flops)
     signal = settings.cache.signal_source
     plannable = signal is None or (signal == "modulation" and times is not None)
-    expected = plan(cost) if plannable else plain
+    # Steering on guessed motion would take time and still be a guess.
+    expected = plan(cost, None if settings.cache.motion_map else budget) if plannable else plain
     return Forecast(
         expected=expected,
-        certain=plannable and not probe.guessed,
+        certain=plannable and not probe.guessed and not (budget and settings.cache.motion_map),
         no_reuse=plain.flops,
         paper_baseline=sum(map(cost.paper_baseline, windows)),
         warnings=settings.cache.check_changes(probe.changes),
+        budget=budget,
     )
+
+
+def _course(cost: Cost, window: Window, times: "TimeTable | None") -> Course:
+    @cache
+    def change(index: int, chunk: int | None) -> float:
+        if times is not None and cost.settings.cache.signal_source == "modulation":
+            return times.change(window, chunk, index)
+        return fmean(
+            straight_change(*(window.timestep(each, at) / 1000 for at in (index - 1, index)))
+            for each in (range(window.chunks) if chunk is None else [chunk])
+        )
+
+    iterations = [window.iteration(n, cost.settings.branches) for n in range(window.iterations)]
+    entries = list(PlannedProbe(None).entries(cost, window, NoCache()))
+    return Course(iterations, entries, lambda at, chunk: change(at.index, chunk), window.block)

@@ -54,7 +54,7 @@ class Sampling:
         sampler = WindowSampler(self.video, window, latents)
         if store := sampler.denoiser.store:
             self.run.kv_bytes = max(self.run.kv_bytes, store.nbytes)
-        for iteration, passes in sampler.run(self.draw):
+        for iteration, passes in sampler.run(self.draw, self.run.steering(number)):
             self.run.record(number, self.cost.entry(window, iteration, passes))
         if window.prefix_noise and isinstance(self.run.noise_of, SkyReelsSettings):
             # Later windows' noise follows these draws, of which fewer steps make fewer.

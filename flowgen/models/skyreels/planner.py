@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from flowgen.cache.policy import Decisions, Iteration, Probe, Selection
+from flowgen.cache.policy import Decisions, Iteration, Policy, Probe, Selection
 from flowgen.kv.settings import Eviction
 from flowgen.models.skyreels.schedule import WAITING, Window
 from flowgen.models.skyreels.settings import SkyReelsSettings
@@ -45,9 +45,11 @@ class Planner:
         self.evicted = 0  # chunks' worth
         self.capacity = window.capacity(settings.kv.budget)
 
-    def plan(self, probe: Probe) -> Iterator[tuple[Iteration, list[Pass]]]:
+    def plan(
+        self, probe: Probe, policy: Policy | None = None
+    ) -> Iterator[tuple[Iteration, list[Pass]]]:
         """Lazy: each decision is made when the caller has run the passes before it."""
-        policy = self.settings.cache.start()
+        policy = policy or self.settings.cache.start()
         passes = self._chunk_passes if self.settings.causal else self._window_passes
         for index in range(self.window.iterations):
             iteration = self.window.iteration(index, len(self.branches))

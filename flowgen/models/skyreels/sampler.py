@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from flowgen.cache.policy import Iteration
+from flowgen.cache.policy import Iteration, Policy
 from flowgen.cache.signals import hidden_motion, latent_motion, relative_change, scale_per_frame
 from flowgen.engine.run import check_finite
 from flowgen.models.geometry import PATCH
@@ -30,10 +30,12 @@ class WindowSampler:
         self.index = 0
         self.before = latents  # as the previous iteration found them
 
-    def run(self, draw: Callable[[int], Tensor]) -> Iterator[tuple[Iteration, list[Pass]]]:
+    def run(
+        self, draw: Callable[[int], Tensor], policy: Policy | None = None
+    ) -> Iterator[tuple[Iteration, list[Pass]]]:
         """Yields after each iteration. `draw(frames)` gives that many frames of fresh noise."""
         window = self.window
-        for iteration, passes in Planner(self.video.settings, window).plan(self):
+        for iteration, passes in Planner(self.video.settings, window).plan(self, policy):
             self.before = self.latents.clone()
             seen = self.latents
             if window.prefix_noise:
