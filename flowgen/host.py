@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flowgen.engine.ledger import NEAR, Ledger
 from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.media.inputs import Inputs
 from flowgen.models import hub
-from flowgen.models.contract import Given, Model
+from flowgen.models.contract import Forecast, Given, Model
 from flowgen.models.registry import find_model
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, build_report
@@ -95,6 +96,7 @@ class Host:
     def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
         from flowgen.engine import device as machine
 
+        run.warn(_check_landing(request.settings, run.forecast, run.ledger))
         return build_report(
             request.settings,
             run.forecast,
@@ -120,15 +122,17 @@ class Host:
         device = machine.choose_device(self._device, self.card.parameters, dry_run=True)
         dtype = machine.choose_dtype(self._dtype, device)
         forecast = self.card.forecast(request.settings, dtype)
+        ledger = forecast.expected if forecast.certain else None
+        missed = _check_landing(request.settings, forecast, ledger)
         return build_report(
             request.settings,
             forecast,
-            forecast.expected if forecast.certain else None,
+            ledger,
             placement=self._placement(device, dtype),
             kv_bytes=self.card.kv_values(request.settings) * dtype.itemsize,
             inputs=request.described,
             kept_frames=request.kept_frames,
-            warnings=request.warnings + forecast.warnings,
+            warnings=request.warnings + forecast.warnings + missed,
         )
 
     def _use_weights(self, folder: Path) -> None:
@@ -140,3 +144,15 @@ class Host:
             "device": str(device),
             "dtype": str(dtype).removeprefix("torch."),
         }
+
+
+def _check_landing(settings: Settings, forecast: Forecast, ledger: Ledger | None) -> list[str]:
+    if settings.speedup is None or ledger is None:
+        return []
+    gain = forecast.no_reuse / ledger.flops
+    if abs(settings.speedup / gain - 1) <= NEAR:
+        return []
+    return [
+        f"{settings.policy} lands on {gain:.2f} times fewer FLOPs, not {settings.speedup:g}: each "
+        "step that it computes is too large a share of the budget. More steps land nearer."
+    ]

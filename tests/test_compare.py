@@ -108,7 +108,7 @@ def test_a_rival_starts_every_window_from_the_same_noise(monkeypatch, generator)
     sampler = {"base_num_frames": 13, "overlap_history": 5, "causal_block_size": 2}
     options = SMALL | {"frames": 29, "sampler": sampler, "overrides": TOKENS}
     rival = generator.compare(PROMPT, ["motioncache"], "out", **options)["rows"][2]
-    plain, _, fewer = torch.stack(noises[1:]).split(3)
+    plain, _, fewer = torch.stack(noises[3:]).split(3)
     assert rival["steps"] < 16
     assert torch.equal(fewer, plain)
 
@@ -171,9 +171,18 @@ def test_an_interruption_keeps_the_finished_prompts_and_the_last_comparison(gene
     before = Path("out/compare.json").read_bytes()
     with pytest.raises(KeyboardInterrupt):
         generator.compare([PROMPT] * 2, ["flowcache"], "out", listener=Impatient(), **options)
-    assert files_under(Path("out")) == [*FILES, "compare.unfinished.json"]
+    *others, unfinished = files_under(Path("out"))
+    assert others == FILES
     assert Path("out/compare.json").read_bytes() == before
-    assert len(json.loads(Path("out/compare.unfinished.json").read_bytes())["prompts"]) == 1
+    (line,) = Path("out", unfinished).read_text().splitlines()
+    assert json.loads(line)["videos"]["flowcache-slow"]["seed"] == 0
+
+
+def test_a_rival_of_another_cost_is_pointed_out():
+    options = SMALL | {"speedup": 1.6}
+    result = Generator("magi-mini").compare(PROMPT, ["flowcache"], "out", **options)
+    assert abs(result["rows"][2]["pflops"] / result["rows"][1]["pflops"] - 1) > 0.05
+    assert "since no step count comes nearer" in result["warnings"][-1]
 
 
 @pytest.mark.parametrize(

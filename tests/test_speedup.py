@@ -56,6 +56,20 @@ def test_the_most_that_the_refusal_names_can_be_had(mini):
     assert gain(report) == pytest.approx(most, rel=0.02)
 
 
+@pytest.mark.parametrize("sampler", [{}, {"attention": "full"}])
+def test_teacaches_reach_is_that_of_an_endless_threshold(mini, sampler):
+    options = {"policy": "teacache", "sampler": sampler}
+    most = gain(mini("skyreels-mini").dry_run(PROMPT, **options, cache={"threshold": 1e6}))
+    with pytest.raises(InputError, match=f"to {most:.2f}, computing"):
+        mini("skyreels-mini").dry_run(PROMPT, **options, speedup=50)
+
+
+def test_a_miss_is_said_aloud(mini):
+    options = SMALL | {"frames": 17, "steps": 8, "policy": "flowcache", "speedup": 1.23}
+    for report in (mini("skyreels-mini").dry_run, mini("skyreels-mini").generate):
+        assert "times fewer FLOPs, not 1.23" in report(PROMPT, **options)["warnings"][-1]
+
+
 def test_a_negative_signal_cannot_hold_a_small_speedup_up(mini):
     options = RUNS["skyreels-mini"] | SMALL | {"overrides": {"cache.polynomial": [-1]}}
     report = mini("skyreels-mini").generate(PROMPT, policy="flowcache", speedup=1.5, **options)

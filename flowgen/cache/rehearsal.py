@@ -73,13 +73,14 @@ class Rehearsal:
             shares = dict.fromkeys(iteration.steps, 0.0)
             for (chunk, _), chosen in policy.decide(self.iteration, self).items():
                 share = chosen if isinstance(chosen, bool) else len(chosen) / self.map.numel()
-                shares[chunk] += (iteration.steps[chunk] == 0 or share) / iteration.branches
-            for chunk, share in shares.items():
-                total += share * entry.prices[chunk]
-                self._refresh(chunk, share)
-            # The rest is mostly context, which is encoded only for a chunk that computes.
+                shares[chunk] += share / iteration.branches
+            # The rest is mostly context, which is encoded only when the policy computes.
             rest = entry.flops - entry.idle - sum(entry.prices.values())
             total += entry.idle + max(shares.values()) * rest
+            for chunk, share in shares.items():
+                starts = iteration.steps[chunk] == 0  # and so has nothing to reuse
+                total += (starts or share) * entry.prices[chunk]
+                self._refresh(chunk, share)
         self.fresh = fresh
         return total
 

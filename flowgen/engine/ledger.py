@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+NEAR = 0.05  # costs that differ by no more than this share count as the same
+
 
 class TokenPass(NamedTuple):
     chunk: int

@@ -21,6 +21,7 @@ from flowgen.report import to_json
 from flowgen.settings.schema import Settings
 
 SHOWN = 8  # prompts whose videos the page holds
+WARM_UP = 120  # frames, which fill a window of either model
 VIDEO_WIDTH, PAGE_WIDTH = 3840, 1920  # at most
 
 
@@ -76,6 +77,8 @@ class Comparison:
                 with TemporaryDirectory(".partial", "frames.", folder.path) as scratch:
                     self._prompt(index, Path(scratch), sheet, writer)
             writer.finish()
+        for message in self.figures.check_rivals():
+            self.relay.warning(message)
         content = self.figures.content()
         folder.figures.write(to_json(content))
         folder.page.write(render_page(content, self.exhibits))
@@ -91,7 +94,8 @@ class Comparison:
             return record(self.host, request, plain, scratch / name, listener)
 
         if index == 0:  # kernels are chosen on first use, which would slow the first row alone
-            make(self.rivals.choices[0].model_copy(update={"frames": 1}), "warm-up", None)
+            brief = {"frames": min(plain.frames, WARM_UP)}
+            make(self.rivals.choices[0].model_copy(update=brief), "warm-up", None)
         reference = make(plan.reference, "plain")
         by_steps = {plain.steps: Measured(reference, self._measure(reference, reference))}
         cells = [
@@ -109,7 +113,7 @@ class Comparison:
                 fewer = make(rival, f"steps {rival.steps}")
                 by_steps[rival.steps] = Measured(fewer, self._measure(fewer, reference))
             cells.append(self._enter(rival_name(name), by_steps[rival.steps], reference, name))
-        self.folder.unfinished.write_bytes(to_json(self.figures.content()))
+        self.folder.keep(self.figures.latest())
 
         for frame in sheet.frames(cells):
             writer.write(frame)

@@ -1,8 +1,10 @@
 """compare.json: each video's figures, and each row's over all prompts."""
 
+from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
+from flowgen.engine.ledger import NEAR
 from flowgen.evaluate.take import Take
 from flowgen.version import __version__
 
@@ -32,10 +34,29 @@ class Figures:
             "latency_s": take.seconds,
             "denoise_s": report["latency_s"]["denoise"],
             **fidelity,
-            "peak_memory_gb": report["peak_memory_gb"],
+            "peak_memory_gb": {
+                key: report["peak_memory_gb"][key] for key in ("device", "kv_cache")
+            },
             "reuse": report["reuse"],
         }
         self.videos.setdefault(name, []).append(video)
+
+    def latest(self) -> dict[str, Any]:
+        """Each row's figures for the last prompt."""
+        return {"schema": SCHEMA, "videos": {name: each[-1] for name, each in self.videos.items()}}
+
+    def check_rivals(self) -> Iterator[str]:
+        for rival, policy in self.rivals.items():
+            ours, theirs = (sum(v["pflops"] for v in self.videos[row]) for row in (policy, rival))
+            if any(
+                video["steps"] == self.videos[PLAIN][0]["steps"] for video in self.videos[rival]
+            ):
+                yield f"{policy} saves so little that its rival is the uncached video itself."
+            elif abs(theirs / ours - 1) > NEAR:
+                yield (
+                    f"The rival of {policy} has {theirs / ours:.0%} of its FLOPs, since no step "
+                    "count comes nearer. Allow for that when you compare them."
+                )
 
     def content(self) -> dict[str, Any]:
         plain = self.first[PLAIN]

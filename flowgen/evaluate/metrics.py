@@ -10,7 +10,7 @@ from skimage.metrics import structural_similarity
 from torch import Tensor
 
 IDENTICAL = 100.0  # dB, for frames without any error; JSON has no infinity
-MOVING = 10 / 255  # a pixel moves if a channel of the reference changes by more between frames
+MOVING = 10.5 / 255  # a pixel moves if a channel of the reference changes by over 10 levels
 # As Wang and others defined it: a Gaussian window of 11 pixels.
 SSIM = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
 LPIPS_SIDE = 32  # the least that its network takes

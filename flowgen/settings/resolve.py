@@ -83,7 +83,7 @@ def resolve(
         section, _, name = key.partition(".")
         sections[section][name] = value
 
-    warnings = _follow_signal(tuned, sections["cache"], overrides)
+    warnings = _follow_signal(tuned, sections["cache"], {*overrides, *given})
     for key, own in choices.items():
         if (value := sections["cache"][key]) not in own:
             raise InputError(
@@ -135,15 +135,13 @@ def _misplaced(key: str, method: str, keys: list[str]) -> str:
     return unknown_key(key, [*keys, *FLAGS])
 
 
-def _follow_signal(
-    tuned: dict[str, Any], cache: dict[str, Any], overrides: dict[str, Any]
-) -> list[str]:
+def _follow_signal(tuned: dict[str, Any], cache: dict[str, Any], chosen: set[str]) -> list[str]:
     """A polynomial and a threshold mean something only with the signal they were tuned on."""
     if cache.get("signal") == tuned.get("signal"):
         return []
-    if "cache.polynomial" not in overrides:
+    if "cache.polynomial" not in chosen:
         cache["polynomial"] = None
-    if "cache.threshold" in overrides:
+    if chosen & {"cache.threshold", "speedup"}:
         return []
     return [
         "The preset's threshold and polynomial were tuned on another cache.signal. The polynomial "

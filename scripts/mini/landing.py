@@ -9,10 +9,9 @@ import argparse
 import sys
 from itertools import product
 
+from flowgen.engine.ledger import NEAR
 from scripts.mini.check import COMPARED, FIRST_SEED, balanced_subjects
 from scripts.mini.sampling import Mini
-
-TOLERANCE = 0.05
 
 
 def main() -> None:
@@ -32,7 +31,7 @@ def main() -> None:
         misses += [abs(speedup / gain - 1) for gain in gains]
         print(f"{policy} at {speedup}: {min(gains):.3f} to {max(gains):.3f}", flush=True)
     print(f"The largest miss is {max(misses):.1%} of the FLOPs asked for.")
-    sys.exit(max(misses) > TOLERANCE)
+    sys.exit(max(misses) > NEAR)
 
 
 if __name__ == "__main__":

@@ -45,8 +45,7 @@ class Cost:
     def entry(self, iteration: Iteration, work: list[Work]) -> Entry:
         shares = dict.fromkeys(iteration.steps, 0.0)
         prices = dict.fromkeys(shares, 0)
-        flops = idle = len(shares) * self.tokens * self._patch
-        partial = []
+        flops, partial = len(shares) * self.tokens * self._patch, []
         for job in work:
             if isinstance(job, Eviction):
                 flops += self._scoring(job)
@@ -59,7 +58,7 @@ class Cost:
                     shares[job.chunk] = tokens / self.tokens
                     if job.tokens is not None:
                         partial.append(TokenPass(job.chunk, job.tokens, self.tokens, 1))
-        return Entry(flops, shares, prices, idle, partial)
+        return Entry(flops, shares, prices, flops - sum(prices.values()), partial)
 
     def forecast(self) -> Forecast:
         """What a cache reuses depends on the video, so its run is planned as if nothing were."""

@@ -105,9 +105,9 @@ class SkyReelsCard(Card[SkyReelsSettings]):
 
     def with_steps(self, settings: SkyReelsSettings, steps: int) -> SkyReelsSettings:
         """Chunks keep their distance in noise, so the lag in steps shrinks too."""
-        lag = settings.sampler.ar_step and max(
-            round(settings.sampler.ar_step * steps / settings.steps), 1
-        )
+        lag = round(settings.sampler.ar_step * steps / settings.steps)
+        if settings.causal and settings.sampler.ar_step:  # where a lag costs next to nothing
+            lag = max(lag, 1)
         sampler = settings.sampler.model_copy(update={"ar_step": lag})
         return settings.model_copy(update={"steps": steps, "sampler": sampler})
 
