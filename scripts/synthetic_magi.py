@@ -30,7 +30,7 @@ class Size:
     height: int
 
 
-_VAE = {"embed_dim": 1024, "depth": 24, "num_heads": 16, "mlp_ratio": 4}
+_VAE = {"embed_dim": 1024, "depth": 24, "num_heads": 16, "mlp_ratio": 4, "attention": True}
 SIZES = {
     "full": Size(
         SMALL,
@@ -45,7 +45,7 @@ SIZES = {
             SMALL, layers=2, dim=384, ffn_dim=256, heads=3, kv_heads=1, cond_dim=96, text_dim=64
         ),
         {"vocab_size": 64, "d_kv": 16, "d_ff": 64, "num_heads": 4, "num_layers": 1},
-        MINI_VAE.model_copy(update={"embed_dim": 256, "num_heads": 4}),
+        MINI_VAE.model_copy(update={"embed_dim": 256, "num_heads": 4, "attention": True}),
         width=48,
         height=32,
     ),

@@ -67,7 +67,9 @@ def test_magis_training_makes_a_checkpoint_that_runs(tmp_path):
     generator = Generator("magi-mini", checkpoint=tmp_path / "mine")
     report = generator.generate(PROMPT, frames=24, steps=8, policy="none")
     assert (report["video"]["frames"], report["warnings"]) == (24, [])
-    assert files_under(tmp_path / "mine") == files_under(MODELS["magi-mini"].source)
+    shipped = MODELS["magi-mini"].source
+    assert files_under(tmp_path / "mine") == files_under(shipped)
+    assert sum(path.stat().st_size for path in shipped.rglob("*")) < 15e6
 
 
 def test_diffusers_opens_the_folder():

@@ -16,7 +16,7 @@ def python(*arguments):
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert python("hatchling", "build", "-t", "wheel", "-d", tmp_path).returncode == 0
     (wheel,) = tmp_path.glob("flowgen-*-py3-none-any.whl")
-    assert wheel.stat().st_size < 20e6
+    assert wheel.stat().st_size < 15e6
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
 
     site = {"PYTHONPATH": str(tmp_path / "site")}

@@ -2,7 +2,7 @@ schema: 1
 description: Reuses chunks, and sees the whole history compressed; faster
 cache:
   method: flowcache
-  threshold: 0.015
+  threshold: 0.0159
   signal: embedding
   residual: increment
   warmup_steps: 5

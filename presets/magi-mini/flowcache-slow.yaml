@@ -2,7 +2,7 @@ schema: 1
 description: Reuses chunks, and sees the whole history compressed; closer to the plain video
 cache:
   method: flowcache
-  threshold: 0.01
+  threshold: 0.0101
   signal: embedding
   residual: increment
   warmup_steps: 5

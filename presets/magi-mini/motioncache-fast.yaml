@@ -2,7 +2,7 @@ schema: 1
 description: Reuses chunks, then tokens; faster
 cache:
   method: motioncache
-  threshold: 0.015
+  threshold: 0.0171
   signal: embedding
   residual: increment
   warmup_steps: 5

@@ -2,7 +2,7 @@ schema: 1
 description: Reuses chunks, then tokens; closer to the plain video
 cache:
   method: motioncache
-  threshold: 0.0065
+  threshold: 0.00573
   signal: embedding
   residual: increment
   warmup_steps: 5

@@ -2,7 +2,7 @@ schema: 1
 description: Reuses whole windows; faster
 cache:
   method: teacache
-  threshold: 0.02
+  threshold: 0.0223
   signal: embedding
   residual: increment
   warmup_steps: 5

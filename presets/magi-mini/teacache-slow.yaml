@@ -2,7 +2,7 @@ schema: 1
 description: Reuses whole windows; closer to the plain video
 cache:
   method: teacache
-  threshold: 0.01
+  threshold: 0.0121
   signal: embedding
   residual: increment
   warmup_steps: 5

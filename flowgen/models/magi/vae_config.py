@@ -1,4 +1,4 @@
-"""The `ddconfig` of a MAGI VAE, with only the switches that the published one has."""
+"""The `ddconfig` of a MAGI VAE, with the switches set as the published one has them."""
 
 from typing import Literal, Self
 
@@ -24,6 +24,7 @@ class VaeConfig(BaseModel):
     norm_code: Literal[False] = False
     use_rope: Literal[False] = False
     use_final_proj: Literal[False] = False
+    attention: bool = True  # our own switch; magi-mini codes each patch by itself
 
     @property
     def patch(self) -> tuple[int, int, int]:

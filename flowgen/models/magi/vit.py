@@ -30,12 +30,12 @@ class Block(nn.Module):
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
         width, hidden = config.embed_dim, int(config.embed_dim * config.mlp_ratio)
-        self.attn: nn.Module = Attention(config)
+        self.attn = Attention(config) if config.attention else None
         self.norm2 = nn.LayerNorm(width)
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attn(x)
+        x = x + self.attn(x) if self.attn else x
         return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
 
 

@@ -2,7 +2,7 @@
 
 The decoder turns a token's values into the 256 pixels of its patch, so three colours need a width
 of 768. Attention at that width would be three times the rest of the weights, and the mini world
-does not need it. It is stored as zeros, which take no room in git or in the wheel.
+does not need it.
 """
 
 import json
@@ -34,22 +34,15 @@ CONFIG = VaeConfig(
     ln_in_attn=True,
     qkv_bias=True,
     conv_last_layer=True,
+    attention=False,
 )
 # The decoder sees latents with this much noise, so that it forgives the transformer's errors.
 LATENT_NOISE = 0.12
 
 
-class Silent(nn.Module):
-    """What attention with zero weights gives, at no cost."""
-
-    def forward(self, x: Tensor) -> float:
-        return 0.0
-
-
 def make_vae() -> nn.ModuleDict:
     encoder, decoder = Encoder(CONFIG), Decoder(CONFIG)
     for trunk in (encoder, decoder):
-        trunk.blocks[0].attn = Silent()
         # A large constant under the final norm makes it nearly linear, so brightness gets through.
         nn.init.normal_(trunk.pos_embed)
     with torch.no_grad():
@@ -107,10 +100,8 @@ def _standardise(vae: nn.ModuleDict, rng: random.Random) -> None:
 
 
 def _save(vae: nn.ModuleDict, folder: Path) -> None:
-    whole = nn.ModuleDict({"encoder": Encoder(CONFIG), "decoder": Decoder(CONFIG)}).state_dict()
-    tensors = {name: torch.zeros_like(tensor) for name, tensor in whole.items()} | vae.state_dict()
     folder.mkdir(parents=True, exist_ok=True)
-    halved = {name: tensor.half() for name, tensor in tensors.items()}
+    halved = {name: tensor.half() for name, tensor in vae.state_dict().items()}
     save_file(halved, folder / "diffusion_pytorch_model.safetensors")
     described = {"_class_name": "ViTVAE", "model_type": "vit", "ddconfig": CONFIG.model_dump()}
     (folder / "config.json").write_text(json.dumps(described, indent=2) + "\n")
