@@ -35,7 +35,7 @@ def straight_change(before: float, now: float) -> float:
 
 
 class Rehearsal:
-    """A second copy of the policy follows the run on guesses, which real signals correct."""
+    """A second copy of the policy follows the run, and looks ahead on guessed signals."""
 
     def __init__(self, policy: Policy, course: Course) -> None:
         import torch
@@ -44,9 +44,12 @@ class Rehearsal:
         self.iteration = course.iterations[0]
         self.scale, self.evidence = 1.0, PRIOR  # real changes over guessed ones, and its weight
         self.fresh: dict[int, float] = {}  # the step after each chunk's last computed one
+        self.seen: dict[int | None, float] = {}  # the real changes of the iteration being followed
         self.map = torch.linspace(0, 1, POSITIONS).expand(course.frames, -1)
 
     def change(self, chunk: int | None) -> float:
+        if chunk in self.seen:
+            return self.seen[chunk]
         return self.scale * self.guess(self.iteration, chunk)
 
     def guess(self, iteration: Iteration, chunk: int | None) -> float:
@@ -61,13 +64,14 @@ class Rehearsal:
     def follow(self, iteration: Iteration, real: Decisions) -> None:
         self.iteration = iteration
         self.policy.decide(iteration, self)
+        self.seen.clear()
         for chunk in iteration.steps:  # of a token step, only that it was partial counts
             self._refresh(chunk, chosen if isinstance(chosen := real[chunk, 0], bool) else 0.5)
 
-    def cost(self, start: int, threshold: float) -> float:
-        """FLOPs from iteration `start`, which the run has reached, to the window's end."""
+    def costs(self, start: int, threshold: float) -> list[float]:
+        """FLOPs from iteration `start`, which the run has reached, to the end of each later one."""
         policy, total, course = deepcopy(self.policy), 0.0, self.course
-        fresh = self.fresh.copy()
+        fresh, totals = self.fresh.copy(), []
         for iteration, entry in zip(course.iterations[start:], course.entries[start:], strict=True):
             self.iteration = replace(iteration, threshold=threshold)
             shares = dict.fromkeys(iteration.steps, 0.0)
@@ -81,8 +85,9 @@ class Rehearsal:
                 starts = iteration.steps[chunk] == 0  # and so has nothing to reuse
                 total += (starts or share) * entry.prices[chunk]
                 self._refresh(chunk, share)
+            totals.append(total)
         self.fresh = fresh
-        return total
+        return totals
 
     def _refresh(self, chunk: int, share: float) -> None:
         last = self.fresh.get(chunk, 1)
@@ -97,6 +102,7 @@ class Observer:
 
     def change(self, chunk: int | None) -> float:
         real, rehearsal = self.probe.change(chunk), self.rehearsal
+        rehearsal.seen[chunk] = real
         if guess := rehearsal.guess(self.iteration, chunk):
             weight = min(guess, LARGE)
             rehearsal.evidence += weight

@@ -29,7 +29,7 @@ class Budget:
 
         @cache  # most windows are alike
         def cost(course: Course, threshold: float) -> float:
-            return Rehearsal(self.cache.start(), course).cost(0, threshold)
+            return Rehearsal(self.cache.start(), course).costs(0, threshold)[-1]
 
         least, most = ([cost(course, limit) for course in courses] for limit in (NEVER, ALWAYS))
         slowest, fastest = plain / (setup + sum(most)), plain / (setup + sum(least))
@@ -57,13 +57,16 @@ class Steered:
         self.rehearsal = Rehearsal(budget.cache.start(), budget.courses[window])
         self.threshold: float | None = None
         self.next_check = 0
+        self.expected: dict[int, float] = {}  # the FLOPs before each iteration, as last rehearsed
 
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
-        if iteration.index == self.next_check:  # ever more often, as less is left to steer with
-            self.next_check += max((iteration.count - iteration.index) // 6, 1)
+        index, slack = iteration.index, TOLERANCE[0] * self.allowance
+        if index == self.next_check or abs(self.ledger.flops - self.expected[index]) > slack:
+            # Ever more often, as less is left to steer with.
+            self.next_check = index + max((iteration.count - index) // 6, 1)
             if (threshold := self._solve(iteration)) != self.threshold:
                 self.threshold = threshold
-                self.ledger.thresholds.append((self.window, iteration.index, max(threshold, 0)))
+                self.ledger.thresholds.append((self.window, index, max(threshold, 0)))
         iteration = replace(iteration, threshold=self.threshold)
         decisions = self.policy.decide(iteration, Observer(probe, iteration, self.rehearsal))
         self.rehearsal.follow(iteration, decisions)
@@ -73,19 +76,23 @@ class Steered:
         """Bisects for a threshold that lands within the tolerance, or else nearest."""
         progress = iteration.index / iteration.count
         tolerance = self.allowance * (TOLERANCE[0] + progress * (TOLERANCE[1] - TOLERANCE[0]))
-        errors: dict[float, float] = {}
+        traces: dict[float, list[float]] = {}
+
+        def error(threshold: float) -> float:
+            if threshold not in traces:
+                costs = self.rehearsal.costs(iteration.index, threshold)
+                traces[threshold] = [self.ledger.flops + cost for cost in costs]
+            return traces[threshold][-1] - self.target
+
         low, high = LOWEST, HIGHEST
         trial = min(max(self.threshold or math.sqrt(low * high), low), high)
-        for _ in range(16):
-            cost = self.ledger.flops + self.rehearsal.cost(iteration.index, trial)
-            errors[trial] = error = cost - self.target
-            if abs(error) <= tolerance or high < 1.01 * low:
-                break
-            low, high = (trial, high) if error > 0 else (low, trial)
+        while abs(error(trial)) > tolerance and high > 1.01 * low:
+            low, high = (trial, high) if error(trial) > 0 else (low, trial)
             # Near the last threshold first: at most twice or half of it.
             middle = math.sqrt(low * high)
             trial = min(max(middle, trial / 2), 2 * trial) if self.threshold else middle
-        if max(errors.values()) < -tolerance:  # a negative signal reuses at any positive threshold
-            cost = self.ledger.flops + self.rehearsal.cost(iteration.index, ALWAYS)
-            errors[ALWAYS] = cost - self.target
-        return min(errors, key=lambda threshold: abs(errors[threshold]))
+        # A negative signal reuses at any positive threshold.
+        short = max(map(error, traces)) < -tolerance
+        best = min([*traces, *[ALWAYS] * short], key=lambda threshold: abs(error(threshold)))
+        self.expected = dict(enumerate(traces[best], start=iteration.index + 1))
+        return best
