@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from rich.table import Column, Table
 from typer import Argument, Option
 
 from flowgen.cli import options as shared
-from flowgen.cli.console import ProgressDisplay, console
+from flowgen.cli.console import ProgressDisplay, say
 from flowgen.errors import InputError
 
 
@@ -65,10 +64,8 @@ def compare(
             texts, names, output_dir, lpips=lpips, listener=display, **options
         )
 
-    (first, *others), *lines = table(result["rows"])
-    columns = [Column(first, no_wrap=True), *(Column(name, justify="right") for name in others)]
-    shown = Table(*columns, box=None, pad_edge=False, padding=(0, 0, 0, 1))
-    for line in lines:
-        shown.add_row(*line)
-    console.print(shown, soft_wrap=False)
+    lines = table(result["rows"])
+    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for name, *figures in lines:  # never folded, so that a log keeps each row on its line
+        say("  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip())
     print(json.dumps(result, indent=2) if as_json else expand(output_dir) / "compare.html")

@@ -48,8 +48,9 @@ def step_map(ledger: Ledger, colour: str, width: int, row: float) -> str:
 
 
 def chart(series: Sequence[Series], across: str, upwards: str, lines: bool) -> str:
+    """The horizontal axis reaches back to 1, so that nearly equal costs look so."""
     xs, ys = zip(*(point for each in series for point in each.points), strict=True)
-    x_ticks, y_ticks = _ticks(min(xs), max(xs)), _ticks(min(ys), max(ys))
+    x_ticks, y_ticks = _ticks(min(1, *xs), max(xs)), _ticks(min(ys), max(ys))
 
     def place(x: float, y: float) -> tuple[float, float]:
         right = (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0])
