@@ -1,11 +1,20 @@
-"""Which of torch's fused attention kernels a run uses."""
+"""How a layer calls attention, and which of torch's fused kernels a run uses for it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flowgen.errors import InputError
+
+# Takes the queries, keys and values `[B, heads, tokens, head_dim]` of the tokens in a pass and
+# returns what the queries attend to. It owns the history, so the layer keeps no state. Without
+# queries it only records the keys and values.
+Attend = Callable[[Tensor | None, Tensor, Tensor], Tensor | None]
+# The same, with the layer's number in front.
+AttendAt = Callable[[int, Tensor | None, Tensor, Tensor], Tensor | None]
 
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,

@@ -24,7 +24,11 @@ class Take:
     frames: np.ndarray  # uint8 [T, H, W, 3]
     # float32 [T, rows, columns]: the share of its steps on which each token was computed.
     computed: np.ndarray
-    seconds: float  # from the prompt to the frames
+
+    @property
+    def seconds(self) -> float:
+        """From the prompt to the frames."""
+        return sum(self.report["latency_s"][stage] for stage in ("text", "denoise", "decode"))
 
     @property
     def steps(self) -> int:
@@ -65,5 +69,4 @@ def record(
         ledger=run.ledger,
         frames=np.memmap(file, np.uint8, "r", shape=shape),
         computed=torch.stack([share(*place) for place in places]).numpy(),
-        seconds=sum(run.seconds[stage] for stage in ("text", "denoise", "decode")),
     )

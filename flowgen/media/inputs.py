@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from flowgen.errors import InputError
 from flowgen.models.contract import Given
 from flowgen.paths import expand
+from flowgen.settings.problems import flag
 from flowgen.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -17,10 +18,6 @@ if TYPE_CHECKING:
 
 NAMES = ("image", "end_image", "video")
 NOTICEABLE = 0.05  # a crop of more than this share gets a warning
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 class Inputs:

@@ -72,6 +72,14 @@ class Segment(NamedTuple):
     places: list[tuple[int, int]]  # for each frame, its chunk and its latent frame in that chunk
 
 
+class Dimensions(Protocol):
+    @property
+    def parameters(self) -> int: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+
 class Model(Protocol[S_contra]):
     def generate(self, settings: S_contra, run: "Run", given: Given = NOTHING) -> Iterator[Segment]:
         """Exactly `settings.frames` frames, with their work and time recorded in `run`."""
@@ -91,12 +99,16 @@ class Card(ABC, Generic[S]):
 
     @property
     @abstractmethod
-    def parameters(self) -> int:
+    def config(self) -> Dimensions:
         """Of the transformer."""
 
     @property
-    @abstractmethod
-    def head_dim(self) -> int: ...
+    def parameters(self) -> int:
+        return self.config.parameters
+
+    @property
+    def head_dim(self) -> int:
+        return self.config.head_dim
 
     @property
     @abstractmethod

@@ -36,7 +36,7 @@ def follow(
                 f"{need.cause} needs {wanted}, but you set "
                 f"{_assignment(need.key, before[need.key])}. Leave that out, and it will follow."
             )
-        settings = _with(settings, need.key, need.value)
+        settings = settings.changed(need.key, need.value)
         if not need.quiet:
             changes.setdefault(need.cause, []).append(wanted)
     if length is not None and length < settings.clip_frames:
@@ -59,10 +59,3 @@ def _orientation(settings: Settings, chosen: Set[str], inputs: Inputs) -> Iterat
 
 def _assignment(key: str, value: Any) -> str:
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-
-
-def _with(settings: Settings, key: str, value: Any) -> Settings:
-    section, _, name = key.rpartition(".")
-    if section:
-        name, value = section, getattr(settings, section).model_copy(update={name: value})
-    return settings.model_copy(update={name: value})

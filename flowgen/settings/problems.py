@@ -8,6 +8,11 @@ from difflib import get_close_matches
 from pydantic import ValidationError
 
 
+def flag(key: str) -> str:
+    """The option that a setting has, if it has one."""
+    return "--" + re.sub("[._]", "-", key)
+
+
 def unknown_key(key: str, known: Collection[str]) -> str:
     """Suggests the nearest of `known`, going by the last part of a key if the whole is far off."""
     leaves = {name.rpartition(".")[2].lstrip("-"): name for name in known}
@@ -25,8 +30,8 @@ def explain(error: ValidationError, known: Collection[str], section: str = "") -
         return unknown_key(key, known)
     if problem["type"] == "missing":
         return f"{key} needs a value."
-    if (option := "--" + re.sub("[._]", "-", key)) in known:
-        key = option
+    if flag(key) in known:
+        key = flag(key)
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "string_unicode":
         reason = "it is not valid UTF-8"

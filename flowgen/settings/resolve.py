@@ -9,13 +9,13 @@ from pydantic import BaseModel, ValidationError
 from flowgen.cache.methods import METHODS
 from flowgen.cache.policy import PolicySettings
 from flowgen.errors import InputError
-from flowgen.media.inputs import NAMES, Inputs, flag
+from flowgen.media.inputs import NAMES, Inputs
 from flowgen.models.contract import Card
 from flowgen.paths import PathLike, expand
 from flowgen.settings import DEFAULT_POLICY
 from flowgen.settings.follow import flatten, follow
 from flowgen.settings.presets import Preset, find_preset
-from flowgen.settings.problems import explain, unknown_key
+from flowgen.settings.problems import explain, flag, unknown_key
 from flowgen.settings.schema import MAX_FRAMES, Settings
 
 

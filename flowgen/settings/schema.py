@@ -1,7 +1,7 @@
 """The settings that every model has. A model's own class adds `sampler`."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator
 
@@ -55,6 +55,13 @@ class Settings(Section, ABC):
     @abstractmethod
     def clip_frames(self) -> int:
         """How many of a clip's last frames the model reads."""
+
+    def changed(self, key: str, value: Any) -> Self:
+        """A copy with another value under a dotted key. It is not validated again."""
+        section, _, name = key.rpartition(".")
+        if section:
+            name, value = section, getattr(self, section).model_copy(update={name: value})
+        return self.model_copy(update={name: value})
 
     def without_savings(self) -> Self:
         """The run that `--policy none` makes with the same sampler values."""

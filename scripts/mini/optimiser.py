@@ -41,6 +41,13 @@ class Optimiser:
             parameter.grad = None
 
 
+@torch.no_grad()
+def update_average(average: nn.Module, networks: nn.Module, step: int) -> None:
+    """A running mean of the weights, which follows them closely at first."""
+    for mean, weight in zip(average.parameters(), networks.parameters(), strict=True):
+        mean.lerp_(weight, max(0.004, 5 / (step + 5)))
+
+
 def _orthogonalise(matrix: Tensor) -> Tensor:
     """Push all singular values towards 1 with Muon's quintic Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:

@@ -44,14 +44,6 @@ class MagiCard(Card[MagiSettings]):
         return self.checkpoint.config if self.checkpoint else self.published
 
     @property
-    def parameters(self) -> int:
-        return self.config.parameters
-
-    @property
-    def head_dim(self) -> int:
-        return self.config.head_dim
-
-    @property
     def presets(self) -> str:
         folder = PRESETS.get(self.config, PRESETS[self.published])
         if self.defaults["distilled"]:
@@ -112,9 +104,8 @@ class MagiCard(Card[MagiSettings]):
             return None
         if settings.distilled and steps != settings.steps:
             nominal = None if steps in checks.DISTILLED_STEPS else checks.nearest_known(steps)
-            sampler = settings.sampler.model_copy(update={"nominal_steps": nominal})
-            settings = settings.model_copy(update={"sampler": sampler})
-        return settings.model_copy(update={"steps": steps})
+            settings = settings.changed("sampler.nominal_steps", nominal)
+        return settings.changed("steps", steps)
 
     def kv_values(self, settings: MagiSettings) -> int:
         tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens

@@ -13,7 +13,7 @@ from flowgen.models.geometry import PATCH_VALUES
 from flowgen.models.magi.config import CHUNK, FREQUENCIES, NULL_ROWS, TransformerConfig
 from flowgen.models.magi.planner import MAIN, Pass, Planner, Work
 from flowgen.models.magi.schedule import Schedule
-from flowgen.models.magi.special_tokens import duration_rows, style_rows
+from flowgen.models.magi.special_tokens import duration_rows, special_count
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,7 @@ class Cost:
 
     @property
     def text_rows(self) -> int:
-        sampler = self.schedule.sampler
-        rows = sampler.pad_duration + len(style_rows(sampler)) + self.prompt_rows
-        return min(rows, self.config.text_len)
+        return min(special_count(self.schedule.sampler) + self.prompt_rows, self.config.text_len)
 
     def setup(self) -> int:
         """What a video computes once: its text keys and values, and each step's gates."""

@@ -1,6 +1,6 @@
 """Runs passes through the transformer, and keeps the keys and values that they leave."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,6 +30,9 @@ class Denoiser:
         heads = (config.layers, settings.branches, config.kv_heads, config.head_dim)
         shape = Shape(*heads, CHUNK, settings.frame_tokens)
         self.store = KVStore(shape, schedule.capacity, transformer.dtype, transformer.bands.device)
+        self.rotation = lru_cache(settings.sampler.window_size + 1)(
+            lambda chunk: rotary_table(transformer.bands, chunk, *settings.grid)
+        )
         self.queries: dict[int, Tensor] = {}  # by layer, only while an eviction is coming
 
     def embed(self, latents: Tensor) -> Tensor:
@@ -39,7 +42,7 @@ class Denoiser:
     def run(self, job: Pass, x: Tensor) -> Tensor | None:
         """The velocity of the pass's tokens, `[tokens, 64]`, if it has a weight."""
         size = self.store.chunk_tokens
-        rotation = rotary_table(self.transformer.bands, job.chunk, *self.settings.grid)
+        rotation = self.rotation(job.chunk)
         own = job.slots[-1] * size
         rows: slice | Tensor = slice(own, own + size)
         if job.tokens is not None:

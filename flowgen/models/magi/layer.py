@@ -5,20 +5,17 @@ one of the G key heads lie side by side as if they were tokens. No mask tells th
 attention kernel runs grouped queries without copying the keys.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flowgen.engine.attention import Attend
 from flowgen.engine.products import float32_product
 from flowgen.models.magi.config import TransformerConfig
 from flowgen.models.magi.rotary import rotate
-
-# Takes the queries, keys and values of a pass and returns what the queries attend to. It owns the
-# history, so the layer keeps no state. Without queries it only records the keys and values.
-Attend = Callable[[Tensor | None, Tensor, Tensor], Tensor | None]
 
 # The two attentions' outputs alternate in this many slices, a trace of 8-way parallel training.
 SLICES = 8

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flowgen.cache.policy import Decisions, Iteration, Policy
 from flowgen.cache.predictor import LastResidual
-from flowgen.cache.signals import joint_change, latent_motion, scale_per_frame
+from flowgen.cache.signals import joint_change, latent_motion, relative_change, scale_per_frame
 from flowgen.engine.run import check_finite
 from flowgen.models.geometry import PATCH
 from flowgen.models.magi.config import CHUNK
@@ -68,7 +68,7 @@ class Sampler:
 
     def change(self, chunk: int | None) -> float:
         if chunk is not None:
-            return joint_change([(self.signals[chunk], self.before[chunk])])
+            return relative_change(self.signals[chunk], self.before[chunk])
         if len(self.signals) == len(self.before):
             # Slot with slot. When the window slides, these are different chunks and all compute.
             return joint_change(zip(self.signals.values(), self.before.values(), strict=True))

@@ -36,10 +36,9 @@ class Schedule:
         self.settings, self.sampler = settings, settings.sampler
         self.times = time_grid(settings.steps, self.sampler.shortcut_mode)
         self.lag = settings.steps // self.sampler.window_size  # the steps of one stage
-        # Given latent frames. A clip's are left out of the video, and an image's is not.
+        # A clip's latent frames, which are left out of the video. An image's one frame is not.
         self.hidden = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
-        self.prefix = self.hidden or int(settings.image is not None)
-        self.first = self.prefix // CHUNK  # the first chunk that is denoised
+        self.first = self.hidden // CHUNK  # the first chunk that is denoised
         opening, whole = decoded_frames(CHUNK - self.hidden % CHUNK), decoded_frames(CHUNK)
         others = -((opening - settings.frames) // whole)
         self.chunks = self.first + 1 + others

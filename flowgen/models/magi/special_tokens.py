@@ -34,6 +34,11 @@ def style_rows(sampler: SamplerSettings) -> list[int]:
     return [row for name, row in STYLES.items() if getattr(sampler, name)]
 
 
+def special_count(sampler: SamplerSettings) -> int:
+    """How many stand before the prompt in a chunk's text."""
+    return sampler.pad_duration + len(style_rows(sampler))
+
+
 def duration_rows(sampler: SamplerSettings, chunks: int) -> list[int]:
     """For the last chunk, the one before, and so on. The last entry serves all earlier ones."""
     return list(DURATIONS[:chunks]) if sampler.pad_duration else []

@@ -7,7 +7,7 @@ from sentencepiece import SentencePieceProcessor
 from flowgen.errors import InputError
 from flowgen.models.magi.cleaning import clean
 from flowgen.models.magi.settings import SamplerSettings
-from flowgen.models.magi.special_tokens import style_rows
+from flowgen.models.magi.special_tokens import special_count
 
 END = 1  # the id of </s>
 
@@ -27,8 +27,8 @@ class Tokenizer:
         return [*self.backend.encode(clean(prompt))[: self.length - 1], END]
 
     def check(self, prompt: str, sampler: SamplerSettings) -> list[str]:
-        special_rows = sampler.pad_duration + len(style_rows(sampler))
-        count, room = len(self.backend.encode(clean(prompt))), self.length - max(special_rows, 1)
+        count = len(self.backend.encode(clean(prompt)))
+        room = self.length - max(special_count(sampler), 1)
         if count <= room:
             return []
         return [f"The prompt has {count} tokens, and the model reads the first {room}."]

@@ -4,20 +4,18 @@ Time runs from 0, noise, to 1, clean. `names.py` has each tensor's name in a che
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flowgen.engine.attention import AttendAt
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.magi.config import FREQUENCIES, TransformerConfig
 from flowgen.models.magi.layer import Layer, OffsetNorm
 from flowgen.models.patches import to_patches
-
-# A layer's `Attend`, with the layer's number in front.
-AttendAt = Callable[[int, Tensor | None, Tensor, Tensor], Tensor | None]
 
 
 class Transformer(nn.Module):
@@ -71,12 +69,9 @@ class Transformer(nn.Module):
         gates = torch.stack([layer.gates(F.silu(condition)) for layer in self.layers])
         return gates.float().tanh().to(self.dtype).float().unflatten(-1, (2, -1))
 
-    def project_text(self, rows: Tensor) -> Tensor:
-        return F.silu(self.text_projection(rows)).to(self.dtype)
-
     def text(self, rows: Tensor) -> Tensor:
         """Text `[B, rows, text_dim]` to keys and values `[layers, 2, B, G, rows, d]`."""
-        projected = self.project_text(rows)
+        projected = F.silu(self.text_projection(rows)).to(self.dtype)
         return torch.stack([layer.text_keys(projected) for layer in self.layers])
 
     def embed(self, latents: Tensor) -> Tensor:

@@ -52,14 +52,6 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         return self.checkpoint.config if self.checkpoint else self.published
 
     @property
-    def parameters(self) -> int:
-        return self.config.parameters
-
-    @property
-    def head_dim(self) -> int:
-        return self.config.head_dim
-
-    @property
     def presets(self) -> str:
         return PRESETS.get(self.config, PRESETS[self.published])
 
@@ -108,8 +100,7 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         lag = round(settings.sampler.ar_step * steps / settings.steps)
         if settings.causal and settings.sampler.ar_step:  # where a lag costs next to nothing
             lag = max(lag, 1)
-        sampler = settings.sampler.model_copy(update={"ar_step": lag})
-        return settings.model_copy(update={"steps": steps, "sampler": sampler})
+        return settings.changed("sampler.ar_step", lag).changed("steps", steps)
 
     def kv_values(self, settings: SkyReelsSettings) -> int:
         chunks = max(window.capacity(settings.kv.budget) for window in set(plan_windows(settings)))

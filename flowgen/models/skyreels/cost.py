@@ -66,9 +66,8 @@ class Cost:
         total = len(job.branches) * ((layers - 1) * sum(inner) + sum(last))
         if job.shared:
             total -= (len(job.branches) - 1) * (inner if layers > 1 else last)[0]
-        if job.eviction:
-            pairs = self.settings.kv.queries(tokens, frame_tokens) * job.eviction.finished
-            pairs *= len(job.frames) * frame_tokens
+        if job.eviction:  # always in a pass of one whole chunk
+            pairs = self.settings.kv.queries(tokens, frame_tokens) * job.eviction.finished * tokens
             total += 2 * pairs * self.config.dim * layers * self.settings.branches
         return total if job.active else total + tokens * self._patch
 

@@ -4,20 +4,15 @@ Tokens are `[B, F, S, D]`: branches, frames, tokens of a frame, channels. Norms,
 rotation and residual sums are float32; projections and attention use the weights' dtype.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flowgen.engine.attention import Attend
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.rotary import rotate
-
-# Takes the queries, keys and values `[B, heads, tokens, head_dim]` of the tokens in a pass and
-# returns what the queries attend to. It owns the history, so the layer keeps no state. Without
-# queries it only records the keys and values.
-Attend = Callable[[Tensor | None, Tensor, Tensor], Tensor | None]
 
 
 class TextKeys(NamedTuple):

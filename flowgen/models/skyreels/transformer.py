@@ -5,7 +5,7 @@ middle one. Tensors are named as in the original checkpoints.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,13 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from flowgen.engine.attention import AttendAt
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.patches import from_patches, to_patches
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.layer import Layer, TextKeys, modulate
-
-# A layer's `Attend`, with the layer's number in front.
-AttendAt = Callable[[int, Tensor | None, Tensor, Tensor], Tensor | None]
 
 TIME_NETWORKS = ("time_", "fps_")
 

@@ -4,7 +4,6 @@ import copy
 import io
 import math
 import random
-import time
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,8 @@ from flowgen.models.magi.transformer import Transformer
 from flowgen.models.patches import from_patches
 from flowgen.models.toy import WORDS
 from scripts.mini.magi.batches import CHUNKS, CLEAN, Batch, Clip, draw_batch
-from scripts.mini.optimiser import Optimiser
+from scripts.mini.optimiser import Optimiser, update_average
+from scripts.mini.progress import Progress, as_loss
 from scripts.mini.tracking import GRID, REACH, heading, tracking_loss
 
 TOKENS = CHUNK * GRID * GRID
@@ -160,18 +160,13 @@ def train_transformer(folder: Path, clips: list[Clip], steps: int, seed: int) ->
     # The fast sinusoids would make neighbouring steps unlike each other.
     slow = (torch.arange(FREQUENCIES) % (FREQUENCIES // 2) >= 40).float()
     optimiser = Optimiser(networks.parameters(), steps, rate=3e-3, decay=0.02)
-    started, total = time.perf_counter(), 0.0
+    progress = Progress("transformer", as_loss)
     for step in range(steps):
         loss = batch_loss(networks, draw_batch(rng, clips, step / steps), rng, step / steps)
         optimiser.step(loss, step)
-        total += loss.item()
+        progress.add(step, loss.item())
         with torch.no_grad():
             networks.transformer.time.get_parameter("0.weight").mul_(slow)
-            for mean, weight in zip(average.parameters(), networks.parameters(), strict=True):
-                mean.lerp_(weight, max(0.004, 5 / (step + 5)))
-        if (step + 1) % 100 == 0:
-            seconds = time.perf_counter() - started
-            print(f"step {step + 1}: loss {total / 100:.4f}, {seconds:.0f} s", flush=True)
-            total = 0.0
+        update_average(average, networks, step)
         if (step + 1) % 500 == 0 or step + 1 == steps:
             average.save(folder)

@@ -7,7 +7,6 @@ does not need it.
 
 import json
 import random
-import time
 from pathlib import Path
 
 import torch
@@ -19,6 +18,7 @@ from flowgen.engine.convolution import FramewiseConvolutions
 from flowgen.models.magi.vae_config import VaeConfig
 from flowgen.models.magi.vit import Decoder, Encoder
 from scripts.mini.optimiser import Optimiser
+from scripts.mini.progress import Progress, as_psnr
 from scripts.mini.scenes import Subject, render
 
 CONFIG = VaeConfig(
@@ -66,7 +66,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> nn.ModuleDict:
     torch.manual_seed(seed)
     rng, vae = random.Random(seed), make_vae()
     optimiser = Optimiser(vae.parameters(), steps, rate=2e-3, decay=0.02)
-    started, error = time.perf_counter(), 0.0
+    progress = Progress("vae", as_psnr)
     for step in range(steps):
         clips = torch.stack([draw_clip(rng) for _ in range(10)])
         latents = encode(vae, clips)
@@ -75,12 +75,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> nn.ModuleDict:
         squared = F.mse_loss(rebuilt, clips)
         loss = F.l1_loss(rebuilt, clips) + 2 * squared + 0.02 * latents.square().mean()
         optimiser.step(loss, step)
-        error += squared.item()
-        if (step + 1) % 100 == 0:
-            psnr = -10 * torch.tensor(error / 100 / 4).log10()
-            seconds = time.perf_counter() - started
-            print(f"vae step {step + 1}: {psnr:.1f} dB, {seconds:.0f} s", flush=True)
-            error = 0.0
+        progress.add(step, squared.item())
     _standardise(vae.requires_grad_(False), rng)
     _save(vae, folder)
     return vae

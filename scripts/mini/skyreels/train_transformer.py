@@ -2,7 +2,6 @@
 
 import copy
 import random
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,8 @@ from flowgen.models.skyreels.layer import TextKeys
 from flowgen.models.skyreels.rotary import rotary_table
 from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.toy import WORDS
-from scripts.mini.optimiser import Optimiser
+from scripts.mini.optimiser import Optimiser, update_average
+from scripts.mini.progress import Progress, as_loss
 from scripts.mini.scenes import Subject
 from scripts.mini.skyreels.dataset import LONG_EVERY, SHORT
 from scripts.mini.tracking import GRID, REACH, heading, tracking_loss
@@ -162,22 +162,15 @@ def train_transformer(
     networks = nn.ModuleList([transformer, encoder])
     average = copy.deepcopy(networks).requires_grad_(False)
     optimiser = Optimiser(networks.parameters(), steps, rate=3e-3, decay=0.02)
-    started, total = time.perf_counter(), 0.0
+    progress = Progress("transformer", as_loss)
     for step in range(steps):
         batch = draw_batch(rng, clips, subjects, step / steps)
         loss = batch_loss(transformer, encoder, tokenizer, batch, step / steps)
         optimiser.step(loss, step)
-        total += loss.item()
+        progress.add(step, loss.item())
         with torch.no_grad():
             transformer.time_embedding.get_parameter("0.weight").mul_(slow_frequencies(MINI))
-            for mean, weight in zip(average.parameters(), networks.parameters(), strict=True):
-                mean.lerp_(weight, max(0.004, 5 / (step + 5)))
-        if (step + 1) % 100 == 0:
-            seconds = time.perf_counter() - started
-            print(
-                f"transformer step {step + 1}: loss {total / 100:.4f}, {seconds:.0f} s", flush=True
-            )
-            total = 0.0
+        update_average(average, networks, step)
         if (step + 1) % 500 == 0 or step + 1 == steps:
             halved: Any = copy.deepcopy(average).half()
             save_transformer(halved[0], folder / "transformer")

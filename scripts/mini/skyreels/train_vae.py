@@ -1,7 +1,6 @@
 """Train the mini model's VAE: diffusers' Wan VAE at a small width."""
 
 import random
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from flowgen.models.toy import SIZE
 from scripts.mini.optimiser import Optimiser
+from scripts.mini.progress import Progress, as_psnr
 from scripts.mini.scenes import Subject, render
 
 # Batch, frames and size. Small clips are cheap; the long and the wide ones keep the
@@ -78,7 +78,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> None:
     vae: Any = AutoencoderKLWan(base_dim=8, decoder_base_dim=16, num_res_blocks=1)
     initialise(vae)
     optimiser = Optimiser(vae.parameters(), steps, rate=2.5e-3, decay=0.02)
-    started, error = time.perf_counter(), 0.0
+    progress = Progress("vae", as_psnr)
     for step in range(steps):
         batch, frames, size = CROPS[step % len(CROPS)]
         if step > 0.6 * steps and step % 12 == 0:
@@ -90,12 +90,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> None:
         squared = F.mse_loss(rebuilt, clips)
         loss = F.l1_loss(rebuilt, clips) + 2 * squared + 0.01 * latents.square().mean()
         optimiser.step(loss, step)
-        error += squared.item()
-        if (step + 1) % 100 == 0:
-            psnr = -10 * torch.tensor(error / 100 / 4).log10()
-            seconds = time.perf_counter() - started
-            print(f"vae step {step + 1}: {psnr:.1f} dB, {seconds:.0f} s", flush=True)
-            error = 0.0
+        progress.add(step, squared.item())
 
     with torch.no_grad():
         clips = torch.stack([render(Subject.draw(rng), 17, rng) for _ in range(32)])
