@@ -1,5 +1,6 @@
 """The policies, by the name that `cache.method` takes."""
 
+from flowgen.cache.auto import AutoSettings
 from flowgen.cache.flowcache import FlowCacheSettings
 from flowgen.cache.motioncache import MotionCacheSettings
 from flowgen.cache.none import NoCacheSettings
@@ -11,4 +12,5 @@ METHODS: dict[str, type[PolicySettings]] = {
     "teacache": TeaCacheSettings,
     "flowcache": FlowCacheSettings,
     "motioncache": MotionCacheSettings,
+    "auto": AutoSettings,
 }

@@ -58,6 +58,8 @@ class PolicySettings(Section, ABC):
 
     # Whether chunks of one iteration may get different decisions.
     per_chunk: ClassVar[bool] = False
+    # Whether a `Trajectory` predicts the skipped steps. They then need no residual and no keys.
+    predicts: ClassVar[bool] = False
 
     method: str
     finished_kv: Literal["exact", "clean", "last_step"] = "exact"

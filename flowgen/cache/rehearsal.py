@@ -1,7 +1,7 @@
 """Plays a policy through the rest of a window on guessed signals, to learn what it would cost."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ POSITIONS = 48  # of a frame's tokens, which stand for all
 PRIOR, LARGE = 0.2, 0.05
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Course:
     """What a model knows of a window beforehand."""
 
@@ -26,6 +26,9 @@ class Course:
     entries: Sequence[Entry]  # their cost if nothing is reused
     change: Callable[[Iteration, int | None], float]  # its guess at `Probe.change`
     frames: int  # in a chunk
+    levels: Sequence[float]  # of noise, before each step and after the last
+    anchors: Container[int] = ()  # iterations, besides the first, that a plan must compute
+    apart: bool = True  # whether the oldest chunks can compute without the others
     repeats: bool = False  # a reused step repeats the last computed one's change
 
 

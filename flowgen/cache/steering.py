@@ -1,60 +1,34 @@
-"""`--speedup`: choosing a policy's threshold, and moving it during the run, to land on a cost."""
+"""Choosing a policy's threshold, and moving it during the run, to land on a cost."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate
 
-from flowgen.cache.policy import Decisions, Iteration, Policy, Probe
+from flowgen.cache.policy import Decisions, Iteration, PolicySettings, Probe
 from flowgen.cache.rehearsal import Course, Observer, Rehearsal
 from flowgen.engine.ledger import Ledger
-from flowgen.errors import InputError
-from flowgen.settings.schema import Settings
 
 ALWAYS, NEVER = -math.inf, math.inf  # thresholds
 LOWEST, HIGHEST = 1e-5, 1e3  # of those that are searched
-MARGIN = 1.03  # by which a speedup may lie outside what can be reached
 # The forecast may be this far from the target at a window's start, and at its end. Late steps
 # matter most to the picture, so they are not bent to save the last percent.
 TOLERANCE = (0.01, 0.03)
 
 
-class Budget:
-    """Shares a video's FLOPs out among its windows, each as far between its least and its most."""
-
-    def __init__(self, settings: Settings, courses: Sequence[Course], setup: int, plain: int):
-        assert settings.speedup is not None
-        self.cache, self.courses = settings.cache, courses
-
-        @cache  # most windows are alike
-        def cost(course: Course, threshold: float) -> float:
-            return Rehearsal(self.cache.start(), course).costs(0, threshold)[-1]
-
-        least, most = ([cost(course, limit) for course in courses] for limit in (NEVER, ALWAYS))
-        slowest, fastest = plain / (setup + sum(most)), plain / (setup + sum(least))
-        if not slowest / MARGIN <= settings.speedup <= fastest * MARGIN:
-            raise InputError(
-                f"--speedup {settings.speedup:g} is out of reach. With these settings "
-                f"{settings.policy} gives from {slowest:.2f}, reusing nothing, to {fastest:.2f}, "
-                "computing only its forced steps."
-            )
-        spare = (plain / settings.speedup - setup - sum(least)) / (sum(most) - sum(least) or 1)
-        self.allowances = [
-            low + spare * (high - low) for low, high in zip(least, most, strict=True)
-        ]
-        self.targets = [setup + total for total in accumulate(self.allowances)]
-
-    def policy(self, window: int, ledger: Ledger) -> Policy:
-        """What one window leaves over or overspends goes to the next."""
-        return Steered(self, window, ledger)
-
-
 class Steered:
-    def __init__(self, budget: Budget, window: int, ledger: Ledger) -> None:
-        self.window, self.ledger, self.policy = window, ledger, budget.cache.start()
-        self.target, self.allowance = budget.targets[window], budget.allowances[window]
-        self.rehearsal = Rehearsal(budget.cache.start(), budget.courses[window])
+    """`target` is the ledger's total at the window's end, and `allowance` the window's share."""
+
+    def __init__(
+        self,
+        settings: PolicySettings,
+        course: Course,
+        window: int,
+        ledger: Ledger,
+        target: float,
+        allowance: float,
+    ) -> None:
+        self.window, self.ledger, self.policy = window, ledger, settings.start()
+        self.target, self.allowance = target, allowance
+        self.rehearsal = Rehearsal(settings.start(), course)
         self.threshold: float | None = None
         self.next_check = 0
         self.expected: dict[int, float] = {}  # the FLOPs before each iteration, as last rehearsed

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     flops: int
     shares: dict[int, float]  # of each active chunk's tokens computed, averaged over branches
     prices: dict[int, int]  # the FLOPs of each active chunk's own passes
-    idle: int  # the FLOPs that remain when every chunk is reused
+    idle: int  # the FLOPs that are due, now or later, even if every chunk is reused
     token_passes: Sequence[TokenPass] = ()
 
 

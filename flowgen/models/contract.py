@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
     from torch import Tensor
 
-    from flowgen.cache.steering import Budget
+    from flowgen.cache.budget import Budget
     from flowgen.engine.run import Run
 
 S = TypeVar("S", bound=Settings)

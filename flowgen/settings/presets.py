@@ -27,6 +27,7 @@ NumberOrText = Annotated[int | float | str, Field(union_mode="left_to_right")]
 class Preset(Section):
     version: int = Field(default=SCHEMA, alias="schema", ge=1)
     description: str = ""
+    speedup: float | None = Field(default=None, ge=1, le=1000)  # unless --speedup gives another
     cache: dict[str, Any]
     kv: dict[str, Any] = Field(default_factory=dict)
     # Settings, by their dotted keys, and the transformer's `parameters`.

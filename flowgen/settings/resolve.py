@@ -94,6 +94,10 @@ def resolve(
         cache = METHODS[method].model_validate(sections["cache"])
     except ValidationError as error:
         raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
+    if preset.speedup and "cache.threshold" not in overrides:
+        given.setdefault("speedup", preset.speedup)
+    if cache.predicts and "speedup" not in given:
+        raise InputError(f"Policy {policy} plans for a cost. Give one, such as --speedup 3.")
     named = {"model": card.name, "policy": policy, "prompt": prompt, "cache": cache}
     try:
         settings = card.settings_type.model_validate(

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from flowgen.cache.policy import Iteration
+from flowgen.cache.auto import Planned
+from flowgen.cache.budget import Budget
+from flowgen.cache.policy import Decisions, Iteration
 from flowgen.cache.rehearsal import Course
-from flowgen.cache.steering import Budget
 from flowgen.engine.ledger import Entry, Ledger, TokenPass
 from flowgen.kv.settings import Eviction
 from flowgen.models.contract import Forecast
@@ -59,32 +60,45 @@ class Cost:
         return Entry(flops, shares, prices, flops - sum(prices.values()), partial)
 
     def forecast(self) -> Forecast:
-        """What a cache reuses depends on the video, so its run is planned as if nothing were."""
+        """What a published cache reuses depends on the video, so it is planned as reusing none."""
         settings = self.schedule.settings
         plain = replace(self, schedule=Schedule(settings.without_savings()))
         no_reuse = plain.setup() + sum(entry.flops for entry in plain._entries())
         entries, expected, budget = list(self._entries()), Ledger(self.setup()), None
+        if settings.speedup:
+            budget = Budget(settings, [self._course(entries)], self.setup(), no_reuse)
+            if isinstance(policy := budget.policy(0, expected), Planned):
+                entries = list(self._entries(policy))
         for entry in entries:
             expected.add(0, entry)
-        if settings.speedup:
-            iterations = list(map(self.schedule.iteration, range(len(entries))))
-            repeats = settings.cache.repeats == "increment"
-            course = Course(iterations, entries, self.schedule.usual_change, CHUNK, repeats)
-            budget = Budget(settings, [course], self.setup(), no_reuse)
         return Forecast(
             expected=expected,
-            certain=not settings.cache.reuses,
+            certain=settings.cache.signal_source is None,
             no_reuse=no_reuse,
             paper_baseline=sum(self._reference_passes()),
             warnings=[],
             budget=budget,
         )
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self, plan: Planned | None = None) -> Iterator[Entry]:
         planner = Planner(self.schedule)
         for iteration in map(self.schedule.iteration, range(self.schedule.iterations)):
-            work = planner.work(iteration, dict.fromkeys(iteration.pairs(), True))
-            yield self.entry(iteration, work)
+            everything: Decisions = dict.fromkeys(iteration.pairs(), True)
+            decisions = plan.decide(iteration) if plan else everything
+            yield self.entry(iteration, planner.work(iteration, decisions))
+
+    def _course(self, entries: list[Entry]) -> Course:
+        schedule = self.schedule
+        return Course(
+            iterations=list(map(schedule.iteration, range(schedule.iterations))),
+            entries=entries,
+            change=schedule.usual_change,
+            frames=CHUNK,
+            levels=schedule.levels,
+            # With each stage a chunk enters, and what the others see of the history changes.
+            anchors=range(0, schedule.iterations, schedule.lag),
+            repeats=schedule.settings.cache.repeats == "increment",
+        )
 
     def _reference_passes(self) -> Iterator[int]:
         """Every denoising pass of the reference. The papers leave out clean passes and the text."""

@@ -95,11 +95,8 @@ class Planner:
     def _step(self, chunk: int, iteration: Iteration, tokens: "Tensor | None") -> Iterator[Pass]:
         """The passes whose weighted sum is a chunk's velocity."""
         schedule, step = self.schedule, iteration.steps[chunk]
-        main, context, text = self._pass(chunk, step, MAIN, tokens), 1.0, 0.0
-        if not self.settings.distilled:
-            context, text = schedule.guidance(step)
-        elif self.settings.cache.nearly_clean == "keep" and chunk == min(iteration.steps):
-            context = schedule.sampler.prev_chunks_scale if schedule.nearly_clean(step) else 1
+        main = self._pass(chunk, step, MAIN, tokens)
+        context, text = schedule.weights(step, oldest=chunk == min(iteration.steps))
         if len(main.slots) == 1:  # with nothing else to see, the pass alone would repeat it
             context = 1
         yield replace(main, weight=context - text)
@@ -113,7 +110,7 @@ class Planner:
         if self.settings.branches == 1:
             return False
         steps = [step for other, step in iteration.steps.items() if other >= chunk]
-        if self.settings.cache.reuses:  # these keys may stand in on any later step
+        if self.settings.cache.repeats:  # these keys may stand in on any later step
             followed = self.schedule.sampler.window_size > 1 and chunk < self.schedule.chunks - 1
             steps = list(range(0 if followed else steps[0], self.settings.steps))
         return any(self.schedule.guidance(step)[1] for step in steps)

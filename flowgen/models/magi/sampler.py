@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flowgen.cache.auto import AutoSettings
 from flowgen.cache.policy import Decisions, Iteration, Policy
 from flowgen.cache.predictor import LastResidual
 from flowgen.cache.signals import joint_change, latent_motion, relative_change, scale_per_frame
+from flowgen.cache.trajectory import Trajectory
 from flowgen.engine.run import check_finite
 from flowgen.models.geometry import PATCH
 from flowgen.models.magi.config import CHUNK
@@ -24,6 +26,18 @@ class Turn(NamedTuple):
     iteration: Iteration
     work: list[Work]
     finished: Tensor | None  # the latents `[16, F, h, w]` of a chunk that took its last step
+
+
+class Euler:
+    """The solver of one chunk, whose first frames may be `given`."""
+
+    def __init__(self, times: list[float], given: Tensor) -> None:
+        self.times, self.given, self.index = times, given, 0
+
+    def step(self, x: Tensor, velocity: Tensor) -> Tensor:
+        self.index += 1
+        x = torch.cat([self.given, x[:, self.given.shape[1] :]], dim=1)
+        return x + velocity * (self.times[self.index] - self.times[self.index - 1])
 
 
 class Sampler:
@@ -49,21 +63,27 @@ class Sampler:
         self.signals: dict[int, Tensor] = {}
         self.before: dict[int, Tensor] = {}  # the previous iteration's signals
         self.predictors: dict[int, LastResidual] = {}
+        self.trajectories: dict[int, Trajectory] = {}
 
     def run(self) -> Iterator[Turn]:
         planner = Planner(self.schedule)
         for iteration in map(self.schedule.iteration, range(self.schedule.iterations)):
             work = planner.work(iteration, self._decide(iteration))
-            for chunk, (tokens, velocity) in self._velocities(work).items():
-                self._record(chunk, iteration.steps[chunk], tokens, velocity)
+            velocities = self._velocities(work)
             for chunk, step in iteration.steps.items():
+                if isinstance(self.cache, AutoSettings):
+                    velocity = velocities[chunk][1] if chunk in velocities else None
+                    self._follow(self.cache, chunk, step, velocity)
+                    continue
+                if chunk in velocities:
+                    self._record(chunk, step, *velocities[chunk])
                 self._advance(chunk, step)
             check_finite(torch.stack([self.latents[c] for c in iteration.steps]), iteration)
 
             oldest, finished = min(iteration.steps), None
             if iteration.steps[oldest] == iteration.last_step:
                 finished = self.latents[oldest][:, max(self.schedule.hidden - CHUNK * oldest, 0) :]
-                del self.predictors[oldest]
+                del (self.trajectories or self.predictors)[oldest]
             yield Turn(iteration, work, finished)
 
     def change(self, chunk: int | None) -> float:
@@ -132,6 +152,17 @@ class Sampler:
             residual = residual * self._step_size(step)
         increment = from_patches(residual, self.schedule.settings.grid[0])[0]
         self.latents[chunk] = self.latents[chunk] + increment
+
+    def _follow(self, cache: AutoSettings, chunk: int, step: int, velocity: Tensor | None) -> None:
+        schedule = self.schedule
+        if step == 0:
+            solver = Euler(schedule.times, self.prefix[:, CHUNK * chunk : CHUNK * (chunk + 1)])
+            regimes = schedule.regimes(chunk)
+            self.trajectories[chunk] = Trajectory(cache, solver, schedule.levels, regimes)
+        if velocity is not None:
+            patches = velocity.unflatten(0, (CHUNK, -1))[None]
+            velocity = from_patches(patches, schedule.settings.grid[0])[0]
+        self.latents[chunk] = self.trajectories[chunk].step(self.latents[chunk], velocity)
 
     def _step_size(self, step: int) -> float:
         return self.schedule.times[step + 1] - self.schedule.times[step]

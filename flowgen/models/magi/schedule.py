@@ -35,6 +35,7 @@ class Schedule:
     def __init__(self, settings: MagiSettings) -> None:
         self.settings, self.sampler = settings, settings.sampler
         self.times = time_grid(settings.steps, self.sampler.shortcut_mode)
+        self.levels = [1 - time for time in self.times]  # of noise
         self.lag = settings.steps // self.sampler.window_size  # the steps of one stage
         # A clip's latent frames, which are left out of the video. An image's one frame is not.
         self.hidden = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
@@ -75,6 +76,21 @@ class Schedule:
         """A base model's weights for the earlier chunks and for the prompt."""
         index = bisect_left(self.sampler.cfg_t_range, self.times[step] + TIE) - 1
         return self.sampler.prev_chunk_scales[index], self.sampler.text_scales[index]
+
+    def weights(self, step: int, oldest: bool) -> tuple[float, float]:
+        """Any model's weights for the earlier chunks and for the prompt."""
+        if not self.settings.distilled:
+            return self.guidance(step)
+        mixes = self.settings.cache.nearly_clean == "keep" and oldest and self.nearly_clean(step)
+        return self.sampler.prev_chunks_scale if mixes else 1, 0
+
+    def regimes(self, chunk: int) -> list[tuple[float, float]]:
+        """The weights of each of a chunk's steps."""
+        steps = self.settings.steps
+        return [
+            self.weights(step, oldest=chunk == self.first or step >= steps - self.lag)
+            for step in range(steps)
+        ]
 
     def visible(self, chunk: int, step: int | None) -> range:
         """The chunks that one sees at a step, or with None in its clean pass."""

@@ -37,13 +37,21 @@ class Cost:
             for frame in job.frames[:: window.block]:
                 if (chunk := frame // window.block) in shares:
                     shares[chunk] += share * len(job.branches) / branches
-        ends = len(shares) * chunk_tokens * (1 + branches) * self._patch
+        ends, head = len(shares) * chunk_tokens * self._patch, branches * chunk_tokens * self._patch
+        heads = 0
+        for chunk, share in shares.items():
+            if not self.settings.cache.predicts:
+                ends += head
+            elif share:  # a predicted velocity needs no head
+                prices[chunk] += head
+                heads += head
+        once = sum(flops for job, flops in zip(passes, costs, strict=True) if job.once)
         partial = [
             TokenPass(job.frames.start // window.block, job.tokens, chunk_tokens, 1 / branches)
             for job in passes
             if job.tokens is not None
         ]
-        return Entry(ends + sum(costs), shares, prices, ends, partial)
+        return Entry(ends + heads + sum(costs), shares, prices, ends + once, partial)
 
     def paper_baseline(self, window: Window) -> int:
         """Every chunk and the text in every iteration, with only unmasked pairs counted."""

@@ -6,15 +6,15 @@ from functools import cache
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from flowgen.cache.budget import Budget
 from flowgen.cache.none import NoCache
 from flowgen.cache.policy import Policy
 from flowgen.cache.rehearsal import Course, straight_change
-from flowgen.cache.steering import Budget
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.models.contract import Forecast
 from flowgen.models.skyreels.cost import Cost
 from flowgen.models.skyreels.planner import Planner
-from flowgen.models.skyreels.schedule import Window, plan_windows
+from flowgen.models.skyreels.schedule import Window, noise_levels, plan_windows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -91,4 +91,11 @@ def _course(cost: Cost, window: Window, times: "TimeTable | None") -> Course:
 
     iterations = [window.iteration(n, cost.settings.branches) for n in range(window.iterations)]
     entries = list(PlannedProbe(None).entries(cost, window, NoCache()))
-    return Course(iterations, entries, lambda at, chunk: change(at.index, chunk), window.block)
+    return Course(
+        iterations=iterations,
+        entries=entries,
+        change=lambda at, chunk: change(at.index, chunk),
+        frames=window.block,
+        levels=noise_levels(cost.settings.steps, cost.settings.sampler.shift)[0],
+        apart=cost.settings.causal,
+    )

@@ -25,6 +25,7 @@ class Pass:
     outputs: range  # the frames whose result is used; the others only supply keys and values
     active: bool  # the frames are one active chunk, already embedded for this iteration
     shared: bool  # the branches agree up to the first cross-attention
+    once: bool = False  # context that is encoded once, on whichever iteration first needs it
     tokens: "Tensor | None" = None  # indices within the frames, if not all
     evicted: int = 0  # frames' worth that the store has lost, by which these frames lie earlier
     eviction: Eviction | None = None  # happens in each layer, by this pass's queries
@@ -63,7 +64,7 @@ class Planner:
         else:
             per_frame = [timestep for timestep in timesteps for _ in range(window.block)]
         # A chunk may start on a reused iteration, with the residual that it got while waiting.
-        newest = window.sampled[-1] if self.settings.cache.reuses else max(iteration.steps)
+        newest = window.sampled[-1] if self.settings.cache.repeats else max(iteration.steps)
         computing = [branch for branch in self.branches if decisions[oldest, branch]]
         if computing:
             yield Pass(
@@ -77,11 +78,11 @@ class Planner:
 
     def _chunk_passes(self, iteration: Iteration, decisions: Decisions) -> Iterator[Pass]:
         mode, finished = self.settings.cache.finished_kv, min(iteration.steps)
-        # New prefix noise reaches the keys of every later chunk, until compression freezes them.
-        if self.window.prefix_noise and mode == "exact" and not self.evicted:
+        if self._encodes_anew:
             self.settled.clear()
         computing = {branch for (_, branch), chosen in decisions.items() if chosen is not False}
-        if self._excess(finished) and (computing or decisions.keys() - self.computed):
+        owed = self.settings.cache.repeats and decisions.keys() - self.computed
+        if self._excess(finished) and (computing or owed):
             computing = set(self.branches)  # they evict together, so that their rows stay aligned
         for chunk in range(finished):
             yield from self._context_passes(chunk, iteration.index, sorted(computing))
@@ -93,6 +94,12 @@ class Planner:
                 yield self._evicting(job, finished) if self._excess(finished) else job
             if step == iteration.last_step and mode == "last_step":
                 finished = chunk + 1
+
+    @property
+    def _encodes_anew(self) -> bool:
+        """New prefix noise reaches the keys of every later chunk, until compression fixes them."""
+        exact = self.settings.cache.finished_kv == "exact"
+        return bool(self.window.prefix_noise) and exact and not self.evicted
 
     def _excess(self, finished: int) -> int:
         budget = self.settings.kv.budget
@@ -115,7 +122,8 @@ class Planner:
         # The next chunk's motion is measured against the prefix's last frame.
         neighbour = chunk == window.prefix - 1 and cache.motion_map == "hidden"
         outputs = window.span(chunk)[-1:] if neighbour else range(0)
-        yield self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
+        job = self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
+        yield replace(job, once=not self._encodes_anew)
 
     def _active_passes(self, chunk: int, index: int, selections: list[Selection]) -> Iterator[Pass]:
         timestep, frames = self.window.timestep(chunk, index), self.window.span(chunk)
@@ -125,7 +133,7 @@ class Planner:
                 whole.append(branch)
             elif selection is not False:
                 yield self._pass(chunk, timestep, [branch], frames, tokens=selection)
-            elif (chunk, branch) not in self.computed:
+            elif self.settings.cache.repeats and (chunk, branch) not in self.computed:
                 late.append(branch)
         self.computed.update((chunk, branch) for branch in whole + late)
         if whole:

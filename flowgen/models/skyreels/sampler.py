@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from flowgen.cache.auto import AutoSettings
 from flowgen.cache.policy import Iteration, Policy
 from flowgen.cache.signals import hidden_motion, latent_motion, relative_change, scale_per_frame
+from flowgen.cache.trajectory import Trajectory
 from flowgen.engine.run import check_finite
 from flowgen.models.geometry import PATCH
 from flowgen.models.skyreels.denoiser import Denoiser, Video, as_slice
@@ -27,6 +29,11 @@ class WindowSampler:
         self.denoiser = Denoiser(video, window)
         sigmas = noise_levels(video.settings.steps, video.settings.sampler.shift)[0]
         self.solvers: dict[int, UniPC] = defaultdict(lambda: UniPC(sigmas))
+        self.trajectories: dict[int, Trajectory] = {}
+        if isinstance(cache := video.settings.cache, AutoSettings):
+            self.trajectories = {
+                c: Trajectory(cache, UniPC(sigmas), sigmas) for c in window.sampled
+            }
         self.index = 0
         self.before = latents  # as the previous iteration found them
 
@@ -46,7 +53,7 @@ class WindowSampler:
             self.denoiser.embed(seen, active)
             for job in passes:
                 self.denoiser.run(job, seen)
-            self._step(iteration)
+            self._step(iteration, passes)
             self.index += 1
             yield iteration, passes
 
@@ -69,16 +76,21 @@ class WindowSampler:
             motion = torch.cat([motion[:1], motion])
         return scale_per_frame(motion)
 
-    def _step(self, iteration: Iteration) -> None:
-        video, settings = self.video, self.video.settings
+    def _step(self, iteration: Iteration, passes: list[Pass]) -> None:
         for chunk in iteration.steps:
             frames = self.window.span(chunk)
-            embedding = video.times.embedding(self.window.timestep(chunk, iteration.index))
-            velocity, *negative = video.transformer.velocity(
-                self.denoiser.hidden(frames), embedding, settings.grid[0]
-            )
-            if negative:
-                velocity = negative[0].lerp(velocity, settings.guidance)
             latents = self.latents[:, as_slice(frames)]
-            latents.copy_(self.solvers[chunk].step(latents, velocity))
+            if trajectory := self.trajectories.get(chunk):
+                computed = any(frames.start in job.outputs for job in passes)
+                latents.copy_(trajectory.step(latents, self._velocity(chunk) if computed else None))
+            else:
+                latents.copy_(self.solvers[chunk].step(latents, self._velocity(chunk)))
         check_finite(self.latents, iteration)
+
+    def _velocity(self, chunk: int) -> Tensor:
+        video, settings = self.video, self.video.settings
+        embedding = video.times.embedding(self.window.timestep(chunk, self.index))
+        velocity, *negative = video.transformer.velocity(
+            self.denoiser.hidden(self.window.span(chunk)), embedding, settings.grid[0]
+        )
+        return negative[0].lerp(velocity, settings.guidance) if negative else velocity

@@ -1,0 +1,70 @@
+"""One chunk's way from noise to video under `auto`, which computes only some of its velocities."""
+
+from collections.abc import Hashable, Sequence
+from copy import copy
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from flowgen.cache.auto import AutoSettings
+
+
+class Solver(Protocol):
+    """One chunk's solver. It changes no tensor in place, so a shallow copy keeps its state."""
+
+    def step(self, x: Tensor, velocity: Tensor) -> Tensor: ...
+
+
+class Point(NamedTuple):
+    step: int
+    velocity: Tensor
+
+
+class Trajectory:
+    """A skipped step follows the line through the last two computed velocities.
+
+    That only has to bring the latent near enough for the next computed one. The skipped steps are
+    then taken again, on the line between their neighbours, which is far closer and needs no pass.
+
+    `levels` are the noise levels. Between steps of unlike `regimes` the velocity jumps.
+    """
+
+    def __init__(
+        self,
+        settings: AutoSettings,
+        solver: Solver,
+        levels: Sequence[float],
+        regimes: Sequence[Hashable] = (),
+    ) -> None:
+        self.settings, self.solver, self.levels, self.regimes = settings, solver, levels, regimes
+        self.index = 0
+        self.points: list[Point] = []  # the last two, if they are of one regime
+        self.resume: tuple[int, Tensor, Solver] | None = None  # before the first skipped step
+
+    def step(self, x: Tensor, velocity: Tensor | None) -> Tensor:
+        """The latent after the next step, whose velocity is None if it was not computed."""
+        index, self.index = self.index, self.index + 1
+        if velocity is None:
+            self.resume = self.resume or (index, x.clone(), copy(self.solver))
+            if not self.points:  # a late start, from noise that says nothing of the video yet
+                return self.solver.step(x, x / self.levels[index])
+            points = self.points if self.settings.extrapolate else self.points[-1:]
+            return self.solver.step(x, self._on_line(points, index))
+
+        last = self.points[-1:]
+        jumps = last and self.regimes and self.regimes[last[0].step] != self.regimes[index]
+        self.points = [*([] if jumps else last), Point(index, velocity)]
+        if self.resume and self.settings.correct and not jumps:
+            first, x, self.solver = self.resume
+            for skipped in range(first, index):
+                x = self.solver.step(x, self._on_line(self.points, skipped))
+        self.resume = None
+        return self.solver.step(x, velocity)
+
+    def _on_line(self, points: Sequence[Point], step: int) -> Tensor:
+        first, last = points[0], points[-1]
+        span = self.levels[last.step] - self.levels[first.step]
+        if not span:
+            return last.velocity
+        along = (self.levels[step] - self.levels[first.step]) / span
+        return first.velocity.lerp(last.velocity, along)
