@@ -9,7 +9,7 @@ from pydantic import Field
 
 from flowgen.cache.policy import Decisions, Iteration, Policy, PolicySettings, Probe
 
-Effect = Annotated[float, Field(gt=0, le=1e12)]
+Weight = Annotated[float, Field(ge=1e-3, le=1e3)]
 
 
 class AutoSettings(PolicySettings):
@@ -18,8 +18,8 @@ class AutoSettings(PolicySettings):
     method: str = "auto"
     extrapolate: bool = True  # or else hold the last computed velocity
     correct: bool = True  # take the skipped steps again once the next velocity is known
-    # How much an error in a step harms the video, at even intervals from the first to the last.
-    effect: list[Effect] | None = Field(default=None, min_length=1, max_length=1000)
+    # How much a step matters, at even intervals from a chunk's first to its last.
+    emphasis: list[Weight] = Field(default=[2, 1], min_length=1, max_length=1000)
     max_reuses: int | None = Field(default=None, ge=1, le=1000)  # in a row
 
     @property
@@ -34,17 +34,19 @@ class AutoSettings(PolicySettings):
         return min(1 + (self.max_reuses or steps // 3), steps)
 
     def effects(self, levels: Sequence[float]) -> list[float]:
-        """For each step between these noise levels, the last of which is 0.
+        """What an error in each step costs. `levels` are those of the noise, and end with 0.
 
-        The sampler's makers spaced its steps by their worth, so each counts the same. On top of
-        that, a velocity bends most where a step removes a large share of the remaining noise.
+        The sampler's makers spaced its steps by their worth, so the emphasis is nearly even. On top
+        of it, a velocity bends most where a step removes a large share of the remaining noise.
         """
+        from numpy import interp, linspace
+
         shares = [1 - after / before for before, after in pairwise(levels)]
-        if self.effect is None:
-            mean = fmean(shares)
-            return [1 + (share / mean) ** 2 for share in shares]
-        scale = (len(self.effect) - 1) / max(len(shares) - 1, 1)
-        return [self.effect[round(step * scale)] for step in range(len(shares))]
+        known, wanted = linspace(0, 1, len(self.emphasis)), linspace(0, 1, len(shares))
+        weights, large = interp(wanted, known, self.emphasis).tolist(), 2 * fmean(shares)
+        return [
+            weight + (share / large) ** 2 for weight, share in zip(weights, shares, strict=True)
+        ]
 
 
 class Planned:
