@@ -49,11 +49,11 @@ class Host:
         if dtype is not None and dtype not in DTYPES:
             raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
         self._device, self._dtype = device, dtype
-        self._checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
+        self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
         self.card = find_model(model)
         self._model: Model[Any] | None = None
         self._has_weights = False
-        source = self._checkpoint or self.card.source
+        source = self.checkpoint or self.card.source
         if isinstance(source, Path):
             self._use_weights(source)
 
@@ -140,7 +140,7 @@ class Host:
 
     def _placement(self, device: "torch.device", dtype: "torch.dtype") -> dict[str, str | None]:
         return {
-            "checkpoint": None if self._checkpoint is None else str(self._checkpoint),
+            "checkpoint": None if self.checkpoint is None else str(self.checkpoint),
             "device": str(device),
             "dtype": str(dtype).removeprefix("torch."),
         }

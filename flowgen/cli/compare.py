@@ -7,14 +7,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flowgen.cli import options as shared
-from flowgen.cli.console import ProgressDisplay, say
-from flowgen.errors import InputError
+from flowgen.cli.console import ProgressDisplay, say_table
 
 
 def compare(
     output_dir: Annotated[Path, shared.files("For compare.json, compare.mp4 and compare.html.")],
     prompt: Annotated[str | None, Argument(help="What the video shows.")] = None,
-    prompts: Annotated[Path | None, Option(help="Or a text file, with one prompt a line.")] = None,
+    prompts: shared.Prompts = None,
     policies: Annotated[
         str, Option(help="Presets or YAML files, with commas between.")
     ] = "teacache-fast,flowcache-fast,motioncache-fast",
@@ -47,16 +46,11 @@ def compare(
 ) -> None:
     """Measure policies against the uncached video, and against simply taking fewer steps."""
     options = shared.video_options(locals())
-    from flowgen.evaluate.plan import read_prompts
     from flowgen.evaluate.table import table
     from flowgen.generator import Generator
     from flowgen.paths import expand
 
-    if (prompt is None) == (prompts is None):
-        raise InputError("Give either a prompt or --prompts FILE.")
-    if prompt and prompt.lower().endswith(".txt"):
-        raise InputError(f"For a file of prompts, write --prompts {prompt}.")
-    texts = [str(prompt)] if prompts is None else read_prompts(prompts)
+    texts = shared.prompt_list([] if prompt is None else [prompt], prompts)
     names = [name.strip() for name in policies.split(",") if name.strip()]
     generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
     with ProgressDisplay() as display:
@@ -64,8 +58,5 @@ def compare(
             texts, names, output_dir, lpips=lpips, listener=display, **options
         )
 
-    lines = table(result["rows"])
-    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-    for name, *figures in lines:  # never folded, so that a log keeps each row on its line
-        say("  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip())
+    say_table(table(result["rows"]))
     print(json.dumps(result, indent=2) if as_json else expand(output_dir) / "compare.html")

@@ -26,6 +26,13 @@ def say(message: str, style: str | None = None) -> None:
     console.print(message, style=style)
 
 
+def say_table(lines: list[list[str]]) -> None:
+    """Never folded, so that a log keeps each row on its line."""
+    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for name, *figures in lines:
+        say("  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip())
+
+
 class ProgressDisplay(Listener):
     """A bar on a terminal, and plain lines in a log."""
 

@@ -32,11 +32,12 @@ Model = Annotated[
         "magi-24b-base, or the toys skyreels-mini and magi-mini."
     ),
 ]
+Prompts = Annotated[Path | None, Option(help="Or a text file, with one prompt a line.")]
 KVBudget = Annotated[
     int | None, Option(help="Compress the history's keys and values to this many chunks.")
 ]
 Speedup = Annotated[
-    float | None, Option(help="Choose the threshold for this many times fewer FLOPs than none.")
+    float | None, Option(help="Make the policy need this many times fewer FLOPs than none.")
 ]
 Checkpoint = Annotated[Path | None, Option(help="Local weights: a folder, or a MAGI config file.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU.")]
@@ -68,6 +69,16 @@ def video_options(arguments: Mapping[str, Any]) -> "Options":
     chosen = {name: arguments[name] for name in Options.__annotations__ if name in arguments}
     overrides = dict(map(_parse_assignment, arguments["assignments"] or ()))
     return cast("Options", chosen | {"overrides": overrides})
+
+
+def prompt_list(given: list[str], file: Path | None) -> list[str]:
+    from flowgen.evaluate.plan import read_prompts
+
+    if bool(given) == (file is not None):
+        raise InputError("Give either a prompt or --prompts FILE.")
+    if named := [prompt for prompt in given if prompt.lower().endswith(".txt")]:
+        raise InputError(f"For a file of prompts, write --prompts {named[0]}.")
+    return given if file is None else read_prompts(file)
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:

@@ -21,6 +21,7 @@ def presets(
     cards = list(MODELS.values()) if model is None else [find_model(model)]
     if policy is not None:
         preset = find_preset(cards[0].presets, policy)[1].model_dump(by_alias=True)
+        preset = {key: value for key, value in preset.items() if value or key == "kv"}
         settings = resolve(cards[0], "any prompt", {"policy": policy})[0]
         resolved = settings.model_dump(include={"cache", "kv"})
         print(yaml.safe_dump(preset | resolved, sort_keys=False), end="")

@@ -35,9 +35,10 @@ class Run:
         self.warnings: list[str] = []
         self.ledger = Ledger()
         self.kv_bytes = 0
-        # For a comparison: a run with more steps whose noise this one must get, and who else
-        # hears of each iteration.
+        # For a measurement: a run with more steps whose noise this one must get, a policy that
+        # replaces the settings' one, and who else hears of each iteration.
         self.noise_of: Settings | None = None
+        self.policy: Policy | None = None
         self.on_entry: Callable[[int, Entry], None] = lambda window, entry: None
 
     @contextmanager
@@ -59,9 +60,9 @@ class Run:
         self.warn(forecast.warnings)
 
     def steering(self, window: int) -> Policy | None:
-        """The window's policy under --speedup."""
+        """The window's policy, if it is not the one that the settings start."""
         budget = self.forecast.budget
-        return budget.policy(window, self.ledger) if budget else None
+        return budget.policy(window, self.ledger) if budget else self.policy
 
     def record(self, window: int, entry: Entry) -> None:
         """Progress goes by forecast FLOPs, since iterations differ a hundredfold in cost."""

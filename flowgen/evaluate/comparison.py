@@ -12,6 +12,7 @@ from flowgen.evaluate.folder import ComparisonFolder
 from flowgen.evaluate.metrics import Judge
 from flowgen.evaluate.page import Exhibit, render_page
 from flowgen.evaluate.plan import Plan
+from flowgen.evaluate.relay import Relay
 from flowgen.evaluate.sheet import Cell, Sheet, prompt_cell, token_cell
 from flowgen.evaluate.take import Take, record
 from flowgen.host import Host
@@ -28,25 +29,6 @@ VIDEO_WIDTH, PAGE_WIDTH = 3840, 1920  # at most
 class Measured(NamedTuple):
     take: Take
     fidelity: dict[str, Any]
-
-
-class Relay(Listener):
-    """Turns each video's progress into the whole comparison's, and gives each warning once."""
-
-    def __init__(self, listener: Listener, videos: int) -> None:
-        self.listener, self.videos, self.done = listener, videos, 0
-        self.warnings: list[str] = []
-
-    def stage(self, name: str) -> None:
-        self.listener.stage(name)
-
-    def progress(self, fraction: float) -> None:
-        self.listener.progress((self.done + fraction) / self.videos)
-
-    def warning(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
-            self.listener.warning(message)
 
 
 class Comparison:

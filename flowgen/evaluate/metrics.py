@@ -20,6 +20,14 @@ def decibels(squared_error: float) -> float:
     return min(-10 * math.log10(squared_error), IDENTICAL) if squared_error else IDENTICAL
 
 
+def psnr(frames: ndarray, reference: ndarray) -> float:
+    """`Judge.measure`'s `psnr`, without its slower figures."""
+    errors = (
+        (made / 255 - plain / 255) ** 2 for made, plain in zip(frames, reference, strict=True)
+    )
+    return decibels(fmean(error.mean() for error in errors))
+
+
 class Judge:
     """`lpips_problem` says why LPIPS is not measured, if it is not."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowgen.cache.policy import Policy
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.host import Host, Request
 from flowgen.listener import Listener
@@ -36,12 +37,17 @@ class Take:
 
 
 def record(
-    host: Host, request: Request, plain: Settings, file: Path, listener: Listener | None
+    host: Host,
+    request: Request,
+    plain: Settings,
+    file: Path,
+    listener: Listener | None,
+    policy: Policy | None = None,
 ) -> Take:
     """Run `request` on the noise that `plain` gets. The frames are a view of `file`."""
     started, settings = time.perf_counter(), request.settings
     run = host.start(settings, listener)
-    run.noise_of = plain
+    run.noise_of, run.policy = plain, policy
     entries: list[tuple[int, Entry]] = []
     run.on_entry = lambda window, entry: entries.append((window, entry))
     places: list[tuple[int, int, int]] = []

@@ -33,6 +33,7 @@ class Preset(Section):
     # Settings, by their dotted keys, and the transformer's `parameters`.
     tuned_for: dict[str, NumberOrText] = Field(default_factory=dict)
     sources: dict[str, str] = Field(default_factory=dict)  # of each value above
+    fitted_on: dict[str, Any] = Field(default_factory=dict)  # a calibration's record
 
 
 def preset_names(folder: str) -> list[str]:

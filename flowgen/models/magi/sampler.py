@@ -102,6 +102,9 @@ class Sampler:
         neighbour = self.latents[chunk - 1][:, -1:] if chunk else own[:, :1]
         return scale_per_frame(latent_motion(torch.cat([neighbour, own], 1), PATCH), constant=1)
 
+    def residual(self, chunk: int) -> Tensor:
+        return self.predictors[chunk].predict(ALL, ALL)
+
     def _decide(self, iteration: Iteration) -> Decisions:
         held = range(max(min(iteration.steps) - 1, 0), max(iteration.steps) + 1)
         self.latents = {chunk: self._as_seen(chunk) for chunk in held}

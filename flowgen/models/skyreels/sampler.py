@@ -76,6 +76,9 @@ class WindowSampler:
             motion = torch.cat([motion[:1], motion])
         return scale_per_frame(motion)
 
+    def residual(self, chunk: int) -> Tensor:
+        return self.denoiser.predictor.predict(slice(None), as_slice(self.window.span(chunk)))
+
     def _step(self, iteration: Iteration, passes: list[Pass]) -> None:
         for chunk in iteration.steps:
             frames = self.window.span(chunk)

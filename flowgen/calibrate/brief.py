@@ -1,0 +1,60 @@
+"""What a calibration will fit, checked before any weights load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flowgen.errors import InputError
+from flowgen.evaluate.plan import Plan
+from flowgen.host import Host
+from flowgen.media.destination import FileSet
+from flowgen.paths import PathLike
+from flowgen.settings.resolve import Options
+
+MAX_PROMPTS = 256
+# For a user who gives none: a face, fast motion, a moving camera, and fine texture.
+PROMPTS = (
+    "A close-up of an old fisherman who laughs and turns his head, in soft window light",
+    "A brown dog runs along a beach and leaps after a ball, spray flying from its paws",
+    "The camera glides down a busy city street at night, past neon signs and wet asphalt",
+    "Wind moves through a field of tall wheat under slowly drifting clouds",
+)
+TOY_PROMPTS = (
+    "a red circle moves left over grass",
+    "a blue square moves up over sand",
+    "a yellow triangle moves right over water",
+    "a white circle moves down over stone",
+)
+
+
+class Brief:
+    """The policy has the plain run's `sampler.` values, as in a comparison."""
+
+    def __init__(self, host: Host, prompts: Sequence[str] | None, options: Options) -> None:
+        if prompts is None:
+            prompts = TOY_PROMPTS if host.card.name.endswith("-mini") else PROMPTS
+        if len(prompts) > MAX_PROMPTS:
+            raise InputError(
+                f"Give at most {MAX_PROMPTS} prompts, not {len(prompts):,}: each is made about ten "
+                "times. Four to eight unlike ones are enough."
+            )
+        shared = options.copy()
+        policy = shared.pop("policy", None) or "auto"
+        overrides = {
+            f"cache.{key}": value for key, value in (shared.pop("cache", None) or {}).items()
+        }
+        overrides |= shared.get("overrides") or {}
+        # What the user set is not fitted.
+        self.fixed = {*overrides, *(f"kv.{key}" for key in shared.get("kv") or {})}
+        if policy.lower() == "none" and not (shared.get("kv_budget") or "kv.budget" in self.fixed):
+            raise InputError("none has nothing to fit without --kv-budget. Name another --policy.")
+        self.plan = Plan(host, prompts, [policy], shared | {"overrides": overrides})
+        (self.start,) = self.plan.policies.values()
+
+
+class PresetFile(FileSet):
+    def __init__(self, path: PathLike, inputs: Sequence[Path]) -> None:
+        super().__init__(inputs)
+        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+            raise InputError(f"--output must name a .yaml file, such as mine.yaml, not {path}.")
+        with self.claiming():
+            self.preset = self.claim(path)

@@ -1,0 +1,64 @@
+"""The preset that a calibration writes, with what it was fitted on."""
+
+from statistics import median
+from typing import Any
+
+from flowgen.calibrate.brief import Brief
+from flowgen.calibrate.search import Search, Trial
+from flowgen.host import Host
+from flowgen.settings.follow import flatten
+from flowgen.settings.presets import SCHEMA
+from flowgen.version import __version__
+
+TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
+
+
+def build_preset(host: Host, brief: Brief, search: Search) -> dict[str, Any]:
+    assert search.best is not None
+    best, plan, start = search.best, brief.plan, brief.start
+    settings, base = best.settings, start.policy
+    thresholds = [outcome.threshold for outcome in best.outcomes if outcome.threshold]
+    if thresholds:  # for a run without a speedup
+        settings = settings.changed("cache.threshold", float(f"{median(thresholds):.3g}"))
+    sections = settings.model_dump(include={"cache", "kv"} if settings.kv.budget else {"cache"})
+    values, before = flatten(settings), flatten(start)
+
+    def source(key: str) -> str:
+        if key in brief.fixed:
+            return "Set for the calibration"
+        return f"As in {base}" if values[key] == before[key] else "Fitted by flowgen calibrate"
+
+    prompts = (plan.for_prompt(start, index) for index in range(len(plan.prompts)))
+    return {
+        "schema": SCHEMA,
+        "description": f"{settings.cache.method}, calibrated on {host.card.name}",
+        "speedup": settings.speedup,
+        **sections,
+        "tuned_for": {"parameters": host.card.parameters}
+        | {key: values[key] for key in TUNED_FOR if key in values},
+        "sources": {
+            name: source(f"{section}.{name}")
+            for section, names in sections.items()
+            for name in names
+            if name != "method"
+        },
+        "fitted_on": {
+            "version": __version__,
+            "checkpoint": str(host.checkpoint or host.card.source),
+            "prompts": [{"prompt": each.prompt, "seed": each.seed} for each in prompts],
+            "settings": plan.reference.model_dump(
+                exclude={"prompt", "seed", "policy", "cache", "kv"}
+            ),
+            "psnr": round(best.psnr, 2),
+            "trials": list(map(_described, search.trials)),
+        },
+    }
+
+
+def _described(trial: Trial) -> dict[str, Any]:
+    return {
+        "change": trial.change,
+        "psnr": [round(outcome.psnr, 2) for outcome in trial.outcomes],
+        "fewer_flops": round(trial.speedup, 2) if trial.outcomes else None,
+        "kept": trial.kept,
+    }

@@ -1,0 +1,79 @@
+"""Tries one setting after another at a fixed cost, and keeps what comes nearest to `none`."""
+
+from collections.abc import Callable, Iterable
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from flowgen.calibrate.knobs import Knob
+from flowgen.engine.ledger import NEAR
+from flowgen.errors import InputError
+from flowgen.settings.schema import Settings
+
+# In dB. A value must gain the first, or it may be luck. It is given up once it trails by the other.
+GAIN, HOPELESS = 0.2, 1.0
+
+
+class Outcome(NamedTuple):
+    """Of one prompt."""
+
+    psnr: float
+    speedup: float
+    threshold: float | None  # the one that steering kept longest
+
+
+class Trial(NamedTuple):
+    settings: Settings
+    change: dict[str, Any]
+    outcomes: list[Outcome]  # of the first prompts, if it was given up; none if it is out of reach
+    kept: bool
+
+    @property
+    def psnr(self) -> float:
+        return fmean(outcome.psnr for outcome in self.outcomes)
+
+    @property
+    def speedup(self) -> float:
+        return fmean(outcome.speedup for outcome in self.outcomes)
+
+    @property
+    def lands(self) -> bool:
+        """A run that overspends has an unfair lead."""
+        return self.speedup * (1 + NEAR) >= (self.settings.speedup or 0)
+
+
+class Search:
+    """`run` makes a prompt's video. It raises `InputError` for a speedup that is out of reach."""
+
+    def __init__(self, run: Callable[[Settings, int], Outcome], prompts: int) -> None:
+        self.run, self.prompts = run, prompts
+        self.trials: list[Trial] = []
+        self.considered = 0  # values so far, with those that had been tried already
+        self.best: Trial | None = None
+
+    def fit(self, start: Settings, knobs: Iterable[Knob]) -> Trial:
+        self._try(start, {})
+        for key, values in knobs:
+            for value in values:
+                self.considered += 1
+                settings = (self.best.settings if self.best else start).changed(key, value)
+                if all(settings != trial.settings for trial in self.trials):
+                    self._try(settings, {key: value})
+        if self.best is None:
+            raise self.refusal
+        return self.best
+
+    def _try(self, settings: Settings, change: dict[str, Any]) -> None:
+        trial, best = Trial(settings, change, [], kept=False), self.best
+        for prompt in range(self.prompts):
+            try:
+                trial.outcomes.append(self.run(settings, prompt))
+            except InputError as error:
+                self.refusal = error
+                break
+            so_far = best and best._replace(outcomes=best.outcomes[: prompt + 1])
+            if so_far and so_far.lands and trial.psnr < so_far.psnr - HOPELESS:
+                break
+        else:
+            if not best or (trial.lands, trial.psnr) > (best.lands, best.psnr + GAIN):
+                trial = self.best = trial._replace(kept=True)
+        self.trials.append(trial)

@@ -1,0 +1,67 @@
+"""`flowgen calibrate`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from flowgen.cli import options as shared
+from flowgen.cli.console import ProgressDisplay, say, say_table
+
+
+def calibrate(
+    output: Annotated[Path, shared.files("The preset to write, a .yaml file.")],
+    prompt: Annotated[
+        list[str] | None, Argument(help="A few prompts like those that you will use.")
+    ] = None,
+    prompts: shared.Prompts = None,
+    policy: Annotated[str, Option(help="The preset or YAML file to start from.")] = "auto",
+    model: shared.Model = "skyreels",
+    speedup: Annotated[
+        float | None, Option(help="Fit for this many times fewer FLOPs. Default: the preset's.")
+    ] = None,
+    kv_budget: shared.KVBudget = None,
+    checkpoint: shared.Checkpoint = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    assignments: shared.Assignments = None,
+    seed: shared.Seed = 0,
+    frames: shared.Frames = None,
+    seconds: shared.Seconds = None,
+    width: shared.Side = None,
+    height: shared.Side = None,
+    fps: shared.Fps = None,
+    steps: shared.Steps = None,
+    guidance: shared.Guidance = None,
+    negative: shared.Negative = None,
+    image: shared.Image = None,
+    end_image: shared.EndImage = None,
+    video: shared.Video = None,
+) -> None:
+    """Fit a policy to a checkpoint and its sampler settings, and write a preset."""
+    options = shared.video_options(locals())
+    from flowgen.generator import Generator
+    from flowgen.paths import expand
+
+    texts = shared.prompt_list(prompt or [], prompts) if prompt or prompts else None
+    generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
+    with ProgressDisplay() as display:
+        preset = generator.calibrate(texts, output, listener=display, **options)
+
+    fitted = preset["fitted_on"]
+    say_table([["Trial", "Fewer FLOPs", "PSNR dB by prompt", ""], *map(_row, fitted["trials"])])
+    say(f"{fitted['psnr']} dB on these prompts. Check it on others with flowgen compare.")
+    print(expand(output))
+
+
+def _row(trial: dict[str, Any]) -> list[str]:
+    changes = (
+        f"{key}={'fitted' if key == 'cache.polynomial' and value else value}"
+        for key, value in trial["change"].items()
+    )
+    return [
+        next(changes, "as given"),
+        f"{trial['fewer_flops']:.2f}x" if trial["psnr"] else "out of reach",
+        " ".join(f"{value:.1f}" for value in trial["psnr"]),
+        "kept" * trial["kept"],
+    ]
