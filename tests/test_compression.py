@@ -56,6 +56,7 @@ def stores(monkeypatch):
 def latents_of(load, device, model, policy, overrides):
     options, sampler = RUNS[model]
     size = {"width": 32, "height": 32, "policy": policy}
+    size |= {"speedup": 1.3} if policy == "auto" else {}
     settings = settings_for(model, overrides=sampler | overrides, **options, **size)
     segments = load(model).generate(settings, Run(device, torch.float32, 32))
     return torch.cat([segment.latents for segment in segments], dim=1)

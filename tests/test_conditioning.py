@@ -24,7 +24,7 @@ FILES = {"image": "a.png", "end_image": "z.png", "video": "a.mp4"}
 SMALL = {"frames": 9, "steps": 8, "width": 32, "height": 32, "lossless": True}
 PAIRINGS = [
     *product(MINIS, POLICIES, ("image", "video")),
-    *product(MINIS[:1], ("none", "teacache-slow", "teacache-fast"), ["end_image"]),
+    *product(MINIS[:1], ("none", "auto", "teacache-slow", "teacache-fast"), ["end_image"]),
     ("skyreels-mini", "teacache-fast", "image end_image"),
     ("skyreels-mini", "none", "video end_image"),
 ]
@@ -54,14 +54,15 @@ def make(generator, **options):
 @pytest.mark.parametrize(("model", "policy", "kinds"), PAIRINGS)
 def test_every_pairing_sees_its_input(mini, model, policy, kinds):
     inputs, videos = {kind: FILES[kind] for kind in kinds.split()}, []
+    options = SMALL | inputs | {"policy": policy, "speedup": 1.5 if policy == "auto" else None}
     for colour in ("red", "white"):
         save_inputs(colour)
-        frames, report = make(mini(model), policy=policy, **SMALL, **inputs)
+        frames, report = make(mini(model), **options)
         videos.append(frames)
     assert len(frames) == report["video"]["frames"] == 9
     assert {kind for kind, used in report["inputs"].items() if used} == inputs.keys()
     assert not torch.equal(videos[0][-1], videos[1][-1])
-    forecast = mini(model).dry_run(PROMPT, policy=policy, **SMALL, **inputs)
+    forecast = mini(model).dry_run(PROMPT, **options)
     assert forecast["inputs"] == report["inputs"]
     assert forecast["pflops"]["executed"] in (None, report["pflops"]["executed"])
 

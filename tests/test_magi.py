@@ -30,6 +30,8 @@ BASE = {"base": True}  # the mini's weights, run with three-way guidance
 
 CASES = {
     **{name: (name, {}, {}) for name in preset_names("magi-mini")},
+    "auto": ("auto", {}, {"steps": 16, "frames": 72, "speedup": 2}),
+    "auto, base, budget": ("auto", {"kv.budget": 1}, BASE | {"speedup": 1.5}),
     "unbounded": ("none", UNBOUNDED, {}),
     "one at a time": ("teacache", SPARSE | {"sampler.window_size": 1}, {}),
     "clean keys": ("flowcache", SPARSE | {"cache.finished_kv": "clean", "kv.budget": 1}, {}),
@@ -85,7 +87,7 @@ def test_reported_flops_are_the_executed_ones(model, card, name):
 
     forecast = card.forecast(settings, torch.float32)
     assert forecast.no_reuse == card.forecast(settings.without_savings(), None).expected.flops
-    assert forecast.certain == (policy == "none")
+    assert forecast.certain == (policy in ("none", "auto"))
     assert forecast.expected.flops >= run.ledger.flops
     assert not forecast.certain or forecast.expected.flops == run.ledger.flops
     shares = {share for row in run.ledger.shares.values() for share in row}

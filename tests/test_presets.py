@@ -8,7 +8,7 @@ from flowgen.settings.presets import find_preset, preset_names
 from tests.support import flowgen, settings_for, warnings_for
 
 METHODS = ("teacache", "flowcache", "motioncache")
-NAMES = {"none", *(f"{method}-{speed}" for method in METHODS for speed in ("slow", "fast"))}
+NAMES = {"none", "auto", *(f"{method}-{speed}" for method in METHODS for speed in ("slow", "fast"))}
 MINE = "schema: 1\ndescription: café\ncache:\n  method: flowcache\n  threshold: 0.2\n"
 
 
@@ -17,7 +17,8 @@ def test_every_preset_resolves_and_gives_the_source_of_every_value(model):
     assert set(preset_names(MODELS[model].presets)) == NAMES
     for name in NAMES:
         preset = find_preset(MODELS[model].presets, name)[1]
-        assert preset.sources.keys() == {*preset.cache, *preset.kv} - {"method"}
+        values = {*preset.cache, *preset.kv, *["speedup"] * bool(preset.speedup)}
+        assert preset.sources.keys() == values - {"method"}
         assert settings_for(model, policy=name).cache.method == name.partition("-")[0]
     for method in METHODS:
         slow, fast = (settings_for(model, policy=method + end) for end in ("", "-fast"))
@@ -25,9 +26,17 @@ def test_every_preset_resolves_and_gives_the_source_of_every_value(model):
         assert slow.cache.threshold < fast.cache.threshold
 
 
-def test_a_printed_preset_can_be_used_as_a_policy():
-    Path("mine.yaml").write_text(flowgen("presets", "skyreels", "motioncache-fast").stdout)
-    assert settings_for(policy="mine.yaml").cache == settings_for(policy="motioncache-fast").cache
+@pytest.mark.parametrize("name", ["motioncache-fast", "auto"])
+def test_a_printed_preset_can_be_used_as_a_policy(name):
+    Path("mine.yaml").write_text(flowgen("presets", "skyreels", name).stdout)
+    assert settings_for(policy="mine.yaml").changed("policy", name) == settings_for(policy=name)
+
+
+def test_a_presets_speedup_gives_way_to_the_users_choice():
+    Path("mine.yaml").write_text(MINE + "speedup: 2.5\n")
+    assert settings_for(policy="mine.yaml").speedup == 2.5
+    assert settings_for(policy="mine.yaml", speedup=2).speedup == 2
+    assert settings_for(policy="mine.yaml", overrides={"cache.threshold": 0.1}).speedup is None
 
 
 def test_the_list_names_every_model_and_preset():
@@ -58,6 +67,7 @@ def test_a_file_as_users_save_it(content):
     [
         (b"", "no `cache:` section"),
         (b"cache: {method: magic}", "must be one of none, teacache"),
+        (b"cache: {method: auto}", "such as --speedup 3"),
         (b"- 1", "no `cache:` section"),
         (MINE.encode("cp1252"), "not valid UTF-8"),
         (MINE.replace("  ", "\t").encode(), "line 4"),

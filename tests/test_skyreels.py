@@ -64,6 +64,9 @@ CASES = {
         TOKENS | {"kv.budget": 1, "kv.query_granularity": "frame"},
         {},
     ),
+    "auto, full": ("auto", {"sampler.attention": "full"}, {"speedup": 2}),
+    "auto, synchronous": ("auto", {"sampler.ar_step": 0}, {"guidance": 1}),
+    "auto, budget": ("auto", {"kv.budget": 1}, {"speedup": 2}),
     "budget, prefix of two": ("flowcache", {"kv.budget": 1, "sampler.overlap_history": 13}, {}),
 }
 

@@ -26,14 +26,14 @@ def gain(report):
 
 
 @pytest.mark.parametrize(
-    ("model", "policy"), list(product(RUNS, ["teacache", "flowcache", "motioncache"]))
+    ("model", "policy"), list(product(RUNS, ["teacache", "flowcache", "motioncache", "auto"]))
 )
 def test_it_lands_within_five_percent(mini, model, policy):
     for seed, speedup in enumerate((2, 3, 4)):
         options = RUNS[model] | SMALL | {"policy": policy, "speedup": speedup, "seed": seed}
         report = mini(model).generate(PROMPT, **options)
         assert gain(report) == pytest.approx(speedup, rel=0.05)
-        assert report["reuse"]["thresholds"][0]["iteration"] == 0
+        assert policy == "auto" or report["reuse"]["thresholds"][0]["iteration"] == 0
 
 
 def test_a_schedule_that_is_known_beforehand_is_forecast_exactly(mini):

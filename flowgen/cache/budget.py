@@ -32,9 +32,9 @@ class Budget:
         slowest, fastest = plain / (setup + sum(most)), plain / (setup + sum(least))
         if not slowest / MARGIN <= settings.speedup <= fastest * MARGIN:
             raise InputError(
-                f"--speedup {settings.speedup:g} is out of reach. With these settings "
+                f"A speedup of {settings.speedup:g} is out of reach. With these settings "
                 f"{settings.policy} gives from {slowest:.2f}, reusing nothing, to {fastest:.2f}, "
-                "computing only its forced steps."
+                "computing only its forced steps. Give a --speedup between them."
             )
         spare = (plain / settings.speedup - setup - sum(least)) / (sum(most) - sum(least) or 1)
         self.allowances = [

@@ -21,7 +21,8 @@ def generate(
     policy: Annotated[
         str,
         Option(
-            help="none; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
+            help="none; auto; teacache, flowcache or motioncache with -slow or -fast; "
+            "or a YAML file."
         ),
     ] = DEFAULT_POLICY,
     speedup: shared.Speedup = None,

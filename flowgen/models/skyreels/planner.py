@@ -25,7 +25,7 @@ class Pass:
     outputs: range  # the frames whose result is used; the others only supply keys and values
     active: bool  # the frames are one active chunk, already embedded for this iteration
     shared: bool  # the branches agree up to the first cross-attention
-    once: bool = False  # context that is encoded once, on whichever iteration first needs it
+    once: bool = False  # context that any plan of `auto` must encode once, sooner or later
     tokens: "Tensor | None" = None  # indices within the frames, if not all
     evicted: int = 0  # frames' worth that the store has lost, by which these frames lie earlier
     eviction: Eviction | None = None  # happens in each layer, by this pass's queries
@@ -123,7 +123,7 @@ class Planner:
         neighbour = chunk == window.prefix - 1 and cache.motion_map == "hidden"
         outputs = window.span(chunk)[-1:] if neighbour else range(0)
         job = self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
-        yield replace(job, once=not self._encodes_anew)
+        yield replace(job, once=cache.predicts and not self._encodes_anew)
 
     def _active_passes(self, chunk: int, index: int, selections: list[Selection]) -> Iterator[Pass]:
         timestep, frames = self.window.timestep(chunk, index), self.window.span(chunk)
