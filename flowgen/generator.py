@@ -3,8 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
 
 from flowgen.host import Host, Request
@@ -95,28 +93,14 @@ class Generator:
         **options: Unpack[Options],
     ) -> dict[str, Any]:
         """Fit `policy` on the prompts, or on four of our own. Write the preset and return it."""
-        from flowgen.calibrate.brief import Brief, PresetFile
+        from flowgen.calibrate.brief import Brief
+        from flowgen.calibrate.preset import PresetFile
 
         brief = Brief(self._host, [prompts] if isinstance(prompts, str) else prompts, options)
-        with PresetFile(output, list(brief.plan.request.inputs.paths.values())) as file:
-            import yaml
-
+        with PresetFile(output, brief.plan.request.inputs.paths.values()) as file:
             from flowgen.calibrate.calibration import Calibration
-            from flowgen.calibrate.preset import build_preset
-            from flowgen.engine.device import explain_out_of_memory
 
-            with (
-                TemporaryDirectory(".partial", "frames.", file.preset.target.parent) as scratch,
-                explain_out_of_memory(self._host.card.less_memory),
-            ):
-                search = Calibration(self._host, brief, Path(scratch), listener or Listener()).run()
-            preset = build_preset(self._host, brief, search)
-            text = yaml.safe_dump(
-                preset, sort_keys=False, default_flow_style=None, allow_unicode=True
-            )
-            file.preset.write(text.encode())
-            file.publish()
-        return preset
+            return Calibration(self._host, brief, file, listener or Listener()).run()
 
     def _render(self, request: Request, run: "Run", destination: Destination) -> None:
         import torch

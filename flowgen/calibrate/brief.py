@@ -1,16 +1,13 @@
 """What a calibration will fit, checked before any weights load."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from flowgen.errors import InputError
 from flowgen.evaluate.plan import Plan
 from flowgen.host import Host
-from flowgen.media.destination import FileSet
-from flowgen.paths import PathLike
 from flowgen.settings.resolve import Options
 
-MAX_PROMPTS = 256
+MAX_PROMPTS, MAX_CHARACTERS = 256, 200_000  # the preset holds them, and must stay readable
 # For a user who gives none: a face, fast motion, a moving camera, and fine texture.
 PROMPTS = (
     "A close-up of an old fisherman who laughs and turns his head, in soft window light",
@@ -32,10 +29,10 @@ class Brief:
     def __init__(self, host: Host, prompts: Sequence[str] | None, options: Options) -> None:
         if prompts is None:
             prompts = TOY_PROMPTS if host.card.name.endswith("-mini") else PROMPTS
-        if len(prompts) > MAX_PROMPTS:
+        if len(prompts) > MAX_PROMPTS or sum(map(len, prompts)) > MAX_CHARACTERS:
             raise InputError(
-                f"Give at most {MAX_PROMPTS} prompts, not {len(prompts):,}: each is made about ten "
-                "times. Four to eight unlike ones are enough."
+                f"Give at most {MAX_PROMPTS} prompts, with {MAX_CHARACTERS:,} characters in all: "
+                "each is made about ten times. Four to eight unlike ones are enough."
             )
         shared = options.copy()
         policy = shared.pop("policy", None) or "auto"
@@ -49,12 +46,3 @@ class Brief:
             raise InputError("none has nothing to fit without --kv-budget. Name another --policy.")
         self.plan = Plan(host, prompts, [policy], shared | {"overrides": overrides})
         (self.start,) = self.plan.policies.values()
-
-
-class PresetFile(FileSet):
-    def __init__(self, path: PathLike, inputs: Sequence[Path]) -> None:
-        super().__init__(inputs)
-        if Path(path).suffix.lower() not in (".yaml", ".yml"):
-            raise InputError(f"--output must name a .yaml file, such as mine.yaml, not {path}.")
-        with self.claiming():
-            self.preset = self.claim(path)

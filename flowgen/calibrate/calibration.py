@@ -5,14 +5,19 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import torch
 
 from flowgen.cache.policy import ReuseSettings
 from flowgen.calibrate.brief import Brief
 from flowgen.calibrate.knobs import Knob, knobs
+from flowgen.calibrate.preset import PresetFile, build_preset
 from flowgen.calibrate.search import Outcome, Search
 from flowgen.calibrate.survey import Survey
+from flowgen.engine.device import explain_out_of_memory
 from flowgen.engine.ledger import Ledger
 from flowgen.errors import InputError
 from flowgen.evaluate.metrics import psnr
@@ -24,20 +29,35 @@ from flowgen.settings.schema import Settings
 
 
 class Calibration:
-    """The uncached frames wait in `scratch`."""
-
-    def __init__(self, host: Host, brief: Brief, scratch: Path, listener: Listener) -> None:
-        self.host, self.brief, self.plan, self.scratch = host, brief, brief.plan, scratch
+    def __init__(self, host: Host, brief: Brief, file: PresetFile, listener: Listener) -> None:
+        self.host, self.brief, self.plan, self.file = host, brief, brief.plan, file
         self.references: list[np.ndarray] = []
         self.relay = Relay(listener, videos=1)
         self.quiet = Relay(listener, videos=1, warns=False)  # of trials, which may well be poor
 
-    def run(self) -> Search:
-        start, prompts = self.brief.start, len(self.plan.prompts)
+    def run(self) -> dict[str, Any]:
+        start = self.brief.start
+        self.evicts = self._evicts(start)
+        if not (self.evicts or start.cache.reuses):
+            raise InputError(
+                "There is nothing to fit: this run reuses no step, and its history never outgrows "
+                "the budget. Name another --policy, a longer video or a lower --kv-budget."
+            )
         self._refuse_early(start)
         for message in self.plan.warnings:
-            if "was tuned for" not in message:
+            if "was tuned for" not in message:  # which is about to be mended
                 self.relay.warning(message)
+        with (
+            TemporaryDirectory(".partial", "frames.", self.file.unfinished.parent) as scratch,
+            explain_out_of_memory(self.host.card.less_memory),
+        ):
+            self.scratch = Path(scratch)  # where the uncached frames wait
+            preset = self._fit(start)
+        self.file.finish(preset)
+        return preset
+
+    def _fit(self, start: Settings) -> dict[str, Any]:
+        prompts = len(self.plan.prompts)
         trials = 1 + sum(len(values) for _, values in self._knobs(start, None))
         self.relay.videos = self.quiet.videos = prompts * (1 + trials)
 
@@ -51,11 +71,18 @@ class Calibration:
             return self._outcome(settings, index, self.quiet)
 
         search = Search(outcome, prompts)
-        search.fit(start, self._knobs(start, polynomial))
-        return search
+        for _ in search.improvements(start, self._knobs(start, polynomial)):
+            self.file.keep(build_preset(self.host, self.brief, search))
+        return build_preset(self.host, self.brief, search)
+
+    def _evicts(self, start: Settings) -> bool:
+        """Scoring the keys has a cost, so a run that evicts differs in FLOPs."""
+        compressed = self.plan.reference.changed("kv", start.kv)
+        forecast = self.host.card.forecast(compressed, torch.float32)
+        return forecast.expected.flops != forecast.no_reuse
 
     def _knobs(self, start: Settings, polynomial: list[float] | None) -> list[Knob]:
-        every = knobs(start, polynomial, evicts=start.kv.budget is not None)
+        every = knobs(start, polynomial, self.evicts)
         return [knob for knob in every if knob[0] not in self.brief.fixed]
 
     def _refuse_early(self, start: Settings) -> None:

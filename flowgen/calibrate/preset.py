@@ -1,16 +1,43 @@
 """The preset that a calibration writes, with what it was fitted on."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from flowgen.calibrate.brief import Brief
 from flowgen.calibrate.search import Search, Trial
+from flowgen.errors import InputError
 from flowgen.host import Host
+from flowgen.media.destination import FileSet
+from flowgen.paths import PathLike
 from flowgen.settings.follow import flatten
-from flowgen.settings.presets import SCHEMA
+from flowgen.settings.presets import SCHEMA, to_yaml
 from flowgen.version import __version__
 
 TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
+
+
+class PresetFile(FileSet):
+    """Until the search ends, the best preset so far stands beside it as `unfinished`."""
+
+    def __init__(self, path: PathLike, inputs: Iterable[Path]) -> None:
+        super().__init__(inputs)
+        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+            raise InputError(f"--output must name a .yaml file, such as mine.yaml, not {path}.")
+        with self.claiming():
+            self.preset = self.claim(path)
+        self.unfinished = self.preset.target.with_suffix(".unfinished.yaml")
+
+    def keep(self, preset: dict[str, Any]) -> None:
+        with FileSet(()) as files:
+            files.claim(self.unfinished).write(to_yaml(preset).encode())
+            files.publish()
+
+    def finish(self, preset: dict[str, Any]) -> None:
+        self.preset.write(to_yaml(preset).encode())
+        self.publish()
+        self.unfinished.unlink(missing_ok=True)
 
 
 def build_preset(host: Host, brief: Brief, search: Search) -> dict[str, Any]:

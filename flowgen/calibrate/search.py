@@ -1,6 +1,6 @@
 """Tries one setting after another at a fixed cost, and keeps what comes nearest to `none`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -50,19 +50,20 @@ class Search:
         self.considered = 0  # values so far, with those that had been tried already
         self.best: Trial | None = None
 
-    def fit(self, start: Settings, knobs: Iterable[Knob]) -> Trial:
-        self._try(start, {})
+    def improvements(self, start: Settings, knobs: Iterable[Knob]) -> Iterator[Trial]:
+        if self._try(start, {}).kept:
+            yield self.trials[-1]
         for key, values in knobs:
             for value in values:
                 self.considered += 1
                 settings = (self.best.settings if self.best else start).changed(key, value)
-                if all(settings != trial.settings for trial in self.trials):
-                    self._try(settings, {key: value})
+                new = all(settings != trial.settings for trial in self.trials)
+                if new and self._try(settings, {key: value}).kept:
+                    yield self.trials[-1]
         if self.best is None:
             raise self.refusal
-        return self.best
 
-    def _try(self, settings: Settings, change: dict[str, Any]) -> None:
+    def _try(self, settings: Settings, change: dict[str, Any]) -> Trial:
         trial, best = Trial(settings, change, [], kept=False), self.best
         for prompt in range(self.prompts):
             try:
@@ -77,3 +78,4 @@ class Search:
             if not best or (trial.lands, trial.psnr) > (best.lands, best.psnr + GAIN):
                 trial = self.best = trial._replace(kept=True)
         self.trials.append(trial)
+        return trial

@@ -1,5 +1,6 @@
 """Policy presets: the YAML files that ship with flowgen, and users' own."""
 
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, ValidationError
-from yaml import YAMLError
+from yaml import SafeDumper, YAMLError, dump
 from yaml.reader import ReaderError
 
 from flowgen.errors import InputError
@@ -34,6 +35,20 @@ class Preset(Section):
     tuned_for: dict[str, NumberOrText] = Field(default_factory=dict)
     sources: dict[str, str] = Field(default_factory=dict)  # of each value above
     fitted_on: dict[str, Any] = Field(default_factory=dict)  # a calibration's record
+
+
+class _Dumper(SafeDumper):
+    """OmegaConf refuses text with a stray `${`, unless that and the backslashes before it are
+    escaped."""
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_str(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+)
+
+
+def to_yaml(preset: dict[str, Any]) -> str:
+    return dump(preset, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def preset_names(folder: str) -> list[str]:
