@@ -33,9 +33,9 @@ COMPARED: dict[str, tuple[int, dict[str, Options]]] = {
 }
 
 
-def balanced_subjects(count: int) -> list[Subject]:
+def balanced_subjects(count: int, seed: int = FIRST_SEED) -> list[Subject]:
     """Every pairing of colour and direction comes once before any comes twice."""
-    rng = random.Random(FIRST_SEED)
+    rng = random.Random(seed)
     pairs = rng.sample(list(product(COLOURS, DIRECTIONS)), len(COLOURS) * len(DIRECTIONS))
     drawn = (Subject.draw(rng) for _ in range(count))
     return [

@@ -1,0 +1,102 @@
+"""Set `auto` against FlowCache, MotionCache and fewer steps, at 2, 3 and 4 times fewer FLOPs.
+
+    python -m scripts.contest skyreels FOLDER
+
+Each published cache is calibrated for each cost. `auto` is not. One comparison then runs them all
+on other prompts. FOLDER keeps the presets and the comparison, and a rerun uses those that it finds.
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from flowgen import Generator
+from flowgen.calibrate.brief import PROMPTS, TOY_PROMPTS
+from flowgen.cli.console import ProgressDisplay
+from flowgen.engine.ledger import NEAR
+from flowgen.evaluate.figures import rival_name
+from flowgen.evaluate.plan import read_prompts
+from flowgen.settings.presets import SCHEMA
+from scripts.mini.check import balanced_subjects
+
+SPEEDUPS = (2, 3, 4)
+CACHES = ("flowcache", "motioncache")
+LEADS = {"the better cache": 4, "fewer steps": 3}  # the targets, in dB
+COUNT, FIRST_SEED = 16, 2000  # nothing was tuned on these seeds
+
+
+def run(generator: Generator, toy: bool, arguments: argparse.Namespace) -> None:
+    folder, presets = arguments.folder, []
+    fitting = (TOY_PROMPTS if toy else PROMPTS)[: arguments.fit]
+    for speedup in SPEEDUPS:
+        presets.append(folder / f"auto-{speedup}.yaml")
+        auto = {"schema": SCHEMA, "speedup": speedup, "cache": {"method": "auto"}}
+        presets[-1].write_text(json.dumps(auto))
+        for cache in CACHES:
+            presets.append(folder / f"{cache}-{speedup}.yaml")
+            if not presets[-1].exists():
+                print(f"Calibrating {cache} for {speedup}x", file=sys.stderr)
+                generator.calibrate(
+                    fitting, presets[-1], policy=cache, speedup=speedup, steps=arguments.steps
+                )
+    if toy:
+        drawn = (subject.prompt for subject in balanced_subjects(2 * COUNT, FIRST_SEED))
+        prompts = [prompt for prompt in drawn if prompt not in fitting][:COUNT]
+    else:
+        prompts = read_prompts(Path(__file__).with_name("contest_prompts.txt"))
+    options: Any = {"seed": FIRST_SEED, "steps": arguments.steps}
+    with ProgressDisplay() as display:
+        generator.compare(prompts, list(map(str, presets)), folder, listener=display, **options)
+
+
+def verdicts(rows: list[dict[str, Any]]) -> Iterator[bool]:
+    """Prints the table, and says of each target whether it is met."""
+    by_name = {row["policy"]: row for row in rows}
+    by_stem = {Path(name).stem: row for name, row in by_name.items() if not row["same_cost_as"]}
+    print("| Cost | Policy | Fewer FLOPs | PSNR dB | Spread | Worst | Moving |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    notes = []
+    for speedup in SPEEDUPS:
+        auto, *caches = (by_stem[f"{name}-{speedup}"] for name in ("auto", *CACHES))
+        fewer = by_name[rival_name(auto["policy"])]
+        names = ("auto", *CACHES, f"{fewer['steps']:g} steps")
+        for name, row in zip(names, (auto, *caches, fewer), strict=True):
+            keys = ("psnr", "psnr_spread", "psnr_worst", "psnr_moving")
+            figures = " | ".join(f"{row[key]:.1f}" for key in keys)
+            print(f"| {speedup}x | {name} | {row['fewer_flops']:.2f}x | {figures} |")
+        rivals = (max(row["psnr"] for row in caches), fewer["psnr"])
+        for (name, target), theirs in zip(LEADS.items(), rivals, strict=True):
+            notes.append(f"At {speedup}x auto leads {name} by {auto['psnr'] - theirs:.1f} dB.")
+            yield auto["psnr"] - theirs >= target
+        miss = max(
+            abs(speedup * video["pflops"] / by_name["none"]["pflops"] - 1)
+            for row in (auto, *caches)
+            for video in row["videos"]
+        )
+        notes.append(f"At {speedup}x the largest miss is {miss:.1%} of the FLOPs asked for.")
+        yield miss <= NEAR
+    print("", *notes, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--fit", type=int, default=2, choices=range(1, 5), help="prompts to fit on")
+    arguments = parser.parse_args()
+
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    if not (figures := arguments.folder / "compare.json").exists():
+        generator = Generator(arguments.model, checkpoint=arguments.checkpoint)
+        run(generator, arguments.model.endswith("-mini"), arguments)
+    sys.exit(not all(list(verdicts(json.loads(figures.read_bytes())["rows"]))))
+
+
+if __name__ == "__main__":
+    main()
