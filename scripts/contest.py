@@ -3,7 +3,7 @@
     python -m scripts.contest skyreels FOLDER
 
 Each published cache is calibrated for each cost. `auto` is not. One comparison then runs them all
-on other prompts. FOLDER keeps the presets and the comparison, and a rerun uses those that it finds.
+on other prompts. FOLDER keeps the presets and the comparison, and a rerun goes on from those.
 The exit status is 1 if a target is missed.
 """
 
@@ -31,7 +31,9 @@ COUNT, FIRST_SEED = 16, 2000  # nothing was tuned on these seeds
 
 def run(generator: Generator, toy: bool, arguments: argparse.Namespace) -> None:
     folder, presets = arguments.folder, []
+    uncompressed: Any = {"steps": arguments.steps, "kv": {"budget": None}}
     fitting = (TOY_PROMPTS if toy else PROMPTS)[: arguments.fit]
+    generator.dry_run("a", policy="auto", speedup=max(SPEEDUPS), steps=arguments.steps)  # or refuse
     for speedup in SPEEDUPS:
         presets.append(folder / f"auto-{speedup}.yaml")
         auto = {"schema": SCHEMA, "speedup": speedup, "cache": {"method": "auto"}}
@@ -41,7 +43,7 @@ def run(generator: Generator, toy: bool, arguments: argparse.Namespace) -> None:
             if not presets[-1].exists():
                 print(f"Calibrating {cache} for {speedup}x", file=sys.stderr)
                 generator.calibrate(
-                    fitting, presets[-1], policy=cache, speedup=speedup, steps=arguments.steps
+                    fitting, presets[-1], policy=cache, speedup=speedup, **uncompressed
                 )
     if toy:
         drawn = (subject.prompt for subject in balanced_subjects(2 * COUNT, FIRST_SEED))
@@ -92,10 +94,18 @@ def main() -> None:
     arguments = parser.parse_args()
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    record, asked = arguments.folder / "contest.txt", repr(vars(arguments) | {"folder": None})
+    if record.exists() and record.read_text() != asked:
+        parser.error(f"{arguments.folder} holds another contest: {record.read_text()}")
+    record.write_text(asked)
     if not (figures := arguments.folder / "compare.json").exists():
         generator = Generator(arguments.model, checkpoint=arguments.checkpoint)
         run(generator, arguments.model.endswith("-mini"), arguments)
-    sys.exit(not all(list(verdicts(json.loads(figures.read_bytes())["rows"]))))
+    content = json.loads(figures.read_bytes())
+    print(
+        f"{content['model']}, {content['settings']['steps']} steps", *content["warnings"], sep="\n"
+    )
+    sys.exit(not all(list(verdicts(content["rows"]))))
 
 
 if __name__ == "__main__":

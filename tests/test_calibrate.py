@@ -13,7 +13,7 @@ from flowgen import Generator, InputError, Listener
 from flowgen.cache.policy import Iteration
 from flowgen.calibrate.search import Outcome, Search
 from flowgen.calibrate.survey import Survey
-from tests.support import PROMPT, files_under, flowgen, settings_for
+from tests.support import PROMPT, files_under, flowgen, settings_for, warnings_for
 
 SMALL = {"width": 32, "height": 32}
 SKYREELS = SMALL | {"frames": 17, "steps": 24, "guidance": 1}
@@ -69,7 +69,7 @@ def test_the_survey_finds_the_polynomial_between_signal_and_residual(per_chunk):
         (
             "magi-mini",
             MAGI | {"policy": "motioncache", "speedup": 2, "cache": {"warmup_steps": 3}},
-            {"polynomial", "phase1_steps", "alpha"},
+            {"residual", "nearly_clean", "polynomial", "phase1_steps", "alpha"},
         ),
         (
             "magi-mini",
@@ -102,6 +102,13 @@ def test_without_its_speedup_the_preset_has_a_threshold_of_like_cost(generator):
     assert report["pflops"]["no_reuse"] / report["pflops"]["executed"] == pytest.approx(2, rel=0.1)
 
 
+def test_a_presets_own_budget_stays_and_other_settings_are_warned_of():
+    Path("start.yaml").write_text("{speedup: 1.3, cache: {method: auto}, kv: {budget: 1}}")
+    options = MAGI | {"steps": 8, "policy": "start.yaml"}
+    assert Generator("magi-mini").calibrate(PROMPT, "mine.yaml", **options)["kv"]["budget"] == 1
+    assert "tuned for steps=8 (here 64)" in warnings_for("magi-mini", policy="mine.yaml")
+
+
 def test_an_interruption_keeps_the_old_preset_and_the_best_so_far(generator):
     class Impatient(Listener):
         def progress(self, fraction):
@@ -124,6 +131,7 @@ def test_an_interruption_keeps_the_old_preset_and_the_best_so_far(generator):
         (None, "mine.yaml", {"policy": "none", "kv_budget": 9}, "nothing to fit"),
         (None, "mine.yaml", {"speedup": 40}, "out of reach"),
         (None, "mine.yaml", {"policy": "flowcache", "speedup": 40}, "out of reach"),
+        (None, "mine.yaml", {"policy": "flowcache", "cache": {"threshold": 1}}, "with --speedup"),
         ([PROMPT, " "], "mine.yaml", {}, "Prompt 2"),
         ([PROMPT] * 257, "mine.yaml", {}, "at most 256"),
     ],

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -16,6 +16,7 @@ class AutoSettings(PolicySettings):
     predicts: ClassVar[bool] = True
 
     method: str = "auto"
+    finished_kv: Literal["exact", "clean"] = "exact"  # a plan need not compute a last step
     extrapolate: bool = True  # or else hold the last computed velocity
     correct: bool = True  # take the skipped steps again once the next velocity is known
     # How much a step matters, at even intervals from a chunk's first to its last.

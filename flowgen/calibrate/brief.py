@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flowgen.errors import InputError
 from flowgen.evaluate.plan import Plan
 from flowgen.host import Host
-from flowgen.settings.resolve import Options
+from flowgen.settings.resolve import Options, resolve
 
 MAX_PROMPTS, MAX_CHARACTERS = 256, 200_000  # the preset holds them, and must stay readable
 # For a user who gives none: a face, fast motion, a moving camera, and fine texture.
@@ -40,9 +40,15 @@ class Brief:
             f"cache.{key}": value for key, value in (shared.pop("cache", None) or {}).items()
         }
         overrides |= shared.get("overrides") or {}
+        if "cache.threshold" in overrides:
+            raise InputError("A calibration fits cache.threshold. Give its cost with --speedup.")
         # What the user set is not fitted.
         self.fixed = {*overrides, *(f"kv.{key}" for key in shared.get("kv") or {})}
-        if policy.lower() == "none" and not (shared.get("kv_budget") or "kv.budget" in self.fixed):
+        self.fixed |= {"kv.budget"} if shared.get("kv_budget") is not None else set()
+        # A preset's own budget shapes the history, so the uncached run must know of it too.
+        own = resolve(host.card, "a", shared | {"policy": policy, "overrides": overrides})[0]
+        shared["kv_budget"] = own.kv.budget
+        if own.cache.method == "none" and own.kv.budget is None:
             raise InputError("none has nothing to fit without --kv-budget. Name another --policy.")
         self.plan = Plan(host, prompts, [policy], shared | {"overrides": overrides})
         (self.start,) = self.plan.policies.values()

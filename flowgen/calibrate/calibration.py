@@ -82,7 +82,7 @@ class Calibration:
         return forecast.expected.flops != forecast.no_reuse
 
     def _knobs(self, start: Settings, polynomial: list[float] | None) -> list[Knob]:
-        every = knobs(start, polynomial, self.evicts)
+        every = knobs(self.host.card, start, polynomial, self.evicts)
         return [knob for knob in every if knob[0] not in self.brief.fixed]
 
     def _refuse_early(self, start: Settings) -> None:

@@ -6,12 +6,15 @@ from typing import Any
 from flowgen.cache.auto import AutoSettings
 from flowgen.cache.motioncache import MotionCacheSettings
 from flowgen.cache.policy import ReuseSettings
+from flowgen.models.contract import Card
 from flowgen.settings.schema import Settings
 
 Knob = tuple[str, Sequence[Any]]  # a dotted key, and its values
 
 
-def knobs(settings: Settings, polynomial: list[float] | None, evicts: bool) -> Iterator[Knob]:
+def knobs(
+    card: Card[Any], settings: Settings, polynomial: list[float] | None, evicts: bool
+) -> Iterator[Knob]:
     """In the order of their usual weight, since each is tried with the best of those before."""
     cache, steps = settings.cache, settings.steps
     if isinstance(cache, AutoSettings):
@@ -19,6 +22,8 @@ def knobs(settings: Settings, polynomial: list[float] | None, evicts: bool) -> I
     if isinstance(cache, ReuseSettings):
         # The first is within reach of any speedup.
         yield "cache.warmup_steps", (1, max(steps // 10, 2), max(steps // 6, 3))
+        yield "cache.residual", card.cache_choices["residual"]
+        yield "cache.nearly_clean", card.cache_choices.get("nearly_clean", ("keep", "drop"))
         yield "cache.polynomial", (polynomial, None)
     if isinstance(cache, MotionCacheSettings):
         if cache.phase1_steps is None:

@@ -53,6 +53,8 @@ def build_preset(host: Host, brief: Brief, search: Search) -> dict[str, Any]:
     def source(key: str) -> str:
         if key in brief.fixed:
             return "Set for the calibration"
+        if key == "cache.threshold" and thresholds:
+            return "Fitted by flowgen calibrate, and unused while the preset has a speedup"
         return f"As in {base}" if values[key] == before[key] else "Fitted by flowgen calibrate"
 
     prompts = (plan.for_prompt(start, index) for index in range(len(plan.prompts)))

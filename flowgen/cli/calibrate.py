@@ -50,7 +50,11 @@ def calibrate(
 
     fitted = preset["fitted_on"]
     say_table([["Trial", "Fewer FLOPs", "PSNR dB by prompt", ""], *map(_row, fitted["trials"])])
-    say(f"{fitted['psnr']} dB on these prompts. Check it on others with flowgen compare.")
+    budget = f" --kv-budget {preset['kv']['budget']}" if "kv" in preset else ""
+    say(
+        f"{fitted['psnr']} dB on these prompts. Check it on others with flowgen compare{budget}. "
+        "The preset holds no --steps or sampler values, so give the same ones again."
+    )
     print(expand(output))
 
 

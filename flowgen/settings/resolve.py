@@ -83,6 +83,8 @@ def resolve(
         section, _, name = key.partition(".")
         sections[section][name] = value
 
+    if preset.speedup and "cache.threshold" not in overrides:
+        given.setdefault("speedup", preset.speedup)
     warnings = _follow_signal(tuned, sections["cache"], {*overrides, *given})
     for key, own in choices.items():
         if (value := sections["cache"][key]) not in own:
@@ -94,8 +96,6 @@ def resolve(
         cache = METHODS[method].model_validate(sections["cache"])
     except ValidationError as error:
         raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
-    if preset.speedup and "cache.threshold" not in overrides:
-        given.setdefault("speedup", preset.speedup)
     if cache.predicts and "speedup" not in given:
         raise InputError(f"Policy {policy} plans for a cost. Give one, such as --speedup 3.")
     named = {"model": card.name, "policy": policy, "prompt": prompt, "cache": cache}
@@ -172,7 +172,8 @@ def _check_tuning(preset: Preset, settings: Settings, card: Card[Any]) -> list[s
         for key, tuned in preset.tuned_for.items()
         if actual[key] != tuned
     ]
-    if not apart or not settings.cache.reuses or settings.speedup:
+    # Steering makes up for a threshold, but not for the rest of a calibration.
+    if not apart or not settings.cache.reuses or (settings.speedup and not preset.fitted_on):
         return []
     return [
         f"{settings.policy} was tuned for {', '.join(apart)}. Its speed and fidelity may differ; "
