@@ -15,3 +15,11 @@ class InputError(FlowgenError):
 
 class RunError(FlowgenError):
     """A valid request that failed on the way: no network, no memory, a full disk."""
+
+
+class LineError(InputError):
+    """In a file that the message does not name yet."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line

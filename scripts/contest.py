@@ -19,7 +19,7 @@ from flowgen.calibrate.brief import PROMPTS, TOY_PROMPTS
 from flowgen.cli.console import ProgressDisplay
 from flowgen.engine.ledger import NEAR
 from flowgen.evaluate.figures import rival_name
-from flowgen.evaluate.plan import read_prompts
+from flowgen.prompts.file import read_prompts
 from flowgen.settings.presets import SCHEMA
 from scripts.mini.check import balanced_subjects
 

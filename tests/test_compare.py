@@ -13,7 +13,7 @@ import torch
 
 from flowgen import Generator, InputError, Listener
 from flowgen.evaluate.metrics import Judge
-from flowgen.evaluate.plan import Plan, read_prompts
+from flowgen.evaluate.plan import Plan
 from flowgen.evaluate.sheet import Sheet
 from flowgen.evaluate.take import record
 from flowgen.host import Host
@@ -201,17 +201,6 @@ def test_refusals(prompts, policies, options, message):
     with pytest.raises(InputError, match=message):
         Generator("magi").compare(prompts, policies, "out", **options)
     assert not Path("out").exists()
-
-
-def test_prompt_files():
-    Path("a.txt").write_bytes("\ufeffa café\r\n\r\n  a dog, running \rend".encode())
-    assert read_prompts("a.txt") == ["a café", "a dog, running", "end"]
-    for encoding in ("cp1252", "utf-16", "utf-16-le"):
-        Path("a.txt").write_text("a café" if encoding == "cp1252" else "a cat", encoding)
-        with pytest.raises(InputError, match="not UTF-8"):
-            read_prompts("a.txt")
-    with pytest.raises(InputError, match="one prompt a line"):
-        read_prompts("a.csv")
 
 
 def test_the_command():

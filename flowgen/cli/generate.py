@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from flowgen.cli import options as shared
 from flowgen.cli.console import ProgressDisplay, say
@@ -18,13 +18,7 @@ if TYPE_CHECKING:
 def generate(
     prompt: Annotated[str, Argument(help="What the video shows.")],
     model: shared.Model = "skyreels",
-    policy: Annotated[
-        str,
-        Option(
-            help="none; auto; teacache, flowcache or motioncache with -slow or -fast; "
-            "or a YAML file."
-        ),
-    ] = DEFAULT_POLICY,
+    policy: shared.Policy = DEFAULT_POLICY,
     speedup: shared.Speedup = None,
     kv_budget: shared.KVBudget = None,
     checkpoint: shared.Checkpoint = None,
@@ -43,9 +37,7 @@ def generate(
     image: shared.Image = None,
     end_image: shared.EndImage = None,
     video: shared.Video = None,
-    keep_clip: Annotated[
-        bool, shared.inputs("Put the clip, without sound, before the new frames.", "--keep-clip")
-    ] = False,
+    keep_clip: shared.KeepClip = False,
     output: Annotated[Path | None, files("Default: a new name under outputs/.")] = None,
     report: Annotated[Path | None, files("Default: beside the video, as .json.")] = None,
     save_latents: Annotated[Path | None, files("Also write latents, as safetensors.")] = None,

@@ -1,6 +1,5 @@
 """The options that shape a video, which several commands take."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -32,7 +31,13 @@ Model = Annotated[
         "magi-24b-base, or the toys skyreels-mini and magi-mini."
     ),
 ]
-Prompts = Annotated[Path | None, Option(help="Or a text file, with one prompt a line.")]
+Policy = Annotated[
+    str,
+    Option(
+        help="none; auto; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
+    ),
+]
+Prompts = Annotated[Path | None, Option(help="Or a file of prompts.")]
 KVBudget = Annotated[
     int | None, Option(help="Compress the history's keys and values to this many chunks.")
 ]
@@ -57,6 +62,9 @@ Negative = Annotated[str | None, _video("What the video should not show (SkyReel
 Image = Annotated[Path | None, inputs("Start from this picture.")]
 EndImage = Annotated[Path | None, inputs("End on this picture (SkyReels).")]
 Video = Annotated[Path | None, inputs("Continue this clip from its end.")]
+KeepClip = Annotated[
+    bool, inputs("Put the clip, without sound, before the new frames.", "--keep-clip")
+]
 Lossless = Annotated[
     bool, files("Keep the exact RGB frames. Few players can show them.", "--lossless")
 ]
@@ -72,7 +80,7 @@ def video_options(arguments: Mapping[str, Any]) -> "Options":
 
 
 def prompt_list(given: list[str], file: Path | None) -> list[str]:
-    from flowgen.evaluate.plan import read_prompts
+    from flowgen.prompts.file import read_prompts
 
     if bool(given) == (file is not None):
         raise InputError("Give either a prompt or --prompts FILE.")
@@ -82,13 +90,9 @@ def prompt_list(given: list[str], file: Path | None) -> list[str]:
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:
-    """Lists and null are JSON. Any other value stays text, which its setting's type converts."""
+    from flowgen.settings.resolve import parse_value
+
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as cache.threshold=0.2, not {text!r}.")
-    if value != "null" and not value.startswith("["):
-        return key, value
-    try:
-        return key, json.loads(value)
-    except ValueError as error:
-        raise InputError(f"{key} cannot be {value!r}: write a list as [1, 0.5].") from error
+    return key, parse_value(key, value)

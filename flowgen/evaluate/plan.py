@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from flowgen.cache.methods import METHODS
 from flowgen.errors import InputError
 from flowgen.host import Host
-from flowgen.paths import PathLike, expand
 from flowgen.settings.presets import find_preset
 from flowgen.settings.resolve import Options, resolve
-from flowgen.settings.schema import Settings
+from flowgen.settings.schema import SEEDS, Settings
 
 MAX_POLICIES = 16
 MAX_PROMPTS = 10_000
-MAX_CHARACTERS = 50_000_000  # of a prompt file
-SEEDS = 2**32
 
 
 class Plan:
@@ -69,22 +66,3 @@ def _has(host: Host, policy: str, key: str) -> bool:
     """A `cache.` setting goes to the policies that have it."""
     method = METHODS.get(str(find_preset(host.card.presets, policy)[1].cache.get("method")).lower())
     return method is None or key.removeprefix("cache.") in method.model_fields
-
-
-def read_prompts(file: PathLike) -> list[str]:
-    """One prompt on each line that is not blank."""
-    path = expand(file)
-    if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml", ".xlsx"):
-        raise InputError(f"--prompts takes plain text, one prompt a line, and {path} is not that.")
-    try:
-        with path.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_CHARACTERS + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read --prompts {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it with that encoding.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it with that encoding.")
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{path} has over {MAX_CHARACTERS:,} characters. Split it.")
-    return [line.strip() for line in text.split("\n") if line.strip()]

@@ -1,5 +1,6 @@
 """Merges a model's defaults, a preset and the user's options, and checks the result once."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, TypedDict
@@ -119,6 +120,16 @@ def resolve(
     settings, followed = follow(card, settings, {*given, *overrides}, inputs or Inputs({}))
     warnings = followed + card.check(settings) + warnings
     return settings, warnings + _check_tuning(preset, settings, card)
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Lists and null are JSON. Any other value stays text, which its setting's type converts."""
+    if text != "null" and not text.startswith("["):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{key} cannot be {text!r}: write a list as [1, 0.5].") from error
 
 
 def _dotted_keys(settings: type[Settings], cache: type[PolicySettings]) -> list[str]:

@@ -12,6 +12,7 @@ from flowgen.models.geometry import PATCH, SPACE_STRIDE
 from flowgen.settings.section import Section
 
 MAX_FRAMES = 100_000
+SEEDS = 2**32  # torch's CPU generator reads 32 bits, so a larger seed would repeat a smaller
 MAX_PROMPT = 20_000  # characters
 
 
@@ -24,8 +25,7 @@ class Settings(Section, ABC):
     policy: str
     prompt: str = Field(max_length=MAX_PROMPT)
     negative: str = Field(max_length=MAX_PROMPT)
-    # torch's CPU generator reads 32 bits of a seed, so a larger one would repeat a smaller.
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=SEEDS)
     frames: int = Field(ge=1, le=MAX_FRAMES)
     width: int = Field(ge=16, le=4096)
     height: int = Field(ge=16, le=4096)

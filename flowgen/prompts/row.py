@@ -1,0 +1,113 @@
+"""One row of a prompt file, whatever its format: its keys as users spell them, and its values."""
+
+import re
+import unicodedata
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from flowgen.errors import InputError
+from flowgen.settings.resolve import SECTIONS, parse_value
+
+WHOLE = ("seed", "width", "height", "frames", "steps", "kv_budget")
+DECIMAL = ("seconds", "fps", "guidance", "speedup")
+TEXT = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
+KEYS = {key.replace("_", ""): key for key in (*TEXT, *WHOLE, *DECIMAL, "size", "dimension")} | {
+    **dict.fromkeys(("prompts", "prompten", "prompttext", "positiveprompt"), "prompt"),
+    **dict.fromkeys(("text", "caption", "description"), "caption"),  # the prompt, if there is none
+    **dict.fromkeys(("outputname", "outputfile", "filename", "generatedvideoname"), "output"),
+    **dict.fromkeys(("numframes", "framecount"), "frames"),
+    **{"negativeprompt": "negative", "clip": "video", "resolution": "size", "duration": "seconds"},
+}
+UNUSED = ("auxiliary_info", "category")  # in the benchmarks' own files, so not worth a warning
+
+
+class Record(NamedTuple):
+    """A row as it stands in the file."""
+
+    line: int
+    pairs: list[tuple[str, Any]]
+
+
+class Row(NamedTuple):
+    line: int
+    values: dict[str, Any]  # by their proper keys, without the empty ones
+
+
+@lru_cache(1000)
+def proper_key(spelt: str) -> str | None:
+    spelt = re.sub(r"[(\[].*[)\]]", "", unicodedata.normalize("NFKC", spelt)).strip().casefold()
+    return spelt if spelt.partition(".")[0] in SECTIONS and "." in spelt else KEYS.get(_bare(spelt))
+
+
+def to_row(record: Record, ignored: set[str]) -> Row:
+    """Adds the keys that mean nothing to `ignored`."""
+    values: dict[str, Any] = {}
+    for spelt, value in record.pairs:
+        value = value.strip() if isinstance(value, str) else value
+        if value is None or value == "":
+            continue
+        if (key := proper_key(spelt)) is None:
+            _refuse_typo(spelt)
+            ignored.add(spelt)
+        elif key in values:
+            raise InputError(f"it gives the {key} twice, the second time as {spelt!r}. Keep one.")
+        else:
+            values[key] = _converted(key, value)
+    if caption := values.pop("caption", None):
+        values.setdefault("prompt", caption)
+    if "prompt" not in values:
+        keys = ", ".join(repr(spelt[:40]) for spelt, _ in record.pairs[:5])
+        raise InputError(
+            f"it has no prompt, only {keys or 'nothing'}. Give one, or delete the row."
+        )
+    for key, side in zip(("width", "height"), values.pop("size", ()), strict=False):
+        if values.setdefault(key, side) != side:
+            raise InputError(f"its size and its {key} differ. Give one of them.")
+    return Row(record.line, values)
+
+
+def _bare(spelt: str) -> str:
+    return re.sub(r"[\W_]", "", spelt.casefold())
+
+
+@lru_cache(1000)
+def _refuse_typo(spelt: str) -> None:
+    for near in get_close_matches(_bare(spelt), KEYS, 1, cutoff=0.75):
+        if abs(len(near) - len(_bare(spelt))) <= 1 and KEYS[near] != "caption":
+            raise InputError(
+                f"there is no key {spelt!r}. Did you mean {KEYS[near]}? If not, name it less alike."
+            )
+
+
+def _converted(key: str, value: Any) -> Any:
+    if "." in key:
+        return parse_value(key, value) if isinstance(value, str) else value
+    if key == "dimension":
+        names = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        return set(re.findall(r"\w+", names.casefold()))
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise InputError(f"its {key} cannot be {str(value)[:40]}. Give one text or number.")
+    if key == "size":
+        if sides := re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", str(value)):
+            return int(sides[1]), int(sides[2])
+        raise InputError(f"its size cannot be {value!r}. Write it as 960x544, the width first.")
+    if key in WHOLE or key in DECIMAL:
+        return _number(key, unicodedata.normalize("NFKC", str(value)))
+    if re.search(r"[\0\ud800-\udfff]", str(value)):
+        raise InputError(f"its {key} holds a NUL or half a character. Remove that.")
+    return str(value)
+
+
+def _number(key: str, text: str) -> int | float:
+    """Spreadsheets write numbers as their locale does."""
+    grouped = re.fullmatch(r"[1-9]\d{0,2}([ ,.'\u2019])\d{3}(\1\d{3})*", text)
+    if grouped and key in WHOLE and not re.fullmatch(r"\d+[.,]000", text):
+        return int(text.replace(grouped[1], ""))
+    plain = re.fullmatch(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)", text)
+    if plain and not (grouped and key in WHOLE):  # no setting with decimals comes near 1,000
+        number = float(text.replace(",", "."))
+        if number.is_integer() or key in DECIMAL:
+            return int(number) if number.is_integer() else number
+    example = "1000" if key in WHOLE else "2.5"
+    raise InputError(f"its {key} cannot be {text[:40]!r}. Write a plain number, such as {example}.")
