@@ -102,6 +102,47 @@ class Generator:
 
             return Calibration(self._host, brief, file, listener or Listener()).run()
 
+    def batch(
+        self,
+        file: PathLike,
+        output_dir: PathLike,
+        *,
+        report_dir: PathLike | None = None,
+        samples: int | None = None,
+        layout: str | None = None,
+        names: PathLike | None = None,
+        inputs: PathLike | None = None,
+        dimensions: str | Sequence[str] = (),
+        shard: str | None = None,
+        workers: int | None = None,
+        ray_address: str | None = None,
+        overwrite: bool = False,
+        dry_run: bool = False,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Make a prompt file's videos that are still missing. Return the shard's summary."""
+        from flowgen.batch.batch import Batch
+        from flowgen.batch.folder import BatchFolder
+        from flowgen.batch.order import Order
+
+        listed = dimensions if isinstance(dimensions, str) else ",".join(dimensions)
+        order = Order(
+            file=file,
+            layout=layout,
+            samples=samples,
+            names=names,
+            inputs=inputs,
+            dimensions=tuple(listed.replace(",", " ").lower().split()),
+            shard=shard,
+            workers=workers,
+            ray_address=ray_address,
+            overwrite=overwrite,
+            dry_run=dry_run,
+        )
+        folder = BatchFolder(output_dir, report_dir)
+        return Batch(self._host, order, options, folder, listener or Listener()).run()
+
     def _render(self, request: Request, run: "Run", destination: Destination) -> None:
         import torch
         from safetensors.torch import save

@@ -66,8 +66,8 @@ class Host:
         given, described, cropped = inputs.read(settings)
         return Request(settings, inputs, given, described, warnings + cropped)
 
-    def start(self, settings: Settings, listener: Listener | None) -> "Run":
-        """Refuses a run that the device cannot hold, or whose speedup is out of reach."""
+    def start(self, settings: Settings, listener: Listener | None, planned: bool = False) -> "Run":
+        """Refuses a run that the device cannot hold or, unless `planned`, one out of reach."""
         from flowgen.engine import device as machine
         from flowgen.engine.run import Run
 
@@ -77,7 +77,7 @@ class Host:
         weights = 0 if self._model else card.parameters * dtype.itemsize
         kv_bytes = (card.kv_values(settings) + card.query_values(settings)) * dtype.itemsize
         machine.check_memory(device, weights, kv_bytes, card.less_memory)
-        if settings.speedup:  # its refusal must come before any download or sampling
+        if settings.speedup and not planned:  # a refusal must come before any download
             card.forecast(settings, dtype)
         machine.reset_peak(device)
         return Run(device, dtype, card.head_dim, settings.engine.attention, listener)

@@ -14,3 +14,12 @@ class Listener:
 
     def warning(self, message: str) -> None:
         """The message will also be in the report."""
+
+    def batch(self, remaining: int, total: int) -> None:
+        """A batch begins, with this many of its jobs still to do."""
+
+    def job_started(self, name: str) -> None:
+        """`stage` and `progress` are now this video's. With workers, there are no stages."""
+
+    def job_ended(self, name: str, error: str | None) -> None:
+        """Called from another thread, perhaps after the next job has started."""

@@ -19,7 +19,6 @@ LABELS = {
     "decode": "Decoding",
     "write": "Writing",
 }
-LOG_EVERY = 10  # seconds between lines of progress when standard error is not a terminal
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -35,6 +34,8 @@ def say_table(lines: list[list[str]]) -> None:
 
 class ProgressDisplay(Listener):
     """A bar on a terminal, and plain lines in a log."""
+
+    log_every = 10  # seconds between lines of progress when standard error is not a terminal
 
     def __init__(self) -> None:
         columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}"))
@@ -66,9 +67,38 @@ class ProgressDisplay(Listener):
         seconds = (now - (self.started or now)) * (1 - fraction) / fraction
         left = f"{fraction:.0%}, {timedelta(seconds=round(seconds))} left"
         self.bar.update(self.task, completed=fraction, left=left)
-        if not console.is_interactive and now - self.logged >= LOG_EVERY:
+        if not console.is_interactive and now - self.logged >= self.log_every:
             self.logged = now
             say(f"Denoising: {left}")
 
     def warning(self, message: str) -> None:
         say(f"Warning: {message}", style="yellow")
+
+
+class BatchDisplay(ProgressDisplay):
+    """A second bar for the batch, and a line for each video that ends."""
+
+    log_every = 60
+
+    def batch(self, remaining: int, total: int) -> None:
+        self.done, self.before, self.total = total - remaining, total - remaining, total
+        self.begun = time.monotonic()
+        say(f"{total:,} videos, of which {self.done:,} are done.")
+        self.whole = self.bar.add_task("Batch", total=total, completed=self.done, left="")
+
+    def job_started(self, name: str) -> None:
+        self.started, self.logged = time.monotonic(), time.monotonic()
+        self.bar.reset(self.task, description=LABELS["denoise"], left="")
+        if console.is_interactive:
+            self.bar.start()
+        else:
+            say(f"Making {name}")
+
+    def job_ended(self, name: str, error: str | None) -> None:
+        self.done += 1
+        each = (time.monotonic() - self.begun) / (self.done - self.before)
+        left = f"{timedelta(seconds=round(each * (self.total - self.done)))} left"
+        count = f"{self.done:,} of {self.total:,}"
+        self.bar.update(self.whole, completed=self.done, left=f"{count}, {left}")
+        ending = f"Failed {name}: {error}" if error else f"Done {name}"
+        say(f"{time.strftime('%F %T')} [{count}, {left}] {ending}", "red" if error else None)

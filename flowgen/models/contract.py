@@ -91,6 +91,7 @@ class Card(ABC, Generic[S]):
     # The values that the model can give these `cache.` settings. The first is its default.
     cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
     less_memory: ClassVar[str]  # advice for a run that does not fit
+    image_frames: ClassVar[int]  # that a start image becomes
 
     name: str
     description: str
@@ -119,6 +120,11 @@ class Card(ABC, Generic[S]):
     @abstractmethod
     def hub_files(self) -> tuple[str, ...]:
         """Patterns of the files to download."""
+
+    @property
+    @abstractmethod
+    def weight_files(self) -> list[Path]:
+        """Those with tensors, once it has weights."""
 
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:

@@ -34,6 +34,7 @@ class TensorFiles:
     """`rename` turns a stored name into the one that callers use, or into None to skip it."""
 
     def __init__(self, paths: list[Path], rename: Callable[[str], str | None] = str) -> None:
+        self.paths = paths
         self.place = paths[0] if len(paths) == 1 else paths[0].parent
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._origins: dict[str, tuple[Path, str]] = {}

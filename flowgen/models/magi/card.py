@@ -30,6 +30,7 @@ class MagiCard(Card[MagiSettings]):
         "residual": ("increment", "velocity"),
         "motion_source": ("latent",),
     }
+    image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
     less_memory = (
         "Lower --width and --height. Bound an unbounded history with --kv-budget 1, and with a "
         "budget, --set kv.query_granularity=frame."
@@ -61,6 +62,11 @@ class MagiCard(Card[MagiSettings]):
             "ckpt/vae/config.json",
             "ckpt/vae/diffusion_pytorch_model.safetensors",
         )
+
+    @property
+    def weight_files(self) -> list[Path]:
+        found = self.checkpoint
+        return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
 
     def with_weights(self, folder: Path) -> Self:
         checkpoint = open_checkpoint(folder, self.variant)

@@ -39,6 +39,7 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         "motion_source": ("hidden", "latent"),
         "nearly_clean": ("keep",),
     }
+    image_frames = 1
     less_memory = (
         "Lower --width and --height, shorten the window with --set sampler.base_num_frames, or "
         "store no keys and values with --set sampler.attention=full and --policy none or teacache."
@@ -60,6 +61,11 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         """The original layout: its text encoder is bfloat16, 11 GB smaller than Diffusers'."""
         parts = (layout.ORIGINAL_VAE, layout.ORIGINAL_TEXT_ENCODER, layout.ORIGINAL_TOKENIZER)
         return ("config.json", "*.safetensors", *parts)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        found = self.checkpoint
+        return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
 
     def with_weights(self, folder: Path) -> Self:
         return replace(self, checkpoint=layout.open_checkpoint(folder))

@@ -1,0 +1,120 @@
+"""A batch from start to end: what is left to do, who does it, and its summaries."""
+
+import time
+from collections import deque
+from typing import Any
+
+from flowgen.batch.folder import BatchFolder, Status
+from flowgen.batch.job import Job
+from flowgen.batch.order import Order
+from flowgen.batch.plan import Plan
+from flowgen.batch.summary import summarise, to_csv
+from flowgen.errors import InputError
+from flowgen.host import Host
+from flowgen.listener import Listener
+from flowgen.report import to_json
+from flowgen.settings.resolve import Options
+
+SUMMARY_EVERY = 600  # seconds
+
+
+class Batch(Listener):
+    """It listens to its workers, and passes on what it hears."""
+
+    def __init__(
+        self, host: Host, order: Order, options: Options, folder: BatchFolder, listener: Listener
+    ) -> None:
+        self.host, self.order, self.folder, self.listener = host, order, folder, listener
+        self.plan = Plan(host, order, options, folder.videos)
+        self.jobs: list[Job] = order.share(self.plan.jobs)
+        self.done: dict[str, Status] = {}  # so that each report is read once
+        self.errors: dict[str, str] = {}
+        self.heard: set[str] = set()
+        self.summarised = time.monotonic()
+
+    def run(self) -> dict[str, Any]:
+        for message in self.plan.warnings:
+            self.warning(message)
+        statuses = self._statuses(self.jobs)
+        if self.order.dry_run:
+            return summarise(self.jobs, statuses, self.folder, list(self.plan.warnings))
+        pairs = list(zip(self.jobs, statuses, strict=True))
+        others = [(job, status) for job, status in pairs if status.state == "different"]
+        if others and not self.order.overwrite:
+            raise InputError(
+                f"{self.folder.shown} has {len(others):,} videos that are not this batch's. The "
+                f"first is {others[0][0].name!r}: {others[0][1].message}. Choose another "
+                "--output-dir, or replace them with --overwrite. --dry-run lists them."
+            )
+        remaining = [job for job, status in pairs if status.state != "done"]
+        self._check_device(remaining)
+        self.folder.create()
+        self.listener.batch(len(remaining), len(self.jobs))
+        try:
+            if remaining and self.order.workers:
+                from flowgen.batch.cluster import Cluster
+
+                Cluster(self.host, self.plan, self.order, self.folder, self).run(remaining)
+            elif remaining:
+                self._run_here(remaining)
+        finally:
+            self._write_summaries()
+        return self._summary(self.jobs)
+
+    def stage(self, name: str) -> None:
+        self.listener.stage(name)
+
+    def progress(self, fraction: float) -> None:
+        self.listener.progress(fraction)
+
+    def warning(self, message: str) -> None:
+        if message not in self.heard:
+            self.heard.add(message)
+            self.listener.warning(message)
+
+    def job_started(self, name: str) -> None:
+        if time.monotonic() - self.summarised > SUMMARY_EVERY:
+            self._write_summaries()
+        self.listener.job_started(name)
+
+    def job_ended(self, name: str, error: str | None) -> None:
+        if error:
+            self.errors[name] = error
+        self.listener.job_ended(name, error)
+
+    def _check_device(self, jobs: list[Job]) -> None:
+        """A worker's device is its own, and asking a GPU for its memory would take some."""
+        if self.order.workers and ":" in self.plan.placement["device"]:
+            raise InputError("Ray gives each worker a GPU. Choose them with CUDA_VISIBLE_DEVICES.")
+        if not self.order.workers:
+            for variant in {id(job.variant): job.variant for job in jobs}.values():
+                self.host.start(variant.settings, None, planned=True)
+
+    def _run_here(self, jobs: list[Job]) -> None:
+        """A job that another process holds waits until last, in case that process dies."""
+        from flowgen.batch.worker import Worker
+
+        queue = deque((job, False) for job in jobs)
+        with Worker(self.host, self.folder, self.order.overwrite, self) as worker:
+            while queue:
+                job, patient = queue.popleft()
+                if not worker.make(job, patient):
+                    queue.append((job, True))
+
+    def _statuses(self, jobs: list[Job]) -> list[Status]:
+        unknown = [job for job in jobs if job.name not in self.done]
+        found = dict(zip((job.name for job in unknown), self.folder.statuses(unknown), strict=True))
+        self.done |= {name: status for name, status in found.items() if status.state == "done"}
+        found |= {name: Status("failed", error) for name, error in self.errors.copy().items()}
+        return [self.done.get(job.name) or found[job.name] for job in jobs]
+
+    def _summary(self, jobs: list[Job]) -> dict[str, Any]:
+        return summarise(jobs, self._statuses(jobs), self.folder, list(self.plan.warnings))
+
+    def _write_summaries(self) -> None:
+        """Of all shards, so that the last to end leaves the whole batch's."""
+        with self.folder.lock("summary"):
+            summary = self._summary(self.plan.jobs)
+            self.folder.write(self.folder.reports / "summary.json", to_json(summary))
+            self.folder.write(self.folder.reports / "summary.csv", to_csv(summary))
+        self.summarised = time.monotonic()

@@ -1,0 +1,116 @@
+"""`--workers`: hands a batch's jobs to Ray actors, and a dead one's jobs to another."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from flowgen.batch.folder import BatchFolder
+from flowgen.batch.job import Job
+from flowgen.batch.order import Order
+from flowgen.batch.plan import Plan
+from flowgen.batch.remote import RemoteWorker, connected
+from flowgen.errors import FlowgenError, InputError, RunError
+from flowgen.host import Host
+from flowgen.listener import Listener
+
+TRIES = 3  # of a job whose worker dies
+DEATHS = 8  # for each worker, without any video being made, before the batch gives up
+POLL = 0.5  # seconds
+
+
+@dataclass
+class Seat:
+    actor: Any
+    news: Any  # the answer that is awaited to `news()`
+    making: Any = None  # and to `make()`
+    job: Job | None = None  # that it is asked of
+    ready: bool = False  # an actor that waits for a GPU must hold no job
+    held: dict[str, Job] = field(default_factory=dict)  # being sampled or written
+
+
+class Cluster:
+    def __init__(
+        self, host: Host, plan: Plan, order: Order, folder: BatchFolder, listener: Listener
+    ) -> None:
+        self.order, self.folder, self.listener = order, folder, listener
+        self.gpus = int(plan.placement["device"] != "cpu")
+        model = (host.card.name, host.checkpoint, plan.placement["device"], plan.placement["dtype"])
+        self.arguments = (model, folder, order.overwrite, torch.get_num_threads())
+        self.queue: deque[tuple[Job, bool]] = deque()
+        self.deaths: Counter[str] = Counter()
+        self.barren = 0  # deaths since the last video
+        self.shown: str | None = None  # the job that started last
+
+    def run(self, jobs: list[Job]) -> None:
+        self.queue.extend((job, False) for job in jobs)
+        with connected(self.order.ray_address) as self.ray:
+            wanted, there = self.order.workers or 1, self.ray.cluster_resources().get("GPU", 0)
+            if wanted * self.gpus > there:
+                problem = f"--workers {wanted} takes a GPU each, and Ray has {there:g}."
+                if not self.order.ray_address:
+                    raise InputError(f"{problem} Use fewer, or join a cluster with --ray-address.")
+                self.listener.warning(f"{problem} The others start if it grows.")
+            seats = [self._seat() for _ in range(min(wanted, len(jobs)))]
+            while self.queue or any(seat.held for seat in seats):
+                awaited = [ref for seat in seats for ref in (seat.news, seat.making) if ref]
+                answered = self.ray.wait(awaited)[0]
+                for number, seat in enumerate(seats):
+                    try:
+                        self._serve(seat, answered)
+                    except self.ray.exceptions.RayTaskError as error:
+                        if isinstance(error.cause, FlowgenError):
+                            raise error.cause from None
+                        raise RunError(f"A worker could not start: {error.cause!r}") from error
+                    except self.ray.exceptions.RayError as error:
+                        self._bury(seat, error)
+                        seats[number] = self._seat()
+
+    def _seat(self) -> Seat:
+        # One call makes a video while another asks how far it is.
+        kind = self.ray.remote(num_cpus=0, num_gpus=self.gpus, max_concurrency=2)(RemoteWorker)
+        actor = kind.remote(*self.arguments)
+        return Seat(actor, actor.news.remote(0))
+
+    def _serve(self, seat: Seat, answered: list[Any]) -> None:
+        if seat.making in answered and seat.job:
+            if not self.ray.get(seat.making):  # another process has it
+                self.queue.append((seat.held.pop(seat.job.name), True))
+            seat.making = seat.job = None
+        if seat.news in answered:
+            for event, *details in self.ray.get(seat.news):
+                self._hear(seat, event, details)
+            seat.ready, seat.news = True, seat.actor.news.remote(POLL)
+        if seat.ready and not seat.making and self.queue:
+            seat.job, patient = self.queue.popleft()
+            seat.held[seat.job.name] = seat.job
+            seat.making = seat.actor.make.remote(seat.job, patient)
+
+    def _hear(self, seat: Seat, event: str, details: list[Any]) -> None:
+        if event == "job_ended":
+            del seat.held[details[0]]
+            self.barren = 0
+        elif event == "job_started":
+            self.shown = details[0]
+        if event != "progress" or self.shown in seat.held:
+            getattr(self.listener, event)(*details)
+
+    def _bury(self, seat: Seat, error: Exception) -> None:
+        self.ray.kill(seat.actor)  # if it is only out of reach, it must let go of its locks
+        self.barren += 1
+        cause = str(error).strip().splitlines()[-1]
+        if not seat.ready or self.barren > DEATHS * (self.order.workers or 1):
+            raise RunError(
+                f"Workers die before they make a video: {cause} Check that each machine has "
+                "flowgen, the memory for the model, and the folders at the same paths."
+            )
+        for name, job in seat.held.items():
+            self.deaths[name] += 1
+            if self.deaths[name] < TRIES:
+                self.listener.warning(f"The worker of {name} died. The job is run again.")
+                self.queue.appendleft((job, False))
+            else:
+                message = f"Its worker died {TRIES} times: {cause}"
+                self.folder.note_failure(job, message)
+                self.listener.job_ended(name, message)

@@ -1,0 +1,144 @@
+"""A batch's videos, reports and locks on disk, which any number of processes may share.
+
+A report is put in place before its video, so wherever a video is, its report tells how it was made.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import BaseFileLock, FileLock
+
+from flowgen.batch.job import Job
+from flowgen.errors import InputError, RunError
+from flowgen.media.destination import MIN_FREE, FileSet, PendingFile
+from flowgen.paths import PathLike, expand
+from flowgen.report import Report, to_json
+
+SCHEMA = 1  # of a report's `batch`, and of a failure's note
+
+
+class Status(NamedTuple):
+    """`different` is a video that is not known to be this job's."""
+
+    state: str  # `done`, `pending`, `failed` or `different`
+    message: str | None = None
+    report: Report | None = None
+
+
+class BatchFolder:
+    def __init__(self, videos: PathLike, reports: PathLike | None) -> None:
+        self.shown, self.videos = expand(videos), expand(videos).resolve()
+        beside = self.videos.parent / f"{self.videos.name}-reports"
+        self.reports = beside if reports is None else expand(reports).resolve()
+        if self.reports.is_relative_to(self.videos):
+            raise InputError("--report-dir must lie outside --output-dir, which holds only videos.")
+        for path in (self.videos, self.reports):
+            if path.exists() and not path.is_dir():
+                raise InputError(f"{path} is not a folder. Choose another --output-dir.")
+        self.locks, self.partials, self.failures = (
+            self.reports / ".state" / name for name in ("locks", "partial", "failed")
+        )
+
+    def create(self) -> None:
+        with FileSet(()).claiming():
+            for path in (self.videos, self.locks, self.partials, self.failures):
+                path.mkdir(parents=True, exist_ok=True)
+                if not os.access(path, os.W_OK):
+                    raise InputError(f"Cannot write to {path}. Choose another place.")
+
+    def statuses(self, jobs: list[Job]) -> list[Status]:
+        """Lists each folder once, where `status` would look for each file."""
+        videos, failures = (
+            {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+            for folder in (self.videos, self.failures)
+        )
+        return [
+            self.status(job) if failures or job.name in videos else Status("pending")
+            for job in jobs
+        ]
+
+    def status(self, job: Job) -> Status:
+        try:
+            size = (self.videos / job.name).lstat().st_size
+        except FileNotFoundError:
+            note = _read(self.failures / _key(job.name))
+            return Status("failed", note["error"]) if "error" in note else Status("pending")
+        report = _read(self.report_path(job))
+        record = report.get("batch", {})
+        if "recipe" not in record:
+            return Status("different", f"no report in {self.reports} tells how it was made")
+        if record["schema"] > SCHEMA:
+            raise InputError(f"{self.videos} was made by a later flowgen. Upgrade flowgen.")
+        changed = "it is not the file that was made" if record["bytes"] != size else None
+        if difference := job.difference(record["recipe"]) or changed:
+            return Status("different", difference)
+        kept = ("latency_s", "pflops", "peak_memory_gb")
+        return Status("done", report={key: report[key] for key in kept})
+
+    def report_path(self, job: Job) -> Path:
+        return self.reports / f"{job.name.removesuffix('.mp4')}.json"
+
+    def lock(self, name: str) -> BaseFileLock:
+        """The system frees it when its process dies, however it dies."""
+        return FileLock(self.locks / _key(name), thread_local=False)
+
+    def pending(self, target: Path) -> PendingFile:
+        """For the holder of its lock. A new name, since a killed run's ffmpeg may still write."""
+        key = _key(target.name)
+        for left in self.partials.glob(f"{key}.*"):
+            left.unlink(missing_ok=True)
+        return PendingFile(target, self.partials / f"{key}.{secrets.token_hex(4)}.partial")
+
+    def check_space(self) -> None:
+        for path in (self.videos, self.reports):
+            if shutil.disk_usage(path).free < MIN_FREE:
+                raise RunError(f"The disk of {path} is full. Free some space, and run this again.")
+
+    def write(self, target: Path, content: bytes) -> None:
+        file = self.pending(target)
+        file.write(content)
+        file.flush()
+        file.publish()
+
+    def publish(self, job: Job, partial: Path, report: Report) -> None:
+        target = self.videos / job.name
+        record = {"schema": SCHEMA, "recipe": job.recipe, "bytes": partial.stat().st_size}
+        target.unlink(missing_ok=True)  # under --overwrite
+        self.write(self.report_path(job), to_json(report | {"batch": record}))
+        try:
+            partial.replace(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # The reports are on another disk. A rerun of this job takes the same name.
+            copy = PendingFile(target, self.videos / f".{_key(job.name)}.partial")
+            try:
+                shutil.copyfile(partial, copy.partial)
+                copy.flush()
+                copy.publish()
+            finally:
+                copy.partial.unlink(missing_ok=True)
+        (self.failures / _key(job.name)).unlink(missing_ok=True)
+
+    def note_failure(self, job: Job, error: str) -> None:
+        with suppress(OSError):  # a full disk, which the error already names
+            note = to_json({"schema": SCHEMA, "name": job.name, "error": error})
+            (self.failures / _key(job.name)).write_bytes(note)
+
+
+def _key(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}

@@ -1,0 +1,154 @@
+"""A batch's jobs, each checked before any weights load."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, cast
+
+from flowgen.batch.job import Job, Variant, content_mark, weights_mark
+from flowgen.batch.layouts import Draft, drafts
+from flowgen.batch.names import check_names
+from flowgen.batch.order import Order
+from flowgen.errors import InputError
+from flowgen.host import Host, Request
+from flowgen.media.inputs import NAMES, Inputs
+from flowgen.models.contract import NOTHING
+from flowgen.paths import expand
+from flowgen.prompts.file import PromptFile
+from flowgen.settings.resolve import Options, resolve
+from flowgen.settings.schema import MAX_PROMPT, SEEDS, Settings
+
+MAX_JOBS = 2_000_000
+OWN = ("prompt", "negative", "seed", "output", "dimension", "scenario")  # of a job, not a variant
+RIVALS = (("frames", "seconds"), ("image", "video"))  # a row's one replaces both of the options
+
+
+class Plan:
+    """Rows that differ only in their texts and seeds are checked once, by the longest of them."""
+
+    def __init__(self, host: Host, order: Order, options: Options, folder: Path) -> None:
+        self.host, self.order, self.options = host, order, options
+        self.source = source = PromptFile(order.file)
+        self.warnings: dict[str, None] = {}
+        self.placement: dict[str, Any] = {}  # the device and the dtype
+        if not 0 <= (options.get("seed") or 0) < SEEDS:
+            raise InputError(f"--seed cannot be {options['seed']}: use 0 to {SEEDS - 1}.")
+        named = self._named()
+        for line, problem in check_names({name: d.row.line for name, d in named.items()}, folder):
+            source.note(line, problem)
+        groups: dict[str, list[Draft]] = defaultdict(list)
+        for draft in named.values():
+            groups[_kind(draft.row.values)].append(draft)
+        longest = {kind: max(group, key=_length).row for kind, group in groups.items()}
+        requests = {kind: self._request(*row) for kind, row in longest.items()}
+        source.raise_problems()  # before torch is imported, which a forecast needs
+
+        self.forecasts: dict[str, dict[str, float | None]] = {}
+        self.weights = weights_mark(host.card.weight_files) if host.checkpoint else None
+        variants = {}
+        for kind, request in requests.items():
+            try:
+                variants[kind] = self._variant(cast(Request, request))
+            except InputError as error:
+                source.note(longest[kind].line, error)
+        source.raise_problems()
+        self.jobs = [
+            self._job(draft, variants[_kind(draft.row.values)]) for draft in named.values()
+        ]
+        self.warnings = dict.fromkeys(source.warnings) | self.warnings
+
+    def _named(self) -> dict[str, Draft]:
+        source, named, repeated = self.source, dict[str, Draft](), []
+        for draft in drafts(source, self.order, self.options):
+            (line, values), first = draft.row, named.setdefault(draft.name, draft)
+            if first is not draft and _content(first) != _content(draft):
+                source.note(line, f"its video and line {first.row.line}'s are both {draft.name!r}.")
+            elif first is not draft:
+                repeated.append(line)
+            if not 0 <= draft.seed < SEEDS:
+                source.note(line, f"its seed cannot be {draft.seed}: use 0 to {SEEDS - 1}.")
+            if max(len(values["prompt"]), len(values.get("negative", ""))) > MAX_PROMPT:
+                source.note(line, f"a prompt may have up to {MAX_PROMPT:,} characters.")
+            if len(named) > MAX_JOBS:
+                raise InputError(f"A batch makes up to {MAX_JOBS:,} videos. Split {source.name}.")
+        if not named and not source.problems:
+            raise InputError(f"{source.name} has no row of take-1.")
+        if repeated:
+            source.warnings.append(
+                f"{len(set(repeated))} rows repeat earlier ones and are made once; the first is on "
+                f"line {repeated[0]}."
+            )
+        return named
+
+    def _request(self, line: int, values: dict[str, Any]) -> Request | None:
+        """Without the inputs' pixels, which a job reads when its turn comes."""
+        card, options = self.host.card, self._merged(values)
+        try:
+            inputs = Inputs(options)
+            settings, warnings = resolve(card, values["prompt"], options, inputs)
+            general = [each for each in warnings if each not in card.check(settings)]
+            if self.order.layout == "physics-iq":
+                settings = self._five_seconds(settings)
+        except InputError as error:
+            if values.keys() <= {*OWN} - {"negative"} and not self.source.problems:
+                raise  # of the options, not of a row
+            self.source.note(line, error)
+            return None
+        inputs.pictures.clear()
+        return Request(settings, inputs, NOTHING, {}, general)
+
+    def _merged(self, values: dict[str, Any]) -> Options:
+        own = {key: value for key, value in values.items() if key not in OWN and "." not in key}
+        base = self.source.folder if self.order.inputs is None else expand(self.order.inputs)
+        for key in own.keys() & {*NAMES, "policy"}:
+            # Beside the prompt file, or else as it was typed.
+            places = (base / expand(own[key]), self.source.folder / expand(own[key]))
+            own[key] = str(next(filter(Path.is_file, places), own[key]))
+        replaced = {key: None for keys in RIVALS if own.keys() & {*keys} for key in keys}
+        if own.get("policy", "").lower() == "none":
+            replaced["speedup"] = None
+        dotted = {key: value for key, value in values.items() if "." in key}
+        own["overrides"] = {**(self.options.get("overrides") or {}), **dotted}
+        own |= {"negative": values["negative"]} if "negative" in values else {}
+        return cast(Options, {**self.options, **replaced, **own})
+
+    def _five_seconds(self, settings: Settings) -> Settings:
+        if not float(5 * settings.fps).is_integer():
+            raise InputError(f"Five seconds at --fps {settings.fps:g} are no whole frames. Use 24.")
+        return settings.changed("frames", settings.frames + self._skipped(settings))
+
+    def _skipped(self, settings: Settings) -> int:
+        """Physics-IQ scores what follows its picture."""
+        return self.host.card.image_frames * bool(
+            self.order.layout == "physics-iq" and settings.image
+        )
+
+    def _variant(self, request: Request) -> Variant:
+        settings, paths = request.settings, request.inputs.paths
+        # Neither a negative prompt's text nor an input's content changes the cost by much.
+        like = repr([settings.model_dump(exclude={"prompt", "negative", "seed", *NAMES}), [*paths]])
+        if like not in self.forecasts:
+            report = self.host.forecast(request)
+            self.forecasts[like] = {key: report["pflops"][key] for key in ("executed", "no_reuse")}
+            self.placement = {key: report["settings"][key] for key in ("device", "dtype")}
+            self.warnings |= dict.fromkeys(report["warnings"] + self.host.card.check(settings))
+        marks = {"weights": self.weights, "dtype": self.placement["dtype"]}
+        marks |= {name: content_mark(paths[name]) if name in paths else None for name in NAMES}
+        skipped = self._skipped(settings)
+        return Variant(settings, skipped, marks, self.forecasts[like], request.warnings)
+
+    def _job(self, draft: Draft, variant: Variant) -> Job:
+        line, values = draft.row
+        negative = values.get("negative", variant.settings.negative)
+        return Job(line, draft.name, values["prompt"], negative, draft.seed, variant)
+
+
+def _kind(values: dict[str, Any]) -> str:
+    return repr(([item for item in values.items() if item[0] not in OWN], "negative" in values))
+
+
+def _length(draft: Draft) -> int:
+    return len(draft.row.values["prompt"][:MAX_PROMPT])
+
+
+def _content(draft: Draft) -> dict[str, Any]:
+    return draft.row.values | {"seed": draft.seed, "dimension": None}

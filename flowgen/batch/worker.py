@@ -1,0 +1,133 @@
+"""Makes one job after another with one model. A second thread writes while the first samples."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Self
+
+from flowgen.batch.folder import BatchFolder
+from flowgen.batch.job import Job, content_mark
+from flowgen.engine.device import explain_out_of_memory
+from flowgen.engine.run import Run
+from flowgen.errors import FlowgenError, RunError
+from flowgen.host import Host, Request
+from flowgen.listener import Listener
+from flowgen.media.inputs import Inputs
+from flowgen.media.mp4 import Mp4Writer
+from flowgen.report import Report
+
+
+class Worker:
+    """Its listener hears `job_ended` once for each job that `make` takes."""
+
+    def __init__(self, host: Host, folder: BatchFolder, overwrite: bool, listener: Listener):
+        self.host, self.folder, self.overwrite, self.listener = host, folder, overwrite, listener
+        self.writing = ThreadPoolExecutor(1, "write")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Even when interrupted, a video that is all sampled gets written."""
+        self.writing.shutdown()
+
+    def make(self, job: Job, patient: bool) -> bool:
+        """False if another process has the job, unless `patient`, which waits for that to end."""
+        lock = self.folder.lock(job.name)
+        try:
+            lock.acquire(timeout=-1 if patient else 0, poll_interval=0.5)
+        except TimeoutError:
+            return False
+        with ExitStack() as held:
+            held.callback(lock.release)
+            state, message, _ = self.folder.status(job)
+            if state == "done":
+                self.listener.job_ended(job.name, None)
+            elif state == "different" and not self.overwrite:
+                self.listener.job_ended(
+                    job.name, f"A video of this name has appeared, and {message}."
+                )
+            else:
+                self._make(job, held)
+        return True
+
+    def _make(self, job: Job, held: ExitStack) -> None:
+        self.listener.job_started(job.name)
+        started, loading = time.perf_counter(), False
+        try:
+            self.folder.check_space()
+            request = self._request(job)
+            run = self.host.start(request.settings, self.listener, planned=True)
+            run.warn(request.warnings)
+            video = self.folder.pending(self.folder.videos / job.name)
+            held.callback(video.partial.unlink, missing_ok=True)
+            settings = request.settings
+            shape = (settings.width, settings.height, settings.fps)
+            writer = held.enter_context(Mp4Writer(video.partial, *shape, settings.lossless))
+            with explain_out_of_memory(self.host.card.less_memory):
+                loading = True
+                self.host.load(run)
+                loading = False
+                written = self._sample(job, request, run, writer)
+            report = self.host.report(request, run, 0, self.folder.shown / job.name)
+        except Exception as error:
+            if loading:  # every job would fail alike
+                raise
+            return self._fail(job, error)
+        report["video"]["frames"] -= job.variant.skipped
+
+        def finish(held: ExitStack, sampled: float) -> None:
+            try:
+                with held:
+                    written.result()
+                    writer.finish()
+                    video.flush()
+                    _stop_clocks(report, started, sampled)
+                    self.folder.publish(job, video.partial, report)
+            except Exception as error:
+                return self._fail(job, error)
+            return self.listener.job_ended(job.name, None)
+
+        self.writing.submit(finish, held.pop_all(), time.perf_counter())
+        return None
+
+    def _request(self, job: Job) -> Request:
+        settings = job.settings
+        inputs = Inputs(dict(settings))
+        for name, path in inputs.paths.items():
+            if content_mark(path) != job.variant.marks[name]:
+                raise RunError(f"{path} has changed since the batch began. Run it again.")
+        given, described, cropped = inputs.read(settings)
+        warnings = job.variant.warnings + self.host.card.check(settings) + cropped
+        return Request(settings, inputs, given, described, warnings)
+
+    def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> "Future[None]":
+        """Returns the last write, which may still be going on."""
+        skipped = job.variant.skipped
+        written = self._write(writer, request.inputs.kept_frames(request.settings))
+        for segment in self.host.load(run).generate(request.settings, run, request.given):
+            with run.stage("write"):
+                written.result()  # so that frames cannot pile up behind a slow disk
+            frames, skipped = segment.frames[skipped:], max(skipped - len(segment.frames), 0)
+            written = self._write(writer, [frames.numpy().data] if len(frames) else [])
+        return written
+
+    def _write(self, writer: Mp4Writer, pieces: Iterable[memoryview]) -> "Future[None]":
+        def write() -> None:
+            for piece in pieces:
+                writer.write(piece)
+
+        return self.writing.submit(write)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        known = isinstance(error, FlowgenError | OSError)
+        message = str(error) if known else f"{type(error).__name__}: {error}"
+        self.folder.note_failure(job, message)
+        self.listener.job_ended(job.name, message)
+
+
+def _stop_clocks(report: Report, started: float, sampled: float) -> None:
+    now = time.perf_counter()
+    report["latency_s"]["total"] = now - started
+    report["latency_s"]["write"] += now - sampled

@@ -1,0 +1,94 @@
+"""`flowgen batch`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from flowgen.cli import options as shared
+from flowgen.cli.console import BatchDisplay, say
+from flowgen.cli.options import files
+from flowgen.settings import DEFAULT_POLICY
+
+LISTED = 20  # failed jobs, at the end
+
+
+def _jobs(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Jobs")
+
+
+def batch(
+    file: Annotated[str, Argument(help="Text, CSV, TSV, JSON, JSON Lines or YAML; - is stdin.")],
+    output_dir: Annotated[Path, files("For the videos, and nothing else.")],
+    report_dir: Annotated[Path | None, files("Default: DIR-reports, beside it.")] = None,
+    samples: Annotated[int | None, _jobs("Videos for each row. Default: 1; vbench 5.")] = None,
+    layout: Annotated[str | None, _jobs("Name the videos for vbench or physics-iq.")] = None,
+    names: Annotated[Path | None, _jobs("vbench: the short prompts that name the videos.")] = None,
+    dimension: Annotated[list[str] | None, _jobs("Only this VBench dimension; repeatable.")] = None,
+    inputs: Annotated[Path | None, _jobs("The folder of the rows' pictures and clips.")] = None,
+    shard: Annotated[str | None, _jobs("K/N: only every Nth job, from the Kth; K from 0.")] = None,
+    workers: Annotated[int | None, _jobs("Run this many models at once, on Ray.")] = None,
+    ray_address: Annotated[str | None, _jobs("Join this cluster: HOST:PORT or auto.")] = None,
+    model: shared.Model = "skyreels",
+    policy: shared.Policy = DEFAULT_POLICY,
+    speedup: shared.Speedup = None,
+    kv_budget: shared.KVBudget = None,
+    checkpoint: shared.Checkpoint = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    assignments: shared.Assignments = None,
+    seed: shared.Seed = 0,
+    frames: shared.Frames = None,
+    seconds: shared.Seconds = None,
+    width: shared.Side = None,
+    height: shared.Side = None,
+    fps: shared.Fps = None,
+    steps: shared.Steps = None,
+    guidance: shared.Guidance = None,
+    negative: shared.Negative = None,
+    image: shared.Image = None,
+    end_image: shared.EndImage = None,
+    video: shared.Video = None,
+    keep_clip: shared.KeepClip = False,
+    lossless: shared.Lossless = False,
+    overwrite: Annotated[
+        bool, files("Replace videos that were made with other settings.", "--overwrite")
+    ] = False,
+    dry_run: Annotated[
+        bool, files("Print the jobs, their cost and what is done.", "--dry-run")
+    ] = False,
+    as_json: Annotated[bool, files("Print the summary, not its path.", "--json")] = False,
+) -> None:
+    """Make the videos of a prompt file. Run it again to go on where it stopped."""
+    options = shared.video_options(locals())
+    from flowgen.generator import Generator
+
+    generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
+    with BatchDisplay() as display:
+        summary = generator.batch(
+            file,
+            output_dir,
+            report_dir=report_dir,
+            samples=samples,
+            layout=layout,
+            names=names,
+            inputs=inputs,
+            dimensions=dimension or (),
+            shard=shard,
+            workers=workers,
+            ray_address=ray_address,
+            overwrite=overwrite,
+            dry_run=dry_run,
+            listener=display,
+            **options,
+        )
+    counts = summary["counts"]
+    say(", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "jobs"))
+    path = Path(summary["report_dir"], "summary.json")
+    print(json.dumps(summary, indent=2) if dry_run or as_json else path)
+    if not dry_run and counts["done"] < counts["jobs"]:
+        for job in [job for job in summary["jobs"] if job["status"] != "done"][:LISTED]:
+            say(f"Line {job['line']}, {job['output']}: {job['message']}", style="red")
+        say(f"{path} lists them all. The same command tries them again.")
+        raise Exit(1)

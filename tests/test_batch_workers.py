@@ -1,0 +1,55 @@
+"""`--workers`, on a local Ray that is bound to loopback and reports nothing."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from flowgen import InputError, Listener
+from tests.support import QUICK, ROOT
+
+
+class Saboteur(Listener):
+    """Kills the worker of the first job that starts, and looks at Ray's processes."""
+
+    def __init__(self):
+        self.warnings, self.addresses, self.commands = [], set(), []
+
+    def job_started(self, name):
+        if self.commands:
+            return
+        children = psutil.Process().children(recursive=True)
+        self.commands = [" ".join(child.cmdline()) for child in children]
+        self.addresses = {each.laddr.ip for child in children for each in child.net_connections()}
+        for child in children:
+            if any("/locks/" in file.path for file in child.open_files()):
+                os.kill(child.pid, signal.SIGKILL)
+
+    def warning(self, message):
+        self.warnings.append(message)
+
+
+def test_workers_give_the_same_videos_although_one_dies(generator, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("p.txt").write_text("red\nblue\ngreen\n")
+    options, saboteur = QUICK | {"policy": "auto", "steps": 24}, Saboteur()
+    generator.batch("p.txt", "here", **options)
+    summary = generator.batch("p.txt", "ray", workers=2, listener=saboteur, **options)
+
+    assert summary["counts"]["done"] == 3
+    assert any("died. The job is run again" in message for message in saboteur.warnings)
+    here, there = ({p.name: p.read_bytes() for p in Path(d).iterdir()} for d in ("here", "ray"))
+    assert here == there
+    assert saboteur.addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not any("dashboard.py" in command for command in saboteur.commands)
+
+
+def test_without_ray_the_message_names_the_extra(generator, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    Path("p.txt").write_text("red")
+    with pytest.raises(InputError, match=r"flowgen\[ray\]"):
+        generator.batch("p.txt", "out", workers=2, **QUICK)
