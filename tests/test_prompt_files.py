@@ -70,8 +70,9 @@ def test_keys_beside_the_list_are_defaults_and_yaml_keeps_text():
 @pytest.mark.parametrize(
     ("name", "text", "prompts"),
     [
-        ("p.txt", "\ufeffa café\r\n\r\n  a dog, running \rend", ["a café", "a dog, running", "end"]),
-        ("p.txt", "# mine\n#1 fan\n[wide] a sign, text\ntext", ["#1 fan", "[wide] a sign, text", "text"]),
+        ("p.txt", "\ufeffa café\r\n\r\n  a, b \rend", ["a café", "a, b", "end"]),
+        ("p.txt", "```text\na\xa0cafe\u0301\n```", ["a café"]),
+        ("p.txt", "# mine\n#1 fan\n[wide] a, text\ntext", ["#1 fan", "[wide] a, text", "text"]),
         ("p.txt", "a\u2028b\n- c", ["a\u2028b", "- c"]),
         ("p.txt", 'Prompt\n"a, b"\nc, d', ["a, b", "c, d"]),
         ("p.csv", 'Prompts\n\nprompt\n"a\nb"\nc; d, e', ["a\nb", "c; d, e"]),
@@ -91,6 +92,7 @@ def test_prompts_alone(name, text, prompts):
         ("seed", "42.0", {"seed": 42}),
         ("seed", "1.234.567", {"seed": 1234567}),
         ("seed", "1\xa0234", {"seed": 1234}),
+        ("seconds", "2.5E+00", {"seconds": 2.5}),
         ("fps", "23,976", {"fps": 23.976}),
         ("Size", "960 x 544", {"width": 960, "height": 544}),
         ("negativePrompt", "blur", {"negative": "blur"}),
@@ -120,6 +122,7 @@ def test_what_is_left_out_is_said():
         ("p.csv", "prompt,sead\na,1", "Did you mean seed"),
         ("p.csv", "prompt,seed,Seed\na,1,2", "seed twice"),
         ("p.csv", "a dog;1\n", "line 1: it may hold several columns"),
+        ("p.csv", "negative,seed\ntext,1\nblur,2", "line 1: it may hold several columns"),
         ("p.csv", "prompt\n", "has no prompts"),
         ("p.csv", "prompt\n\na café".encode("cp1252"), "line 3: it is not UTF-8"),
         ("p.xlsx", b"PK\3\4", "Save it as CSV UTF-8"),

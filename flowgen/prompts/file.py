@@ -77,7 +77,8 @@ class PromptFile:
         return re.sub(r"\r+\n?", lambda end: "\n" * (end[0].count("\n") or len(end[0])), text)
 
     def _records(self, text: str, path: Path | None) -> Iterator[Record]:
-        text = text.replace("\n\ufeff", "\n")  # the marks of files that were joined
+        # The marks of files that were joined, and the fences of one that was pasted from a chat.
+        text = re.sub(r"(?m)^\ufeff|^```\w* *$", "", text)
         guess = next((kind for kind, start in OPENINGS.items() if re.match(start, text)), None)
         kind = FORMATS.get(path.suffix.lower() if path else "", guess)
         if kind in ("json", "yaml"):

@@ -57,10 +57,8 @@ def to_row(record: Record, ignored: set[str]) -> Row:
     if caption := values.pop("caption", None):
         values.setdefault("prompt", caption)
     if "prompt" not in values:
-        keys = ", ".join(repr(spelt[:40]) for spelt, _ in record.pairs[:5])
-        raise InputError(
-            f"it has no prompt, only {keys or 'nothing'}. Give one, or delete the row."
-        )
+        keys = [repr(spelt[:40]) for spelt, value in record.pairs if value not in (None, "")]
+        raise InputError(f"it has no prompt, only {', '.join(keys[:5]) or 'gaps'}. Give one.")
     for key, side in zip(("width", "height"), values.pop("size", ()), strict=False):
         if values.setdefault(key, side) != side:
             raise InputError(f"its size and its {key} differ. Give one of them.")
@@ -96,6 +94,8 @@ def _converted(key: str, value: Any) -> Any:
         return _number(key, unicodedata.normalize("NFKC", str(value)))
     if re.search(r"[\0\ud800-\udfff]", str(value)):
         raise InputError(f"its {key} holds a NUL or half a character. Remove that.")
+    if key in ("prompt", "caption", "negative"):  # as if it had been typed, not pasted
+        return unicodedata.normalize("NFC", str(value)).replace("\xa0", " ")
     return str(value)
 
 
@@ -104,7 +104,8 @@ def _number(key: str, text: str) -> int | float:
     grouped = re.fullmatch(r"[1-9]\d{0,2}([ ,.'\u2019])\d{3}(\1\d{3})*", text)
     if grouped and key in WHOLE and not re.fullmatch(r"\d+[.,]000", text):
         return int(text.replace(grouped[1], ""))
-    plain = re.fullmatch(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)", text)
+    power = r"([eE][+-]?\d\d?)?" * (key in DECIMAL)  # in a seed it hides digits that were lost
+    plain = re.fullmatch(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)" + power, text)
     if plain and not (grouped and key in WHOLE):  # no setting with decimals comes near 1,000
         number = float(text.replace(",", "."))
         if number.is_integer() or key in DECIMAL:

@@ -39,7 +39,9 @@ def find_header(text: str) -> Header | None:
                 names = next(csv.reader([content], delimiter=separator, skipinitialspace=True))
                 # A wrong separator leaves the right one inside a name.
                 keys = {proper_key(name) for name in names if not {*SEPARATORS} & {*name}} - {None}
-                if keys & {"prompt", "caption"} and len(keys) > most:
+                # Further down, a lone `text` may well be a cell of a row.
+                names_prompt = "prompt" in keys or ("caption" in keys and len(keys) > titled)
+                if names_prompt and len(keys) > most:
                     best = Header(line, separator if names[1:] else WHOLE_LINE, names, titled)
                     most = len(keys)
         titled = titled or bool(content.strip())
