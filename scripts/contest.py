@@ -26,14 +26,15 @@ from scripts.mini.check import balanced_subjects
 SPEEDUPS = (2, 3, 4)
 CACHES = ("flowcache", "motioncache")
 LEADS = {"the better cache": 4, "fewer steps": 3}  # the targets, in dB
+WHOLE = {"budget": None}  # every row has the same history
 COUNT, FIRST_SEED = 16, 2000  # nothing was tuned on these seeds
 
 
 def run(generator: Generator, toy: bool, arguments: argparse.Namespace) -> None:
     folder, presets = arguments.folder, []
-    uncompressed: Any = {"steps": arguments.steps, "kv": {"budget": None}}
+    shape: Any = {"steps": arguments.steps, "frames": arguments.frames}
     fitting = (TOY_PROMPTS if toy else PROMPTS)[: arguments.fit]
-    generator.dry_run("a", policy="auto", speedup=max(SPEEDUPS), steps=arguments.steps)  # or refuse
+    generator.dry_run("a", policy="auto", speedup=max(SPEEDUPS), **shape)  # or refuse
     for speedup in SPEEDUPS:
         presets.append(folder / f"auto-{speedup}.yaml")
         auto = {"schema": SCHEMA, "speedup": speedup, "cache": {"method": "auto"}}
@@ -43,14 +44,14 @@ def run(generator: Generator, toy: bool, arguments: argparse.Namespace) -> None:
             if not presets[-1].exists():
                 print(f"Calibrating {cache} for {speedup}x", file=sys.stderr)
                 generator.calibrate(
-                    fitting, presets[-1], policy=cache, speedup=speedup, **uncompressed
+                    fitting, presets[-1], policy=cache, speedup=speedup, kv=WHOLE, **shape
                 )
     if toy:
         drawn = (subject.prompt for subject in balanced_subjects(2 * COUNT, FIRST_SEED))
         prompts = [prompt for prompt in drawn if prompt not in fitting][:COUNT]
     else:
         prompts = read_prompts(Path(__file__).with_name("contest_prompts.txt"))
-    options: Any = {"seed": FIRST_SEED, "steps": arguments.steps}
+    options: Any = shape | {"seed": FIRST_SEED}
     with ProgressDisplay() as display:
         generator.compare(prompts, list(map(str, presets)), folder, listener=display, **options)
 
@@ -90,6 +91,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--checkpoint", type=Path)
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--frames", type=int)
     parser.add_argument("--fit", type=int, default=2, choices=range(1, 5), help="prompts to fit on")
     arguments = parser.parse_args()
 

@@ -235,7 +235,8 @@ def test_no_prompt_becomes_a_formula(generator):
     prompts = ["=1+1", "@a", "-a", "a;=b", 'a\n"+b', "a - b"]
     Path("p.json").write_text(json.dumps(prompts))
     summary = generator.batch("p.json", "out", shard="0/9", **QUICK)
-    rows = list(csv.DictReader(Path("out-reports/summary.csv").open(encoding="utf-8-sig")))
+    with Path("out-reports/summary.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
     assert [row["prompt"] for row in rows] == ["'=1+1", "'@a", "'-a", "a;'=b", "a\n'\"+b", "a - b"]
     assert float(rows[0]["pflops"]) == summary["pflops"]["done"]["executed"]
 

@@ -1,10 +1,15 @@
 """The wheel and the scripts."""
 
 import json
+import os
 import subprocess
 import sys
 import zipfile
 
+import pytest
+from typer.testing import CliRunner
+
+from flowgen.cli.app import app
 from tests.support import PROMPT, QUICK_FLAGS, ROOT, flowgen, read_video
 
 
@@ -40,3 +45,25 @@ def test_the_gpu_timing_runs_magi(tmp_path):
 def test_the_benchmark_compares_equal_videos():
     result = python("scripts.benchmark", "--size=small", "--repeats=1")
     assert float(result.stdout.rpartition("latents differ by ")[2].strip(".\n")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("table", "rows"),
+    [
+        ("flowcache-skyreels", 5),
+        ("motioncache-skyreels", 7),
+        ("flowcache-magi", 5),
+        ("motioncache-magi", 7),
+        ("flowcache-physics", 4),
+    ],
+)
+def test_each_row_of_the_papers_tables_is_a_valid_batch(table, rows, tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,output\na,0001_a" if "physics" in table else "a")
+    slurm = {"SLURM_ARRAY_TASK_ID": "0", "SLURM_ARRAY_TASK_COUNT": "2", "FLOWGEN": "echo"}
+    script = ["scripts/tables/run.sbatch", table, tmp_path / "p.csv", "results", "--dry-run"]
+    lines = subprocess.check_output(
+        script, cwd=ROOT, env=os.environ | slurm, text=True
+    ).splitlines()
+    summaries = [json.loads(CliRunner().invoke(app, line.split()).stdout) for line in lines]
+    assert len({summary["output_dir"] for summary in summaries}) == rows
+    assert len({summary["pflops"]["remaining"]["no_reuse"] for summary in summaries}) == 1

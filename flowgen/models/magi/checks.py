@@ -22,7 +22,7 @@ def check(settings: MagiSettings) -> list[str]:
     if settings.end_image:
         raise InputError(
             "MAGI makes each chunk without seeing later ones, so it cannot aim at an --end-image. "
-            "Use a SkyReels model with --policy none or teacache."
+            "Use a SkyReels model with --policy none, auto or teacache."
         )
     if settings.negative:
         raise InputError(

@@ -151,8 +151,8 @@ def _check_attention(settings: SkyReelsSettings) -> None:
         cause = "--end-image, which needs full" if settings.end_image else "full"
         raise InputError(
             f"{needy} needs sampler.attention=block_causal: under full attention each chunk "
-            f"depends on all the others. With {cause}, use --policy none or a teacache preset, and "
-            "no --kv-budget."
+            f"depends on all the others. With {cause}, use --policy none, auto or a teacache "
+            "preset, and no --kv-budget."
         )
 
 
