@@ -78,6 +78,12 @@ def test_keys_beside_the_list_are_defaults_and_yaml_keeps_text():
         ("p.csv", 'Prompts\n\nprompt\n"a\nb"\nc; d, e', ["a\nb", "c; d, e"]),
         ("p.csv", '"a, b"\nc,\n', ["a, b", "c"]),
         ("p.csv", ",prompt,description\n0,a,b\n,prompt,description\n1,c,d", ["a", "c"]),
+        ("p.txt", "id,text\n1,a", ["a"]),
+        ("p.txt", "My list\nprompt\na", ["a"]),
+        ("p.txt", '"a ""b"", c"\n"d" and "e"', ['a "b", c', '"d" and "e"']),
+        ("p.tsv", 'prompt\tweight\n"Open" in neon\t1', ['"Open" in neon']),
+        ("p.csv", '"a; b, c"', ["a; b, c"]),
+        ("p.json", '{"meta": {"prompts": ["x"]}, "prompts": ["a"]}', ["a"]),
         ("p.csv", "id,caption\n1,a", ["a"]),
     ],
 )  # fmt: skip
@@ -94,6 +100,8 @@ def test_prompts_alone(name, text, prompts):
         ("seed", "1\xa0234", {"seed": 1234}),
         ("seconds", "2.5E+00", {"seconds": 2.5}),
         ("fps", "23,976", {"fps": 23.976}),
+        ("Duration (frames)", "49", {"frames": 49}),
+        ("Prompt (negative)", "blur", {"negative": "blur"}),
         ("Size", "960 x 544", {"width": 960, "height": 544}),
         ("negativePrompt", "blur", {"negative": "blur"}),
         ("cache.polynomial", "[1, 0]", {"cache.polynomial": [1, 0]}),
@@ -101,6 +109,11 @@ def test_prompts_alone(name, text, prompts):
 )
 def test_cells(key, cell, values):
     assert read(f"prompt\t{key}\na\t{cell}") == [{"prompt": "a"} | values]
+
+
+def test_a_section_stands_for_its_dotted_keys():
+    expected = [{"prompt": "a", "cache.polynomial": ["1", "0"]}]
+    assert read("- {prompt: a, cache: {polynomial: [1, 0]}}", "p.yaml") == expected
 
 
 def test_what_is_left_out_is_said():
@@ -123,6 +136,10 @@ def test_what_is_left_out_is_said():
         ("p.csv", "prompt,seed,Seed\na,1,2", "seed twice"),
         ("p.csv", "a dog;1\n", "line 1: it may hold several columns"),
         ("p.csv", "negative,seed\ntext,1\nblur,2", "line 1: it may hold several columns"),
+        ("p.csv", "prompt,size (HxW)\na,16x32", "is unclear"),
+        ("p.csv", "prompt\na\n\nprompt,seed\nb,3", "line 4: it is another header"),
+        ("p.csv", "prompt,negative\na,b\nnegative,prompt", "line 3: it is another header"),
+        ("p.yaml", "prompts: [a]\nprompts: [b]", "two lists"),
         ("p.csv", "prompt\n", "has no prompts"),
         ("p.csv", "prompt\n\na café".encode("cp1252"), "line 3: it is not UTF-8"),
         ("p.xlsx", b"PK\3\4", "Save it as CSV UTF-8"),

@@ -8,30 +8,28 @@ from typing import Any
 import yaml
 
 from flowgen.errors import LineError
-from flowgen.prompts.row import Record, proper_key
+from flowgen.prompts.row import Pairs, Record, proper_key
 
 LISTS = ("prompts", "jobs", "rows")  # the keys beside one of these apply to all its rows
 GAP = re.compile(r"[\s,]*")
-Pairs = list[tuple[str, Any]]
-
-
-class _Object(Pairs):
-    """A dict would hide a repeated key."""
+Shared = list[tuple[str, Any]]
 
 
 def json_records(text: str) -> Iterator[Record]:
-    decoder, line, counted = json.JSONDecoder(object_pairs_hook=_Object), 1, 0
+    decoder, line, counted = json.JSONDecoder(object_pairs_hook=Pairs), 1, 0
 
-    def values(position: int, shared: Pairs, closed: bool) -> Iterator[Record]:
+    def values(position: int, shared: Shared, closed: bool) -> Iterator[Record]:
         nonlocal line, counted
         while position := _next_value(text, position, closed):
             start = position - 1
             line, counted = line + text.count("\n", counted, start), start
             value, position = decoder.raw_decode(text, start)
-            if not closed and isinstance(value, _Object) and (key := _list_key(value)):
-                opening = re.compile(rf'"{key}"\s*:\s*\[').search(text, start)
-                others = [pair for pair in value if pair[0] != key]
-                yield from values(opening.end() if opening else start, others, closed=True)
+            if not closed and isinstance(value, Pairs) and (key := _list_key(value, line)):
+                # Not a list of the same name inside one of the others.
+                openings = re.compile(rf'"{key}"\s*:\s*(?=\[)').finditer(text, start)
+                ends = (opening.end() for opening in openings)
+                own = next(at for at in ends if (key, decoder.raw_decode(text, at)[0]) in value)
+                yield from values(own + 1, [p for p in value if p[0] != key], closed=True)
             elif not closed and type(value) is list:
                 yield from values(start + 1, shared, closed=True)
             else:
@@ -54,14 +52,15 @@ def yaml_records(text: str) -> Iterator[Record]:
     """From its nodes, which know their lines and leave `no` or `007` as text."""
     try:
         for node in yaml.compose_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            shared: Pairs = []
-            if isinstance(node, yaml.MappingNode) and (key := _list_key(top := _plain(node, 2))):
+            shared: Shared = []
+            top = _plain(node, 3) if isinstance(node, yaml.MappingNode) else []
+            if key := _list_key(top, node.start_mark.line + 1):
                 shared = [pair for pair in top if pair[0] != key]
                 node = next(value for name, value in node.value if name.value == key)
             for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
                 if item is node and isinstance(node, yaml.ScalarNode) and node.value:
                     raise LineError(1, "it is not a list. Start each prompt's line with `- `.")
-                yield from _record(item.start_mark.line + 1, _plain(item, 2), shared)
+                yield from _record(item.start_mark.line + 1, _plain(item, 3), shared)
     except yaml.YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         raise LineError(
@@ -77,23 +76,26 @@ def _plain(node: yaml.Node, depth: int) -> Any:
         return []
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, depth - 1) for item in node.value]
-    own = _Object((str(key.value), _plain(value, depth - 1)) for key, value in node.value)
+    own = Pairs((str(key.value), _plain(value, depth - 1)) for key, value in node.value)
     for key, value in node.value:
         if key.value == "<<" and isinstance(value, yaml.MappingNode):
-            own = _Object(_with([pair for pair in own if pair[0] != "<<"], _plain(value, depth)))
+            own = Pairs(_with([pair for pair in own if pair[0] != "<<"], _plain(value, depth)))
     return own
 
 
-def _list_key(pairs: Pairs) -> str | None:
-    return next((key for key, value in pairs if key.lower() in LISTS and type(value) is list), None)
+def _list_key(pairs: Shared, line: int) -> str | None:
+    keys = [key for key, value in pairs if key.lower() in LISTS and type(value) is list]
+    if keys[1:]:
+        raise LineError(line, f"it has two lists, {keys[0]} and {keys[1]}. Join them.")
+    return keys[0] if keys else None
 
 
-def _record(line: int, value: Any, shared: Pairs) -> Iterator[Record]:
+def _record(line: int, value: Any, shared: Shared) -> Iterator[Record]:
     if value not in (None, "", []):
-        pairs = value if isinstance(value, _Object) else [("prompt", value)]
+        pairs = value if isinstance(value, Pairs) else [("prompt", value)]
         yield Record(line, _with(pairs, shared))
 
 
-def _with(own: Pairs, shared: Pairs) -> Pairs:
+def _with(own: Shared, shared: Shared) -> Shared:
     keys = {proper_key(key) for key, _ in own} if shared else ()
     return [*own, *(pair for pair in shared if (proper_key(pair[0]) or "") not in keys)]

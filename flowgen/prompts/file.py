@@ -98,6 +98,8 @@ class PromptFile:
         for line, content in enumerate(map(str.strip, text.split("\n")), start=1):
             if re.match(r"#+( |$)", content):
                 comments.append(line)
+            elif quoted := re.fullmatch(r'"((?:[^"]|"")+)"', content):  # as Excel saves a cell
+                yield Record(line, [("prompt", quoted[1].replace('""', '"'))])
             elif content:
                 yield Record(line, [("prompt", content)])
         if comments:

@@ -12,14 +12,29 @@ from flowgen.settings.resolve import SECTIONS, parse_value
 WHOLE = ("seed", "width", "height", "frames", "steps", "kv_budget")
 DECIMAL = ("seconds", "fps", "guidance", "speedup")
 TEXT = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
-KEYS = {key.replace("_", ""): key for key in (*TEXT, *WHOLE, *DECIMAL, "size", "dimension")} | {
-    **dict.fromkeys(("prompts", "prompten", "prompttext", "positiveprompt"), "prompt"),
-    **dict.fromkeys(("text", "caption", "description"), "caption"),  # the prompt, if there is none
-    **dict.fromkeys(("outputname", "outputfile", "filename", "generatedvideoname"), "output"),
-    **dict.fromkeys(("numframes", "framecount"), "frames"),
-    **{"negativeprompt": "negative", "clip": "video", "resolution": "size", "duration": "seconds"},
+ALIASES = {
+    "prompt": "prompts prompten prompttext positiveprompt promptpositive",
+    "caption": "text description",  # the prompt, if there is none
+    "negative": "negativeprompt promptnegative",
+    "output": "outputname outputfile filename videoname generatedvideoname",
+    "image": "imagepath",
+    "video": "clip videopath",
+    "frames": "numframes framecount durationframes lengthframes",
+    "seconds": "duration lengths lengthseconds",
+    "size": "resolution",
+    "steps": "numinferencesteps",
+    "guidance": "guidancescale",
+    "dimension": "dimensions",
 }
+KEYS = {key.replace("_", ""): key for key in (*TEXT, *WHOLE, *DECIMAL, *ALIASES)}
+KEYS |= {alias: key for key, aliases in ALIASES.items() for alias in aliases.split()}
+UNITS = re.compile(r"[(\[](s|secs?|seconds|px|pixels|wxh|optional|required|english)[)\]]")
 UNUSED = ("auxiliary_info", "category")  # in the benchmarks' own files, so not worth a warning
+NO_TYPOS = ("speed", "weight", "weights")
+
+
+class Pairs(list[tuple[str, Any]]):
+    """An object of JSON or YAML. A dict would hide a repeated key."""
 
 
 class Record(NamedTuple):
@@ -36,8 +51,10 @@ class Row(NamedTuple):
 
 @lru_cache(1000)
 def proper_key(spelt: str) -> str | None:
-    spelt = re.sub(r"[(\[].*[)\]]", "", unicodedata.normalize("NFKC", spelt)).strip().casefold()
-    return spelt if spelt.partition(".")[0] in SECTIONS and "." in spelt else KEYS.get(_bare(spelt))
+    spelt = unicodedata.normalize("NFKC", spelt).strip().casefold()
+    if "." in spelt and spelt.partition(".")[0] in SECTIONS:
+        return spelt
+    return KEYS.get(_bare(spelt)) or KEYS.get(_bare(UNITS.sub("", spelt)))
 
 
 def to_row(record: Record, ignored: set[str]) -> Row:
@@ -47,7 +64,9 @@ def to_row(record: Record, ignored: set[str]) -> Row:
         value = value.strip() if isinstance(value, str) else value
         if value is None or value == "":
             continue
-        if (key := proper_key(spelt)) is None:
+        if spelt in SECTIONS and isinstance(value, Pairs):
+            values |= {f"{spelt}.{name}": inner for name, inner in value}
+        elif (key := proper_key(spelt)) is None:
             _refuse_typo(spelt)
             ignored.add(spelt)
         elif key in values:
@@ -71,8 +90,15 @@ def _bare(spelt: str) -> str:
 
 @lru_cache(1000)
 def _refuse_typo(spelt: str) -> None:
+    start = _bare(re.split(r"[(\[]", spelt)[0])
+    if start == "length" or KEYS.get(start) in ("size", *WHOLE, *DECIMAL):  # in another unit
+        raise InputError(f"{spelt!r} is unclear. Use a plain key, such as frames, seconds or size.")
     for near in get_close_matches(_bare(spelt), KEYS, 1, cutoff=0.75):
-        if abs(len(near) - len(_bare(spelt))) <= 1 and KEYS[near] != "caption":
+        if (
+            start not in NO_TYPOS
+            and abs(len(near) - len(_bare(spelt))) <= 1
+            and KEYS[near] != "caption"
+        ):
             raise InputError(
                 f"there is no key {spelt!r}. Did you mean {KEYS[near]}? If not, name it less alike."
             )
@@ -101,6 +127,8 @@ def _converted(key: str, value: Any) -> Any:
 
 def _number(key: str, text: str) -> int | float:
     """Spreadsheets write numbers as their locale does."""
+    if text.isdecimal() and len(text) < 16:
+        return int(text)
     grouped = re.fullmatch(r"[1-9]\d{0,2}([ ,.'\u2019])\d{3}(\1\d{3})*", text)
     if grouped and key in WHOLE and not re.fullmatch(r"\d+[.,]000", text):
         return int(text.replace(grouped[1], ""))
