@@ -10,17 +10,19 @@ import sys
 import threading
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from PIL import Image
 
-from flowgen import Generator, InputError, Listener
+from flowgen import Generator, InputError, Listener, RunError
 from flowgen.batch.folder import BatchFolder
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.models.skyreels.model import SkyReels
 from tests.support import PROMPT, QUICK, QUICK_FLAGS, files_under, flowgen, read_video
 
+FOLDER = "flowgen.batch.folder"
 NAMES = ["a.mp4", "b.mp4", "c.mp4"]
 ROWS = f"prompt,output,seed,width\nblue,a,1,48\n{PROMPT},b,2,\n=red,c,3,\n"
 
@@ -152,6 +154,32 @@ def test_a_failed_job_is_listed_and_the_rest_go_on(generator, monkeypatch, stage
     assert not list(Path("out-reports/.state").glob("[pf]*/*"))
 
 
+def test_a_full_disk_stops_the_batch_before_it_samples(generator, monkeypatch):
+    log = Log(lambda name: name == "b.mp4" and monkeypatch.setattr(f"{FOLDER}.MIN_FREE", 1e30))
+    with pytest.raises(RunError, match="is full"):
+        run(generator, log=log)
+    assert (log.started, files_under(Path("out"))) == (NAMES[:2], NAMES[:1])
+
+
+def test_a_report_folder_serves_one_folder_of_videos_and_keeps_other_files(generator):
+    run(generator, report_dir="reports", shard="0/3")
+    with pytest.raises(InputError, match="has the reports of"):
+        run(generator, "other", report_dir="reports")
+    Path("out").rename("other")
+    assert run(generator, "other", report_dir="reports", shard="0/3") == []
+    Path("b.json").write_text("{}")
+    with pytest.raises(InputError, match=r"b\.json would be replaced"):
+        run(generator, "../beside", report_dir=".")
+
+
+def test_a_disk_without_locks_is_warned_of(generator, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
+    log = Log()
+    log.warning = Mock()
+    assert run(generator, log=log, shard="0/3") == ["a.mp4"]
+    assert "its own --shard" in str(log.warning.call_args_list)
+
+
 def test_reports_on_another_disk(generator, monkeypatch):
     replace = Path.replace
 
@@ -242,7 +270,8 @@ def test_no_prompt_becomes_a_formula(generator):
 
 
 def test_the_command_logs_plain_lines_and_ends_with_1_after_a_failure():
-    Path("out-reports/a.json").mkdir(parents=True)  # so that its report cannot be written
+    BatchFolder("out", None).create()
+    Path("out-reports/a.json").mkdir()  # so that its report cannot be written
     result = flowgen("batch", "p.csv", "--output-dir=out", *QUICK_FLAGS)
     assert (result.returncode, files_under(Path("out"))) == (1, NAMES[1:])
     assert result.stdout == f"{Path('out-reports/summary.json').absolute()}\n"

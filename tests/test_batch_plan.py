@@ -72,6 +72,10 @@ def test_physics_iq_has_198_jobs_each_with_its_input(prompts):
         plan(file, layout="physics-iq", inputs="frames")
 
 
+def test_physics_iqs_file_needs_no_suffix(prompts):
+    assert len(plan((prompts / "descriptions.csv").read_text("utf-8"), layout="physics-iq")) == 198
+
+
 def test_a_name_does_not_depend_on_the_other_rows():
     first = seeds(plan("a dog\na cat\na dog", samples=2, seed=10))
     assert sorted(first.values()) == [10, 10, 11, 11, 12, 13]
@@ -101,6 +105,7 @@ def test_names_that_this_disk_cannot_tell_apart_are_refused(monkeypatch):
         ("prompt,output\na,summary", {}, "line 2: a video cannot be called"),
         ("prompt,output\na,x\nb,x.mp4", {}, "line 3: its video and line 2's"),
         ("prompt,width,steps\na,100,\nb,,\nc,,0", {}, "(?s)line 2: --width.*line 4: --steps"),
+        ("prompt,width\na,100\nbb,100", {}, "(?s)line 2: --width.*line 3: --width"),
         ("prompt,image\na,none.png", {}, "line 2: --image none.png does not exist"),
         ("prompt,policy\na,flowcach", {}, "line 2: There is no policy"),
         ("prompt,speedup\na,50", {}, "line 2: A speedup of 50 is out of reach"),

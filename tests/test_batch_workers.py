@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from flowgen import InputError, Listener
+from flowgen import Generator, InputError, Listener
 from tests.support import QUICK, ROOT
 
 
@@ -32,9 +32,13 @@ class Saboteur(Listener):
         self.warnings.append(message)
 
 
-def test_workers_give_the_same_videos_although_one_dies(generator, monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))  # for Ray's token
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+def test_workers_give_the_same_videos_although_one_dies(generator):
     Path("p.txt").write_text("red\nblue\ngreen\n")
     options, saboteur = QUICK | {"policy": "auto", "steps": 24}, Saboteur()
     generator.batch("p.txt", "here", **options)
@@ -46,6 +50,14 @@ def test_workers_give_the_same_videos_although_one_dies(generator, monkeypatch, 
     assert here == there
     assert saboteur.addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not any("dashboard.py" in command for command in saboteur.commands)
+
+
+def test_workers_that_cannot_load_the_model_end_the_batch_with_the_cause(mini_copy):
+    (mini_copy / "vae" / "config.json").write_text('{"_class_name": "AutoencoderKLWan"}')
+    Path("p.txt").write_text("red\nblue")
+    with pytest.raises(InputError, match="vae"):
+        Generator(checkpoint=mini_copy).batch("p.txt", "out", workers=1, **QUICK)
+    assert not list(Path("out").iterdir())
 
 
 def test_without_ray_the_message_names_the_extra(generator, monkeypatch):

@@ -59,7 +59,7 @@ def test_the_benchmark_compares_equal_videos():
 )
 def test_each_row_of_the_papers_tables_is_a_valid_batch(table, rows, tmp_path):
     (tmp_path / "p.csv").write_text("prompt,output\na,0001_a" if "physics" in table else "a")
-    slurm = {"SLURM_ARRAY_TASK_ID": "0", "SLURM_ARRAY_TASK_COUNT": "2", "FLOWGEN": "echo"}
+    slurm = {"SLURM_ARRAY_TASK_ID": "0", "FLOWGEN": "echo"}
     script = ["scripts/tables/run.sbatch", table, tmp_path / "p.csv", "results", "--dry-run"]
     lines = subprocess.check_output(
         script, cwd=ROOT, env=os.environ | slurm, text=True

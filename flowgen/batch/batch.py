@@ -4,15 +4,14 @@ import time
 from collections import deque
 from typing import Any
 
-from flowgen.batch.folder import BatchFolder, Status
+from flowgen.batch.folder import SUMMARIES, BatchFolder, Status
 from flowgen.batch.job import Job
 from flowgen.batch.order import Order
 from flowgen.batch.plan import Plan
-from flowgen.batch.summary import summarise, to_csv
-from flowgen.errors import InputError
+from flowgen.batch.summary import summarise, to_csv, to_text
+from flowgen.errors import InputError, RunError
 from flowgen.host import Host
 from flowgen.listener import Listener
-from flowgen.report import to_json
 from flowgen.settings.resolve import Options
 
 SUMMARY_EVERY = 600  # seconds
@@ -35,6 +34,7 @@ class Batch(Listener):
     def run(self) -> dict[str, Any]:
         for message in self.plan.warnings:
             self.warning(message)
+        self.folder.check_owner(self.plan.jobs)
         statuses = self._statuses(self.jobs)
         if self.order.dry_run:
             return summarise(self.jobs, statuses, self.folder, list(self.plan.warnings))
@@ -49,6 +49,8 @@ class Batch(Listener):
         remaining = [job for job, status in pairs if status.state != "done"]
         self._check_device(remaining)
         self.folder.create()
+        if not self.folder.has_locks:
+            self.warning(f"{self.folder.reports} has no locks. Give each process its own --shard.")
         self.listener.batch(len(remaining), len(self.jobs))
         try:
             if remaining and self.order.workers:
@@ -74,7 +76,10 @@ class Batch(Listener):
 
     def job_started(self, name: str) -> None:
         if time.monotonic() - self.summarised > SUMMARY_EVERY:
-            self._write_summaries()
+            try:
+                self._write_summaries()
+            except (RunError, OSError) as error:  # no reason to stop a week's work
+                self.warning(f"The summaries are out of date: {error}")
         self.listener.job_started(name)
 
     def job_ended(self, name: str, error: str | None) -> None:
@@ -113,8 +118,12 @@ class Batch(Listener):
 
     def _write_summaries(self) -> None:
         """Of all shards, so that the last to end leaves the whole batch's."""
-        with self.folder.lock("summary"):
+        self.summarised, lock = time.monotonic(), self.folder.lock("summary")
+        lock.acquire(patient=True)
+        try:
             summary = self._summary(self.plan.jobs)
-            self.folder.write(self.folder.reports / "summary.json", to_json(summary))
-            self.folder.write(self.folder.reports / "summary.csv", to_csv(summary))
-        self.summarised = time.monotonic()
+            contents = (to_text(summary).encode(), to_csv(summary))
+            for name, content in zip(SUMMARIES, contents, strict=True):
+                self.folder.write(self.folder.reports / name, content, self.order.shard or "")
+        finally:
+            lock.release()

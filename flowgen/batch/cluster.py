@@ -27,6 +27,7 @@ class Seat:
     making: Any = None  # and to `make()`
     job: Job | None = None  # that it is asked of
     ready: bool = False  # an actor that waits for a GPU must hold no job
+    proven: bool = False  # it has ended a job
     held: dict[str, Job] = field(default_factory=dict)  # being sampled or written
 
 
@@ -41,6 +42,9 @@ class Cluster:
         self.queue: deque[tuple[Job, bool]] = deque()
         self.deaths: Counter[str] = Counter()
         self.barren = 0  # deaths since the last video
+        self.ever_ready = False
+        self.retired: list[Seat] = []
+        self.fault = FlowgenError()  # of the last of those
         self.shown: str | None = None  # the job that started last
 
     def run(self, jobs: list[Job]) -> None:
@@ -56,16 +60,27 @@ class Cluster:
             while self.queue or any(seat.held for seat in seats):
                 awaited = [ref for seat in seats for ref in (seat.news, seat.making) if ref]
                 answered = self.ray.wait(awaited)[0]
-                for number, seat in enumerate(seats):
-                    try:
-                        self._serve(seat, answered)
-                    except self.ray.exceptions.RayTaskError as error:
-                        if isinstance(error.cause, FlowgenError):
-                            raise error.cause from None
-                        raise RunError(f"A worker could not start: {error.cause!r}") from error
-                    except self.ray.exceptions.RayError as error:
-                        self._bury(seat, error)
-                        seats[number] = self._seat()
+                seats = [kept for seat in seats if (kept := self._tend(seat, answered))]
+                if not seats:
+                    raise self.fault
+
+    def _tend(self, seat: Seat, answered: list[Any]) -> Seat | None:
+        """The seat itself, its replacement, or None if its machine is of no use."""
+        try:
+            self._serve(seat, answered)
+        except self.ray.exceptions.RayError as error:
+            refused = isinstance(error, self.ray.exceptions.RayTaskError)
+            if seat.proven or not refused:
+                self._bury(seat, str(error).strip().splitlines()[-1])
+                return self._seat()
+            # It cannot load the model. It stays alive, or the next worker would get its GPU.
+            self.retired.append(seat)
+            self.queue.extendleft((job, False) for job in seat.held.values())
+            known = isinstance(error.cause, FlowgenError)
+            self.fault = error.cause if known else RunError(f"A worker failed: {error.cause!r}")
+            self.listener.warning(f"A worker is left out: {self.fault}")
+            return None
+        return seat
 
     def _seat(self) -> Seat:
         # One call makes a video while another asks how far it is.
@@ -81,7 +96,8 @@ class Cluster:
         if seat.news in answered:
             for event, *details in self.ray.get(seat.news):
                 self._hear(seat, event, details)
-            seat.ready, seat.news = True, seat.actor.news.remote(POLL)
+            seat.ready = self.ever_ready = True
+            seat.news = seat.actor.news.remote(POLL)
         if seat.ready and not seat.making and self.queue:
             seat.job, patient = self.queue.popleft()
             seat.held[seat.job.name] = seat.job
@@ -90,17 +106,16 @@ class Cluster:
     def _hear(self, seat: Seat, event: str, details: list[Any]) -> None:
         if event == "job_ended":
             del seat.held[details[0]]
-            self.barren = 0
+            self.barren, seat.proven = 0, True
         elif event == "job_started":
             self.shown = details[0]
         if event != "progress" or self.shown in seat.held:
             getattr(self.listener, event)(*details)
 
-    def _bury(self, seat: Seat, error: Exception) -> None:
+    def _bury(self, seat: Seat, cause: str) -> None:
         self.ray.kill(seat.actor)  # if it is only out of reach, it must let go of its locks
         self.barren += 1
-        cause = str(error).strip().splitlines()[-1]
-        if not seat.ready or self.barren > DEATHS * (self.order.workers or 1):
+        if not self.ever_ready or self.barren > DEATHS * (self.order.workers or 1):
             raise RunError(
                 f"Workers die before they make a video: {cause} Check that each machine has "
                 "flowgen, the memory for the model, and the folders at the same paths."

@@ -13,15 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import BaseFileLock, FileLock
-
 from flowgen.batch.job import Job
+from flowgen.batch.lock import Lock, can_lock
 from flowgen.errors import InputError, RunError
 from flowgen.media.destination import MIN_FREE, FileSet, PendingFile
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, to_json
 
-SCHEMA = 1  # of a report's `batch`, and of a failure's note
+SCHEMA = 1  # of a report's `batch`, and of the notes under .state
+SUMMARIES = ("summary.json", "summary.csv")
 
 
 class Status(NamedTuple):
@@ -45,6 +45,21 @@ class BatchFolder:
         self.locks, self.partials, self.failures = (
             self.reports / ".state" / name for name in ("locks", "partial", "failed")
         )
+        self.owner, self.has_locks = self.reports / ".state" / "owner.json", True
+
+    def check_owner(self, jobs: list[Job]) -> None:
+        """Reports are found by their videos' names, so their folder serves one folder of videos."""
+        held = {path.name for path in self.reports.iterdir()} if self.reports.is_dir() else set()
+        if owner := _read(self.owner).get("videos"):
+            other = (self.reports / owner).resolve()
+            if other != self.videos and other.exists():
+                raise InputError(f"{self.reports} has the reports of {other}. Use another one.")
+        elif held and "counts" not in _read(self.reports / SUMMARIES[0]):
+            for name in held & {*SUMMARIES, *(self.report_path(job).name for job in jobs)}:
+                if "batch" not in _read(self.reports / name):
+                    raise InputError(
+                        f"{self.reports / name} would be replaced. Choose another --report-dir."
+                    )
 
     def create(self) -> None:
         with FileSet(()).claiming():
@@ -52,6 +67,10 @@ class BatchFolder:
                 path.mkdir(parents=True, exist_ok=True)
                 if not os.access(path, os.W_OK):
                     raise InputError(f"Cannot write to {path}. Choose another place.")
+            owner = {"schema": SCHEMA, "videos": os.path.relpath(self.videos, self.reports)}
+            if _read(self.owner) != owner:
+                self.owner.write_bytes(to_json(owner))
+            self.has_locks = can_lock(self.locks)
 
     def statuses(self, jobs: list[Job]) -> list[Status]:
         """Lists each folder once, where `status` would look for each file."""
@@ -85,13 +104,12 @@ class BatchFolder:
     def report_path(self, job: Job) -> Path:
         return self.reports / f"{job.name.removesuffix('.mp4')}.json"
 
-    def lock(self, name: str) -> BaseFileLock:
-        """The system frees it when its process dies, however it dies."""
-        return FileLock(self.locks / _key(name), thread_local=False)
+    def lock(self, name: str) -> Lock:
+        return Lock(self.locks / _key(name) if self.has_locks else None)
 
-    def pending(self, target: Path) -> PendingFile:
+    def pending(self, target: Path, shard: str = "") -> PendingFile:
         """For the holder of its lock. A new name, since a killed run's ffmpeg may still write."""
-        key = _key(target.name)
+        key = _key(target.name + shard)
         for left in self.partials.glob(f"{key}.*"):
             left.unlink(missing_ok=True)
         return PendingFile(target, self.partials / f"{key}.{secrets.token_hex(4)}.partial")
@@ -101,8 +119,9 @@ class BatchFolder:
             if shutil.disk_usage(path).free < MIN_FREE:
                 raise RunError(f"The disk of {path} is full. Free some space, and run this again.")
 
-    def write(self, target: Path, content: bytes) -> None:
-        file = self.pending(target)
+    def write(self, target: Path, content: bytes, shard: str = "") -> None:
+        """Shards that write one file may share no locks, so each has its own partial name."""
+        file = self.pending(target, shard)
         file.write(content)
         file.flush()
         file.publish()
@@ -138,7 +157,7 @@ def _key(name: str) -> str:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError, ValueError):
+    with suppress(FileNotFoundError, IsADirectoryError, ValueError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
     return {}

@@ -1,6 +1,8 @@
 """A batch's jobs, each checked before any weights load."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -38,18 +40,18 @@ class Plan:
         groups: dict[str, list[Draft]] = defaultdict(list)
         for draft in named.values():
             groups[_kind(draft.row.values)].append(draft)
-        longest = {kind: max(group, key=_length).row for kind, group in groups.items()}
-        requests = {kind: self._request(*row) for kind, row in longest.items()}
+        self.groups, requests = groups, {}
+        for kind, group in groups.items():
+            with self._noting(kind):
+                requests[kind] = self._request(max(group, key=_length).row.values)
         source.raise_problems()  # before torch is imported, which a forecast needs
 
         self.forecasts: dict[str, dict[str, float | None]] = {}
         self.weights = weights_mark(host.card.weight_files) if host.checkpoint else None
         variants = {}
         for kind, request in requests.items():
-            try:
-                variants[kind] = self._variant(cast(Request, request))
-            except InputError as error:
-                source.note(longest[kind].line, error)
+            with self._noting(kind):
+                variants[kind] = self._variant(request)
         source.raise_problems()
         self.jobs = [
             self._job(draft, variants[_kind(draft.row.values)]) for draft in named.values()
@@ -79,20 +81,24 @@ class Plan:
             )
         return named
 
-    def _request(self, line: int, values: dict[str, Any]) -> Request | None:
+    @contextmanager
+    def _noting(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if kind == _kind({}) and not self.source.problems:
+                raise  # of the options, not of a row
+            for line in dict.fromkeys(draft.row.line for draft in self.groups[kind]):
+                self.source.note(line, error)
+
+    def _request(self, values: dict[str, Any]) -> Request:
         """Without the inputs' pixels, which a job reads when its turn comes."""
         card, options = self.host.card, self._merged(values)
-        try:
-            inputs = Inputs(options)
-            settings, warnings = resolve(card, values["prompt"], options, inputs)
-            general = [each for each in warnings if each not in card.check(settings)]
-            if self.order.layout == "physics-iq":
-                settings = self._five_seconds(settings)
-        except InputError as error:
-            if values.keys() <= {*OWN} - {"negative"} and not self.source.problems:
-                raise  # of the options, not of a row
-            self.source.note(line, error)
-            return None
+        inputs = Inputs(options)
+        settings, warnings = resolve(card, values["prompt"][:MAX_PROMPT], options, inputs)
+        general = [each for each in warnings if each not in card.check(settings)]
+        if self.order.layout == "physics-iq":
+            settings = self._five_seconds(settings)
         inputs.pictures.clear()
         return Request(settings, inputs, NOTHING, {}, general)
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections import Counter
 from statistics import fmean
@@ -35,6 +36,13 @@ def summarise(
         "warnings": warnings,
         "jobs": rows,
     }
+
+
+def to_text(summary: dict[str, Any]) -> str:
+    """JSON with a job on each line, for grep."""
+    jobs = ",\n    ".join(map(json.dumps, summary["jobs"]))
+    rest = json.dumps(summary | {"jobs": []}, indent=2).removesuffix("[]\n}")
+    return f"{rest}[\n    {jobs}\n  ]\n}}\n"
 
 
 def to_csv(summary: dict[str, Any]) -> bytes:

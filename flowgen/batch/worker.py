@@ -6,9 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Self
 
+import torch
+
 from flowgen.batch.folder import BatchFolder
 from flowgen.batch.job import Job, content_mark
-from flowgen.engine.device import explain_out_of_memory
+from flowgen.engine.device import check_alive, explain_out_of_memory
 from flowgen.engine.run import Run
 from flowgen.errors import FlowgenError, RunError
 from flowgen.host import Host, Request
@@ -16,6 +18,7 @@ from flowgen.listener import Listener
 from flowgen.media.inputs import Inputs
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.report import Report
+from flowgen.settings.schema import Settings
 
 
 class Worker:
@@ -24,6 +27,7 @@ class Worker:
     def __init__(self, host: Host, folder: BatchFolder, overwrite: bool, listener: Listener):
         self.host, self.folder, self.overwrite, self.listener = host, folder, overwrite, listener
         self.writing = ThreadPoolExecutor(1, "write")
+        self.device: torch.device | None = None  # once the model is on it
 
     def __enter__(self) -> Self:
         return self
@@ -35,10 +39,11 @@ class Worker:
     def make(self, job: Job, patient: bool) -> bool:
         """False if another process has the job, unless `patient`, which waits for that to end."""
         lock = self.folder.lock(job.name)
-        try:
-            lock.acquire(timeout=-1 if patient else 0, poll_interval=0.5)
-        except TimeoutError:
-            return False
+        if not lock.acquire():
+            if not patient:
+                return False
+            self.listener.warning(f"Waiting for {job.name}, which another process is making.")
+            lock.acquire(patient=True)
         with ExitStack() as held:
             held.callback(lock.release)
             state, message, _ = self.folder.status(job)
@@ -53,27 +58,25 @@ class Worker:
         return True
 
     def _make(self, job: Job, held: ExitStack) -> None:
+        """Raises what would fail every job alike: a full disk, a model or a device at fault."""
         self.listener.job_started(job.name)
-        started, loading = time.perf_counter(), False
+        started, settings = time.perf_counter(), job.settings
+        self.folder.check_space()
+        first = None if self.device else self._load(settings)
         try:
-            self.folder.check_space()
             request = self._request(job)
-            run = self.host.start(request.settings, self.listener, planned=True)
+            run = first or self.host.start(settings, self.listener, planned=True)
             run.warn(request.warnings)
             video = self.folder.pending(self.folder.videos / job.name)
             held.callback(video.partial.unlink, missing_ok=True)
-            settings = request.settings
             shape = (settings.width, settings.height, settings.fps)
             writer = held.enter_context(Mp4Writer(video.partial, *shape, settings.lossless))
             with explain_out_of_memory(self.host.card.less_memory):
-                loading = True
-                self.host.load(run)
-                loading = False
                 written = self._sample(job, request, run, writer)
             report = self.host.report(request, run, 0, self.folder.shown / job.name)
         except Exception as error:
-            if loading:  # every job would fail alike
-                raise
+            assert self.device is not None
+            check_alive(self.device, error)
             return self._fail(job, error)
         report["video"]["frames"] -= job.variant.skipped
 
@@ -91,6 +94,13 @@ class Worker:
 
         self.writing.submit(finish, held.pop_all(), time.perf_counter())
         return None
+
+    def _load(self, settings: Settings) -> Run:
+        run = self.host.start(settings, self.listener, planned=True)
+        with explain_out_of_memory(self.host.card.less_memory):
+            self.host.load(run)
+        self.device = run.device
+        return run
 
     def _request(self, job: Job) -> Request:
         settings = job.settings

@@ -1,6 +1,5 @@
 """`flowgen batch`"""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,6 +61,7 @@ def batch(
 ) -> None:
     """Make the videos of a prompt file. Run it again to go on where it stopped."""
     options = shared.video_options(locals())
+    from flowgen.batch.summary import to_text
     from flowgen.generator import Generator
 
     generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
@@ -86,7 +86,7 @@ def batch(
     counts = summary["counts"]
     say(", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "jobs"))
     path = Path(summary["report_dir"], "summary.json")
-    print(json.dumps(summary, indent=2) if dry_run or as_json else path)
+    print(to_text(summary) if dry_run or as_json else f"{path}\n", end="")
     if not dry_run and counts["done"] < counts["jobs"]:
         for job in [job for job in summary["jobs"] if job["status"] != "done"][:LISTED]:
             say(f"Line {job['line']}, {job['output']}: {job['message']}", style="red")

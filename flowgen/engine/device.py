@@ -66,6 +66,15 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
+def check_alive(device: torch.device, cause: Exception) -> None:
+    """After some errors, such as an illegal address, a process can never use its GPU again."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise RunError(f"The GPU has failed: {cause}\nRun the command again.") from error
+
+
 def reset_peak(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.init()

@@ -34,6 +34,7 @@ class Mp4Writer:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C must not reach it: its owner decides when it ends
         )
 
     def __enter__(self) -> Self:

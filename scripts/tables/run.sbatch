@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # scripts/tables/run as a Slurm array, with the same arguments. Submit it from the checkout, after
-# `scripts/flowgen download MODEL` on a machine with a network. The array must count from 0.
+# `scripts/flowgen download MODEL` on a machine with a network. Any of the 16 shards may be
+# submitted again alone, as with --array=3,7.
 #SBATCH --job-name=flowgen
 #SBATCH --array=0-15
 #SBATCH --gpus=1
@@ -10,4 +11,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --output=flowgen-%A-%a.log
-exec scripts/tables/run "$@" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT"
+export FLOWGEN=${FLOWGEN:-.venv/bin/flowgen}  # scripts/flowgen might install, in 16 tasks at once
+exec scripts/tables/run "$@" --shard "$SLURM_ARRAY_TASK_ID/16"
