@@ -1,12 +1,14 @@
 """`--speedup` lands on the cost asked for, under every policy."""
 
 from functools import cache
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 
 import pytest
 
 from flowgen import Generator, InputError
+from flowgen.cache.steering import Steered
+from flowgen.models.magi.sampler import Sampler
 from tests.support import PROMPT, files_under, settings_for
 
 SMALL = {"width": 32, "height": 32}
@@ -68,6 +70,21 @@ def test_a_miss_is_said_aloud(mini):
     options = SMALL | {"frames": 17, "steps": 8, "policy": "flowcache", "speedup": 1.23}
     for report in (mini("skyreels-mini").dry_run, mini("skyreels-mini").generate):
         assert "times fewer FLOPs, not 1.23" in report(PROMPT, **options)["warnings"][-1]
+
+
+def test_a_signal_that_fails_at_the_end_cannot_leave_the_budget_unspent(mini, monkeypatch):
+    def change(sampler, chunk):
+        return real(sampler, chunk) if next(calls) < 22 else -1e9
+
+    real, calls = Sampler.change, count()
+    monkeypatch.setattr(Sampler, "change", change)
+    monkeypatch.setattr(Steered, "_solve", solve_once(Steered._solve))
+    options = SMALL | {"frames": 24, "steps": 32, "policy": "flowcache", "speedup": 2}
+    assert gain(mini("magi-mini").generate(PROMPT, **options)) == pytest.approx(2, rel=0.05)
+
+
+def solve_once(solve):
+    return lambda steered, iteration: steered.threshold or solve(steered, iteration)
 
 
 def test_a_negative_signal_cannot_hold_a_small_speedup_up(mini):

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import replace
+from itertools import accumulate
 
 from flowgen.cache.policy import Decisions, Iteration, PolicySettings, Probe
 from flowgen.cache.rehearsal import Course, Observer, Rehearsal
-from flowgen.engine.ledger import Ledger
+from flowgen.engine.ledger import NEAR, Ledger
 
 ALWAYS, NEVER = -math.inf, math.inf  # thresholds
 LOWEST, HIGHEST = 1e-5, 1e3  # of those that are searched
 # The forecast may be this far from the target at a window's start, and at its end. Late steps
 # matter most to the picture, so they are not bent to save the last percent.
 TOLERANCE = (0.01, 0.03)
+MISS = 0.9 * NEAR  # a shortfall for which a step is computed against the policy's will
 
 
 class Steered:
@@ -29,6 +31,8 @@ class Steered:
         self.window, self.ledger, self.policy = window, ledger, settings.start()
         self.target, self.allowance = target, allowance
         self.rehearsal = Rehearsal(settings.start(), course)
+        # The most that can still be spent after each iteration.
+        self.after = [*accumulate((e.flops for e in course.entries[:0:-1]), initial=0)][::-1]
         self.threshold: float | None = None
         self.next_check = 0
         self.expected: dict[int, float] = {}  # the FLOPs before each iteration, as last rehearsed
@@ -43,8 +47,16 @@ class Steered:
                 self.ledger.thresholds.append((self.window, index, max(threshold, 0)))
         iteration = replace(iteration, threshold=self.threshold)
         decisions = self.policy.decide(iteration, Observer(probe, iteration, self.rehearsal))
+        if all(chosen is False for chosen in decisions.values()) and self._last_chance(index):
+            decisions = dict.fromkeys(decisions, True)
         self.rehearsal.follow(iteration, decisions)
         return decisions
+
+    def _last_chance(self, index: int) -> bool:
+        """Whether a reuse now, which the rehearsal did not foresee, could never be made up for."""
+        entry = self.rehearsal.course.entries[index]
+        short = self.target - (self.ledger.flops + entry.idle + self.after[index])
+        return short > max(MISS * self.allowance, (entry.flops - entry.idle) / 2)
 
     def _solve(self, iteration: Iteration) -> float:
         """Bisects for a threshold that lands within the tolerance, or else nearest."""
