@@ -17,6 +17,10 @@ class RunError(FlowgenError):
     """A valid request that failed on the way: no network, no memory, a full disk."""
 
 
+class DiskError(RunError):
+    """A run's state cannot be saved, so any other run there would fail too."""
+
+
 class LineError(InputError):
     """In a file that the message does not name yet."""
 

@@ -11,6 +11,7 @@ from flowgen.media.destination import Destination, default_stem
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.paths import PathLike
 from flowgen.report import Report, to_json
+from flowgen.resume.recipe import sampling
 from flowgen.settings.resolve import Options
 
 if TYPE_CHECKING:
@@ -44,18 +45,22 @@ class Generator:
         started, host = time.perf_counter(), self._host
         request = host.request(prompt, options)
         stem, inputs = default_stem(prompt, request.settings.seed), request.inputs.paths.values()
-        with Destination(stem, output, report, save_latents, inputs) as destination:
-            from flowgen.engine.device import explain_out_of_memory
-
-            run = host.start(request.settings, listener)
+        recipe = sampling(request.settings, request.given)
+        with Destination(stem, recipe, output, report, save_latents, inputs) as destination:
+            run = host.start(request.settings, listener, may_round=True)
             run.warn(request.warnings)
             run.seconds["load"] = time.perf_counter() - started
-            with explain_out_of_memory(host.card.less_memory):
-                self._render(request, run, destination)
-            seconds = time.perf_counter() - started
-            result = host.report(request, run, seconds, destination.video.path)
-            destination.report.write(to_json(result))
-            destination.publish()
+            try:
+                with host.explaining():
+                    self._render(request, run, destination)
+                seconds = time.perf_counter() - started
+                result = host.report(request, run, seconds, destination.video.path)
+                destination.report.write(to_json(result))
+                destination.publish()
+            except BaseException:
+                if run.journal and run.journal.done:
+                    run.listener.kept(destination.unfinished.path)
+                raise
         return result
 
     def dry_run(self, prompt: str, **options: Unpack[Options]) -> Report:
@@ -149,7 +154,11 @@ class Generator:
 
         settings = request.settings
         shape = (settings.width, settings.height, settings.fps)
-        with Mp4Writer(destination.video.partial, *shape, settings.lossless) as writer:
+        unfinished, announced = destination.unfinished, False
+        with (
+            self._host.saving(request, run, unfinished),
+            Mp4Writer(unfinished.video, *shape, settings.lossless, unfinished.preview) as writer,
+        ):
             model = self._host.load(run)
             if settings.keep_clip:
                 with run.stage("write"):
@@ -159,6 +168,9 @@ class Generator:
             for segment in model.generate(settings, run, request.given):
                 with run.stage("write"):
                     writer.write(segment.frames.numpy().data)
+                if not announced and run.progress < 1:
+                    announced = True
+                    run.listener.preview(unfinished.preview)
                 if destination.latents:
                     latents[f"latents.{segment.window}"].append(segment.latents)
             with run.stage("write"):

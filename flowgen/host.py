@@ -1,10 +1,13 @@
 """One model on one device: from checking a request, through loading, to a run's report."""
 
 import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgen.engine.ledger import NEAR, Ledger
+from flowgen.engine.memory import MemoryPlan, MemoryPlanner
 from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.media.inputs import Inputs
@@ -13,8 +16,11 @@ from flowgen.models.contract import Forecast, Given, Model
 from flowgen.models.registry import find_model
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, build_report
+from flowgen.resume.folder import Unfinished
+from flowgen.resume.recipe import sampling, weights_mark
 from flowgen.settings.resolve import Options, resolve
 from flowgen.settings.schema import Settings
+from flowgen.settings.story import first_frames
 
 if TYPE_CHECKING:
     import torch
@@ -52,7 +58,11 @@ class Host:
         self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
         self.card = find_model(model)
         self._model: Model[Any] | None = None
-        self._has_weights = False
+        self._has_weights, self._mark = False, ""
+        # The plan that the model was loaded for, and the latest run's.
+        self._loaded: MemoryPlan | None = None
+        self._planned: MemoryPlan | None = None
+        self._capped: float | None = None
         source = self.checkpoint or self.card.source
         if isinstance(source, Path):
             self._use_weights(source)
@@ -66,32 +76,81 @@ class Host:
         given, described, cropped = inputs.read(settings)
         return Request(settings, inputs, given, described, warnings + cropped)
 
-    def start(self, settings: Settings, listener: Listener | None, planned: bool = False) -> "Run":
-        """Refuses a run that the device cannot hold or, unless `planned`, one out of reach."""
+    def start(
+        self,
+        settings: Settings,
+        listener: Listener | None,
+        planned: bool = False,
+        may_round: bool = False,
+    ) -> "Run":
+        """Refuses a run that the device cannot hold or, unless `planned`, one out of reach.
+
+        Videos that are measured or scored together must not differ by what memory was free, so
+        only a video made alone `may_round` its keys and values to fit.
+        """
         from flowgen.engine import device as machine
+        from flowgen.engine import limits
         from flowgen.engine.run import Run
 
         card = self.card
         device = machine.choose_device(self._device, card.parameters)
         dtype = machine.choose_dtype(self._dtype, device)
-        weights = 0 if self._model else card.parameters * dtype.itemsize
-        kv_bytes = (card.kv_values(settings) + card.query_values(settings)) * dtype.itemsize
-        machine.check_memory(device, weights, kv_bytes, card.less_memory)
+        room = limits.real_limits(settings, device, self._loaded.weights if self._loaded else 0)
+        self._planned = self._planner(device, dtype).choose(settings, room, may_round)
         if settings.speedup and not planned:  # a refusal must come before any download
             card.forecast(settings, dtype)
         machine.reset_peak(device)
-        return Run(device, dtype, card.head_dim, settings.engine.attention, listener)
+        if settings.max_memory != self._capped:
+            limits.cap(device, settings.max_memory)
+            self._capped = settings.max_memory
+        run = Run(device, dtype, card.head_dim, settings.engine.attention, listener)
+        run.plan = self._planned
+        run.warn(_check_rounding(settings, run.plan))
+        return run
 
     def load(self, run: "Run") -> Model[Any]:
-        """The model, which the first call downloads if need be and loads."""
-        if self._model is None:
+        """The model, which the first call downloads if need be and loads.
+
+        It loads again only for a run that needs another share of it on the host.
+        """
+        offloaded = run.savings.offload_weights
+        if self._model is None or offloaded != self._offloaded:
             if not self._has_weights:
                 run.listener.stage("download")
                 self._use_weights(hub.download(self.card))
-            self.card = self.card.completed()
+            self.card, self._model, self._loaded = self.card.completed(), None, None
             with run.stage("load"):
-                self._model = self.card.load(run.device, run.dtype)
+                self._mark = weights_mark(self.card.weight_files, dated=True)
+                self._model = self.card.load(run.device, run.dtype, offloaded)
+            self._loaded = run.plan
         return self._model
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """Turns running out of memory into a message."""
+        from flowgen.engine.limits import explain_out_of_memory
+
+        return explain_out_of_memory(lambda: self._planned)
+
+    @contextmanager
+    def saving(self, request: Request, run: "Run", unfinished: Unfinished) -> Iterator[None]:
+        """Loads the model. Within this, the run saves its state and goes on from what it finds."""
+        from flowgen.resume.journal import Journal
+
+        assert run.plan is not None
+        unfinished.check_space(run.plan.disk)
+        self.load(run)
+        if not request.settings.engine.resume:
+            yield
+            return
+        recipe = sampling(request.settings, request.given) | {
+            "weights": self._mark,
+            "dtype": self._placement(run.device, run.dtype)["dtype"],
+            "the bits of its keys": run.savings.kv_bits,
+        }
+        folder, warnings = unfinished.state_folder(recipe)
+        run.warn(warnings)
+        with Journal(folder, recipe, run.device, lambda note: run.warn([note])) as run.journal:
+            yield
 
     def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
         from flowgen.engine import device as machine
@@ -105,17 +164,22 @@ class Host:
             inputs=request.described,
             kept_frames=request.kept_frames,
             kv_bytes=run.kv_bytes,
+            plan=run.plan,
+            first_frames=self._first_frames(request.settings),
+            resumed=run.earlier,
             warnings=run.warnings,
             path=None if path is None else str(path),
-            seconds={"total": seconds, **run.seconds},
+            seconds={"total": seconds + (run.earlier or {}).get("denoise_s", 0), **run.seconds},
             device_bytes=machine.peak_device_bytes(run.device),
             host_bytes=machine.peak_host_bytes(),
             device_name=machine.device_name(run.device),
             attention=run.kernels.name,
         )
 
-    def forecast(self, request: Request) -> Report:
+    def forecast(self, request: Request, alone: bool = True) -> Report:
+        """Of a video made `alone`, on this machine if it has the device, or else in a batch."""
         from flowgen.engine import device as machine
+        from flowgen.engine import limits
 
         if not self._has_weights and (folder := hub.local_folder(self.card)):
             self._use_weights(folder)
@@ -123,16 +187,40 @@ class Host:
         dtype = machine.choose_dtype(self._dtype, device)
         forecast = self.card.forecast(request.settings, dtype)
         ledger = forecast.expected if forecast.certain else None
-        missed = _check_landing(request.settings, forecast, ledger)
+        settings, planner = request.settings, self._planner(device, dtype)
+        warnings = request.warnings + forecast.warnings + _check_landing(settings, forecast, ledger)
+        plan = planner.choose(settings, limits.stated_limits(settings, device), alone)
+        if alone and not settings.max_memory and machine.is_present(device):
+            loaded = self._loaded.weights if self._loaded else 0
+            try:
+                plan = planner.choose(settings, limits.real_limits(settings, device, loaded), alone)
+            except InputError as refusal:  # the forecast may be meant for another machine or time
+                warnings.append(f"It would be refused here and now. {refusal}")
         return build_report(
             request.settings,
             forecast,
             ledger,
             placement=self._placement(device, dtype),
-            kv_bytes=self.card.kv_values(request.settings) * dtype.itemsize,
+            kv_bytes=plan.kv,
+            plan=plan,
+            first_frames=self._first_frames(settings),
+            device_bytes=None if plan.on_cpu else plan.device,
+            host_bytes=plan.whole_host,
             inputs=request.described,
             kept_frames=request.kept_frames,
-            warnings=request.warnings + forecast.warnings + missed,
+            warnings=warnings + _check_rounding(settings, plan),
+        )
+
+    @property
+    def _offloaded(self) -> int:
+        return self._loaded.savings.offload_weights if self._loaded else 0
+
+    def _planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
+        return MemoryPlanner(self.card, dtype.itemsize, device.type == "cpu", self._offloaded)
+
+    def _first_frames(self, settings: Settings) -> list[int]:
+        return (
+            first_frames(settings, self.card.chunk_frames(settings)) if settings.prompt_at else [0]
         )
 
     def _use_weights(self, folder: Path) -> None:
@@ -144,6 +232,15 @@ class Host:
             "device": str(device),
             "dtype": str(dtype).removeprefix("torch."),
         }
+
+
+def _check_rounding(settings: Settings, plan: MemoryPlan) -> list[str]:
+    if plan.savings.kv_bits == settings.kv.bits:
+        return []
+    return [
+        f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
+        "changes the video slightly. More memory, or a smaller size, would leave them exact."
+    ]
 
 
 def _check_landing(settings: Settings, forecast: Forecast, ledger: Ledger | None) -> list[str]:

@@ -1,5 +1,7 @@
 """Following a run from outside."""
 
+from pathlib import Path
+
 STAGES = ("load", "text", "denoise", "decode", "write")  # those that a report times
 
 
@@ -14,6 +16,15 @@ class Listener:
 
     def warning(self, message: str) -> None:
         """The message will also be in the report."""
+
+    def resumed(self, fraction: float) -> None:
+        """An earlier run had done this share of the denoising, and this one goes on from there."""
+
+    def preview(self, path: Path) -> None:
+        """The frames so far can be played from this file, until the video is complete."""
+
+    def kept(self, folder: Path) -> None:
+        """The run is ending early, and the same request will go on from the state in here."""
 
     def batch(self, remaining: int, total: int) -> None:
         """A batch begins, with this many of its jobs still to do."""

@@ -7,13 +7,14 @@ from importlib.metadata import version
 from typing import Any
 
 from flowgen.engine.ledger import Ledger
+from flowgen.engine.memory import GIGA, MemoryPlan
 from flowgen.listener import STAGES
 from flowgen.models.contract import Forecast
 from flowgen.settings.schema import Settings
 from flowgen.version import __version__
 
 SCHEMA = 1
-PETA, GIGA = 1e15, 1e9
+PETA = 1e15
 
 Report = dict[str, Any]
 
@@ -31,6 +32,8 @@ def build_report(
     placement: Mapping[str, str | None],
     inputs: Mapping[str, Any],
     kv_bytes: int,
+    plan: MemoryPlan | None,
+    first_frames: list[int],
     kept_frames: int,
     warnings: list[str],
     path: str | None = None,
@@ -39,10 +42,13 @@ def build_report(
     host_bytes: int | None = None,
     device_name: str | None = None,
     attention: str | None = None,
+    resumed: dict[str, float] | None = None,
 ) -> Report:
     """`placement` is the checkpoint, device and dtype. What is left out is reported as null."""
     libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
     peaks = {"device": device_bytes, "host": host_bytes, "kv_cache": kv_bytes}
+    if plan:
+        settings = settings.changed("kv.bits", plan.savings.kv_bits)
     return {
         "schema": SCHEMA,
         "version": __version__,
@@ -57,6 +63,11 @@ def build_report(
             **settings.model_dump(include={"width", "height", "fps"}),
         },
         "inputs": dict(inputs),
+        "prompts": [
+            {"frame": kept_frames + frame, "prompt": prompt}
+            for frame, prompt in zip(first_frames, settings.prompts.values(), strict=True)
+        ],
+        "resumed": resumed,
         "latency_s": {name: seconds[name] if seconds else None for name in ("total", *STAGES)},
         "pflops": {
             "executed": ledger.flops / PETA if ledger else None,
@@ -66,6 +77,7 @@ def build_report(
         "peak_memory_gb": {
             name: None if size is None else size / GIGA for name, size in peaks.items()
         },
+        "memory_plan": plan and _describe(plan),
         "reuse": ledger.reuse()
         if ledger
         else dict.fromkeys(("computed_fraction", "chunks", "thresholds")),
@@ -77,4 +89,16 @@ def build_report(
             "versions": {"python": platform.python_version(), **libraries},
         },
         "warnings": warnings,
+    }
+
+
+def _describe(plan: MemoryPlan) -> dict[str, Any]:
+    return {
+        **plan.savings._asdict(),
+        "changes_result": plan.savings.kv_bits is not None,
+        "needs_gb": plan.limit / GIGA,
+        "stages_gb": {name: size / GIGA for name, size in plan.stages.items()},
+        "host_gb": plan.whole_host / GIGA,
+        "disk_gb": plan.disk / GIGA,
+        "snapshot_gb": plan.snapshot / GIGA,
     }

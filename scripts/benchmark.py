@@ -29,7 +29,7 @@ from torch import Tensor
 from flowgen.engine.device import device_name
 from flowgen.engine.run import Run
 from flowgen.models.registry import MODELS
-from flowgen.models.skyreels.model import Sampling
+from flowgen.models.skyreels.sampling import Sampling
 from flowgen.models.skyreels.schedule import noise_levels, plan_windows
 from flowgen.settings.presets import preset_names
 from flowgen.settings.resolve import resolve

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
-from safetensors.torch import save_file
+from safetensors.torch import save_file as save_data
 from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 
@@ -67,7 +67,10 @@ def slow_frequencies(config: TransformerConfig) -> Tensor:
 
 @torch.no_grad()
 def write_random_checkpoint(folder: Path, size: Size, device: str, dtype: torch.dtype) -> None:
-    """`device` only makes the random numbers; each part is moved off it once it is filled."""
+    """`device` only makes the random numbers; each part is moved off it once it is filled.
+
+    With `meta` there are none, and the files are sparse.
+    """
     torch.manual_seed(0)
     with torch.device("meta"):
         transformer = Transformer(size.transformer)
@@ -77,7 +80,8 @@ def write_random_checkpoint(folder: Path, size: Size, device: str, dtype: torch.
         vae = AutoencoderKLWan(base_dim=size.vae_width)
 
     transformer.load_state_dict(random_state(transformer, device, torch.float32), assign=True)
-    _smooth_time(transformer)
+    if device != "meta":
+        _smooth_time(transformer)
     save_transformer(transformer.to(dtype), folder / "transformer")
     for part in ("text_encoder", "vae", "tokenizer"):
         (folder / part).mkdir(exist_ok=True)
@@ -100,8 +104,24 @@ def random_state(network: nn.Module, device: str, dtype: torch.dtype) -> dict[st
             tensor.fill_(1)
         else:
             tensor *= weight[0].numel() ** -0.5
-        state[name] = tensor.cpu()
+        state[name] = tensor if tensor.is_meta else tensor.cpu()
     return state
+
+
+def save_file(tensors: dict[str, Tensor], path: Path, metadata: Any = None) -> None:
+    """Tensors without data become a hole in the file."""
+    if not any(tensor.is_meta for tensor in tensors.values()):
+        return save_data(tensors, path, metadata)
+    header, size = {}, 0
+    for name, tensor in tensors.items():
+        kind = "BF16" if tensor.dtype == torch.bfloat16 else "F32"
+        place = [size, size := size + tensor.nbytes]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": place}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + size)
+    return None
 
 
 def _smooth_time(transformer: Transformer) -> None:

@@ -7,18 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from transformers import T5Config, T5EncoderModel
 
 from flowgen.models.magi.config import SMALL, TransformerConfig
 from flowgen.models.magi.names import stored_name
 from flowgen.models.magi.special_tokens import ARRAYS, NAME
 from flowgen.models.magi.transformer import Transformer
-from flowgen.models.magi.vae_config import VaeConfig
+from flowgen.models.magi.vae_config import PUBLISHED_VAE, VaeConfig
 from flowgen.models.magi.vit import Decoder, Encoder
 from flowgen.models.registry import MODELS
 from scripts.mini.magi.train_vae import CONFIG as MINI_VAE
-from scripts.synthetic import WEIGHTS, random_state
+from scripts.synthetic import WEIGHTS, random_state, save_file
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,11 @@ class Size:
     height: int
 
 
-_VAE = {"embed_dim": 1024, "depth": 24, "num_heads": 16, "mlp_ratio": 4, "attention": True}
 SIZES = {
     "full": Size(
         SMALL,
         {"vocab_size": 32128, "d_kv": 64, "d_ff": 10240, "num_heads": 64, "num_layers": 24},
-        MINI_VAE.model_copy(update=_VAE | {"video_size": 256, "video_length": 16}),
+        PUBLISHED_VAE,
         width=720,
         height=720,
     ),

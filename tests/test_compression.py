@@ -99,19 +99,13 @@ def test_a_budget_bounds_magis_memory_at_any_length(load, device, stores):
         size = {"frames": 24 * chunks, "steps": 4, "width": 32, "height": 32, "policy": "none"}
         settings, listener = settings_for("magi-mini", overrides=overrides, **size), Peak()
         run, model = Run(device, torch.float32, 32, listener=listener), load("magi-mini")
-        assert len(list(model.sample(settings, run, model.encode(PROMPT)))) == chunks
+        assert len(list(model.sample(settings, run, model.encode([PROMPT])))) == chunks
         assert run.kv_bytes == listener.bytes
         return listener.bytes
 
     budget = peak(10, {"kv.budget": 1})
     assert budget <= 0.65 * peak(10, {"sampler.noise2clean_kvrange": []})
     assert peak(100, {"kv.budget": 1}) == budget
-
-
-def test_the_memory_check_counts_the_queries_that_wait_for_an_eviction():
-    card = MODELS["magi"]
-    sizes = [card.query_values(settings_for("magi", kv_budget=1, frames=n)) for n in (120, 144)]
-    assert sizes == [0, 34 * 12150 * 3072]
 
 
 def test_skyreels_holds_less_when_chunks_follow_each_other(load, device, stores):

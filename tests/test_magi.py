@@ -71,15 +71,15 @@ def short(policy, overrides=None, base=False, **options):
 
 def sample(model, settings, prompt=None):
     run = Run(model.special.device, model.transformer.dtype, model.transformer.config.head_dim)
-    prompt = model.encode(settings.prompt) if prompt is None else prompt
-    return torch.cat(list(model.sample(settings, run, prompt)), dim=1), run
+    prompts = model.encode(settings.prompts.values()) if prompt is None else prompt
+    return torch.cat(list(model.sample(settings, run, prompts)), dim=1), run
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_reported_flops_are_the_executed_ones(model, card, name):
     policy, overrides, options = CASES[name]
     frames = {} if overrides or options else {"frames": 72}  # a preset as it is
-    settings, prompt = short(policy, overrides, **options, **frames), model.encode(PROMPT)
+    settings, prompt = short(policy, overrides, **options, **frames), model.encode([PROMPT])
     with count_flops() as counter:
         _, run = sample(model, settings, prompt)
     assert run.ledger.flops == counter.get_total_flops()
@@ -134,9 +134,8 @@ def test_a_rescaled_velocity_keeps_up_with_the_steps(model):
 
 def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model, device):
     schedule = Schedule(short("motioncache"))
-    conditioning = Conditioning(model.transformer, schedule, model.encode(PROMPT), model.special)
-    kernels = Run(device, torch.float32, 32).kernels
-    denoiser = Denoiser(model.transformer, schedule, conditioning, kernels)
+    conditioning = Conditioning(model.transformer, schedule, model.encode([PROMPT]), model.special)
+    denoiser = Denoiser(model.transformer, schedule, conditioning, Run(device, torch.float32, 32))
     (job,) = Planner(schedule).work(schedule.iteration(0), {(0, 0): True})
     x, tokens = denoiser.embed(torch.randn(16, 6, 6, 4, device=device)), torch.tensor([1, 8, 30])
     whole = denoiser.run(job, x)

@@ -122,7 +122,10 @@ def test_default_names_are_safe(prompt, stem):
 
 
 def test_runs_in_parallel_get_different_names(tmp_path):
-    with Destination("a", None, None, None) as one, Destination("a", None, None, None) as other:
+    with (
+        Destination("a", {}, None, None, None) as one,
+        Destination("a", {}, None, None, None) as other,
+    ):
         assert (one.video.path.name, other.video.path.name) == ("a.mp4", "a-2.mp4")
     assert files_under(tmp_path) == []
 
@@ -163,7 +166,7 @@ def test_a_named_video_is_replaced_only_by_a_finished_one(generator, tmp_path):
 
     generator.generate(PROMPT, output="a.mp4", **QUICK)
     before = Path("a.mp4").read_bytes()
-    with pytest.raises(RunError, match=r"out of memory. Lower --width"):
+    with pytest.raises(RunError, match=r"out of memory.* again with --max-memory 0.4"):
         generator.generate(PROMPT, output="a.mp4", listener=OutOfMemory(), seed=1, **QUICK)
     assert (files_under(tmp_path), Path("a.mp4").read_bytes()) == (["a.json", "a.mp4"], before)
     generator.generate(PROMPT, output="a.mp4", seed=1, **QUICK)

@@ -10,9 +10,9 @@ from flowgen.engine.run import Run
 from flowgen.errors import InputError
 from flowgen.models.registry import MODELS
 from flowgen.models.skyreels.denoiser import Denoiser
-from flowgen.models.skyreels.model import Sampling
 from flowgen.models.skyreels.planner import Pass
 from flowgen.models.skyreels.sampler import WindowSampler
+from flowgen.models.skyreels.sampling import Sampling
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.settings.presets import preset_names
 from scripts.synthetic import SIZES, write_random_checkpoint

@@ -49,6 +49,7 @@ class Batch(Listener):
         remaining = [job for job, status in pairs if status.state != "done"]
         self._check_device(remaining)
         self.folder.create()
+        self.folder.sweep([job for job, status in pairs if status.state == "done"])
         if not self.folder.has_locks:
             self.warning(f"{self.folder.reports} has no locks. Give each process its own --shard.")
         self.listener.batch(len(remaining), len(self.jobs))
@@ -68,6 +69,9 @@ class Batch(Listener):
 
     def progress(self, fraction: float) -> None:
         self.listener.progress(fraction)
+
+    def resumed(self, fraction: float) -> None:
+        self.listener.resumed(fraction)
 
     def warning(self, message: str) -> None:
         if message not in self.heard:

@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowgen.batch.job import Job
-from flowgen.batch.lock import Lock, can_lock
 from flowgen.errors import InputError, RunError
-from flowgen.media.destination import MIN_FREE, FileSet, PendingFile
+from flowgen.lock import Lock, can_lock
+from flowgen.media.files import MIN_FREE, FileSet, PendingFile
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, to_json
+from flowgen.resume.folder import Unfinished
+from flowgen.resume.recipe import difference
 
 SCHEMA = 1  # of a report's `batch`, and of the notes under .state
 SUMMARIES = ("summary.json", "summary.csv")
@@ -42,8 +44,8 @@ class BatchFolder:
         for path in (self.videos, self.reports):
             if path.exists() and not path.is_dir():
                 raise InputError(f"{path} is not a folder. Choose another --output-dir.")
-        self.locks, self.partials, self.failures = (
-            self.reports / ".state" / name for name in ("locks", "partial", "failed")
+        self.locks, self.partials, self.failures, self.saved = (
+            self.reports / ".state" / name for name in ("locks", "partial", "failed", "unfinished")
         )
         self.owner, self.has_locks = self.reports / ".state" / "owner.json", True
 
@@ -63,7 +65,7 @@ class BatchFolder:
 
     def create(self) -> None:
         with FileSet(()).claiming():
-            for path in (self.videos, self.locks, self.partials, self.failures):
+            for path in (self.videos, self.locks, self.partials, self.failures, self.saved):
                 path.mkdir(parents=True, exist_ok=True)
                 if not os.access(path, os.W_OK):
                     raise InputError(f"Cannot write to {path}. Choose another place.")
@@ -96,8 +98,8 @@ class BatchFolder:
         if record["schema"] > SCHEMA:
             raise InputError(f"{self.videos} was made by a later flowgen. Upgrade flowgen.")
         changed = "it is not the file that was made" if record["bytes"] != size else None
-        if difference := job.difference(record["recipe"]) or changed:
-            return Status("different", difference)
+        if reason := difference(job.recipe, record["recipe"]) or changed:
+            return Status("different", reason)
         kept = ("latency_s", "pflops", "peak_memory_gb")
         return Status("done", report={key: report[key] for key in kept})
 
@@ -113,6 +115,17 @@ class BatchFolder:
         for left in self.partials.glob(f"{key}.*"):
             left.unlink(missing_ok=True)
         return PendingFile(target, self.partials / f"{key}.{secrets.token_hex(4)}.partial")
+
+    def unfinished(self, job: Job) -> Unfinished:
+        return Unfinished(self.saved / _key(job.name))
+
+    def sweep(self, done: list[Job]) -> None:
+        """What a kill left behind just after their videos were put in place."""
+        left = {path.name for path in self.saved.iterdir()}
+        for job in (job for job in done if left and _key(job.name) in left):
+            if (lock := self.lock(job.name)).acquire():
+                self.unfinished(job).close(complete=self.status(job).state == "done")
+                lock.release()
 
     def check_space(self) -> None:
         for path in (self.videos, self.reports):
@@ -145,6 +158,7 @@ class BatchFolder:
             finally:
                 copy.partial.unlink(missing_ok=True)
         (self.failures / _key(job.name)).unlink(missing_ok=True)
+        self.unfinished(job).close(complete=True)
 
     def note_failure(self, job: Job, error: str) -> None:
         with suppress(OSError):  # a full disk, which the error already names

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from flowgen.batch.job import Job, Variant, content_mark, weights_mark
+from flowgen.batch.job import Job, Variant
 from flowgen.batch.layouts import Draft, drafts
 from flowgen.batch.names import check_names
 from flowgen.batch.order import Order
@@ -16,6 +16,7 @@ from flowgen.media.inputs import NAMES, Inputs
 from flowgen.models.contract import NOTHING
 from flowgen.paths import expand
 from flowgen.prompts.file import PromptFile
+from flowgen.resume.recipe import content_mark, weights_mark
 from flowgen.settings.resolve import Options, resolve
 from flowgen.settings.schema import MAX_PROMPT, SEEDS, Settings
 
@@ -133,7 +134,7 @@ class Plan:
         # Neither a negative prompt's text nor an input's content changes the cost by much.
         like = repr([settings.model_dump(exclude={"prompt", "negative", "seed", *NAMES}), [*paths]])
         if like not in self.forecasts:
-            report = self.host.forecast(request)
+            report = self.host.forecast(request, alone=False)
             self.forecasts[like] = {key: report["pflops"][key] for key in ("executed", "no_reuse")}
             self.placement = {key: report["settings"][key] for key in ("device", "dtype")}
             self.warnings |= dict.fromkeys(report["warnings"] + self.host.card.check(settings))

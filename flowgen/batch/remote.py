@@ -81,6 +81,9 @@ class RemoteWorker(Listener):
     def progress(self, fraction: float) -> None:
         self.events.append(("progress", fraction))
 
+    def resumed(self, fraction: float) -> None:
+        self.events.append(("resumed", fraction))
+
     def warning(self, message: str) -> None:
         self.events.append(("warning", message))
 

@@ -9,15 +9,17 @@ from typing import Self
 import torch
 
 from flowgen.batch.folder import BatchFolder
-from flowgen.batch.job import Job, content_mark
-from flowgen.engine.device import check_alive, explain_out_of_memory
+from flowgen.batch.job import Job
+from flowgen.engine.device import check_alive
 from flowgen.engine.run import Run
-from flowgen.errors import FlowgenError, RunError
+from flowgen.errors import DiskError, FlowgenError, RunError
 from flowgen.host import Host, Request
 from flowgen.listener import Listener
+from flowgen.media.files import PendingFile
 from flowgen.media.inputs import Inputs
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.report import Report
+from flowgen.resume.recipe import content_mark
 from flowgen.settings.schema import Settings
 
 
@@ -67,16 +69,22 @@ class Worker:
             request = self._request(job)
             run = first or self.host.start(settings, self.listener, planned=True)
             run.warn(request.warnings)
-            video = self.folder.pending(self.folder.videos / job.name)
-            held.callback(video.partial.unlink, missing_ok=True)
+            unfinished = self.folder.unfinished(job)
+            held.callback(unfinished.close, complete=False)
+            unfinished.prepare()
+            video = PendingFile(self.folder.videos / job.name, unfinished.video)
             shape = (settings.width, settings.height, settings.fps)
-            writer = held.enter_context(Mp4Writer(video.partial, *shape, settings.lossless))
-            with explain_out_of_memory(self.host.card.less_memory):
+            writer = held.enter_context(
+                Mp4Writer(video.partial, *shape, settings.lossless, unfinished.preview)
+            )
+            with self.host.explaining(), self.host.saving(request, run, unfinished):
                 written = self._sample(job, request, run, writer)
             report = self.host.report(request, run, 0, self.folder.shown / job.name)
         except Exception as error:
             assert self.device is not None
             check_alive(self.device, error)
+            if isinstance(error, DiskError):
+                raise
             return self._fail(job, error)
         report["video"]["frames"] -= job.variant.skipped
 
@@ -97,7 +105,7 @@ class Worker:
 
     def _load(self, settings: Settings) -> Run:
         run = self.host.start(settings, self.listener, planned=True)
-        with explain_out_of_memory(self.host.card.less_memory):
+        with self.host.explaining():
             self.host.load(run)
         self.device = run.device
         return run

@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from flowgen.cache.policy import Decisions, Iteration, Policy, PolicySettings, Probe
+from flowgen.resume.stateful import Stateful
 
 Weight = Annotated[float, Field(ge=1e-3, le=1e3)]
 
@@ -50,7 +51,7 @@ class AutoSettings(PolicySettings):
         ]
 
 
-class Planned:
+class Planned(Stateful):
     """`depths` says how many of the active chunks compute in each iteration, oldest first."""
 
     def __init__(self, depths: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import ClassVar, Literal
 
 from flowgen.cache.policy import Accumulator, Decisions, Iteration, Policy, Probe, ReuseSettings
+from flowgen.resume.stateful import Stateful
 
 
 class FlowCacheSettings(ReuseSettings):
@@ -22,7 +23,9 @@ class FlowCacheSettings(ReuseSettings):
         return FlowCache(self)
 
 
-class FlowCache:
+class FlowCache(Stateful):
+    saved = ("accumulators",)
+
     def __init__(self, settings: FlowCacheSettings) -> None:
         self.settings = settings
         self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))

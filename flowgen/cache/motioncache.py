@@ -1,12 +1,13 @@
 """MotionCache (arXiv 2605.01725): decisions for each chunk at first, then for each token."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from flowgen.cache.flowcache import FlowCacheSettings
 from flowgen.cache.policy import Accumulator, Decisions, Iteration, Policy, Probe, Selection
+from flowgen.resume.stateful import Stateful
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,11 +36,13 @@ class MotionCacheSettings(FlowCacheSettings):
         return self.motion_source if self.reuses else None
 
 
-class MotionCache:
+class MotionCache(Stateful):
+    saved = ("accumulators", "computes", "token_totals")
+
     def __init__(self, settings: MotionCacheSettings) -> None:
         self.settings = settings
         self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))
-        self.computes: Counter[int] = Counter()  # of each chunk, after its warm-up
+        self.computes: dict[int, int] = defaultdict(int)  # of each chunk, after its warm-up
         self.token_totals: dict[tuple[int, int], Tensor] = {}
 
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:

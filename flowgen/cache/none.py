@@ -1,6 +1,7 @@
 """The plain sampler: every chunk is computed on every step."""
 
 from flowgen.cache.policy import Decisions, Iteration, Policy, PolicySettings, Probe
+from flowgen.resume.stateful import Stateful
 
 
 class NoCacheSettings(PolicySettings):
@@ -10,6 +11,6 @@ class NoCacheSettings(PolicySettings):
         return NoCache()
 
 
-class NoCache:
+class NoCache(Stateful):
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions:
         return dict.fromkeys(iteration.pairs(), True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypeAlias
 
 from pydantic import Field
 
+from flowgen.resume.stateful import Stateful
 from flowgen.settings.section import Section
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Probe(Protocol):
 
 
 class Policy(Protocol):
-    """The state of one window's decisions."""
+    """The state of one window's decisions. It is `Stateful`, so that a run can be resumed."""
 
     def decide(self, iteration: Iteration, probe: Probe) -> Decisions: ...
 
@@ -146,8 +147,10 @@ class ReuseSettings(PolicySettings):
         ]
 
 
-class Accumulator:
+class Accumulator(Stateful):
     """The rule that all three published caches share."""
+
+    saved = ("total",)
 
     def __init__(self, settings: ReuseSettings) -> None:
         self.settings = settings

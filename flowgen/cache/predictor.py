@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
+from flowgen.resume.stateful import Stateful
 
-class LastResidual:
+
+class LastResidual(Stateful):
     """Repeats each token's residual from its last compute. The model says what a residual is."""
+
+    saved = ("residuals",)
 
     def __init__(self, branches: int, frames: int, tokens: int, width: int, device: torch.device):
         self.residuals = torch.zeros(branches, frames, tokens, width, device=device)

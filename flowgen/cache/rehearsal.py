@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from flowgen.cache.policy import Decisions, Iteration, Policy, Probe
 from flowgen.engine.ledger import Entry
+from flowgen.resume.stateful import State, Stateful
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,8 +38,10 @@ def straight_change(before: float, now: float) -> float:
     return math.sqrt(2) * abs(now - before) / math.hypot(before, 1 - before)
 
 
-class Rehearsal:
+class Rehearsal(Stateful):
     """A second copy of the policy follows the run, and looks ahead on guessed signals."""
+
+    saved = ("policy", "scale", "evidence", "fresh", "map")
 
     def __init__(self, policy: Policy, course: Course) -> None:
         import torch
@@ -49,6 +52,9 @@ class Rehearsal:
         self.fresh: dict[int, float] = {}  # the step after each chunk's last computed one
         self.seen: dict[int | None, float] = {}  # the real changes of the iteration being followed
         self.map = torch.linspace(0, 1, POSITIONS).expand(course.frames, -1)
+
+    def restore(self, state: State) -> None:
+        super().restore(state | {"map": state["map"].cpu()})
 
     def change(self, chunk: int | None) -> float:
         if chunk in self.seen:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from flowgen.cache.policy import Decisions, Iteration, PolicySettings, Probe
 from flowgen.cache.rehearsal import Course, Observer, Rehearsal
 from flowgen.engine.ledger import NEAR, Ledger
+from flowgen.resume.stateful import Stateful
 
 ALWAYS, NEVER = -math.inf, math.inf  # thresholds
 LOWEST, HIGHEST = 1e-5, 1e3  # of those that are searched
@@ -16,8 +17,10 @@ TOLERANCE = (0.01, 0.03)
 MISS = 0.9 * NEAR  # a shortfall for which a step is computed against the policy's will
 
 
-class Steered:
+class Steered(Stateful):
     """`target` is the ledger's total at the window's end, and `allowance` the window's share."""
+
+    saved = ("policy", "rehearsal", "threshold", "next_check", "expected")
 
     def __init__(
         self,

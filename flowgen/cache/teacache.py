@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from flowgen.cache.policy import Accumulator, Decisions, Iteration, Policy, Probe, ReuseSettings
+from flowgen.resume.stateful import Stateful
 
 
 class TeaCacheSettings(ReuseSettings):
@@ -13,7 +14,9 @@ class TeaCacheSettings(ReuseSettings):
         return TeaCache(self)
 
 
-class TeaCache:
+class TeaCache(Stateful):
+    saved = ("accumulators",)
+
     def __init__(self, settings: TeaCacheSettings) -> None:
         self.settings = settings
         self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from flowgen.cache.auto import AutoSettings
+from flowgen.resume.stateful import State, Stateful, restored, state_of
 
 EPSILON = 1e-12
 
@@ -22,7 +23,7 @@ class Point(NamedTuple):
     velocity: Tensor
 
 
-class Trajectory:
+class Trajectory(Stateful):
     """A skipped step follows the line through the last two computed velocities, at each place of
     the latent as far as the line before it came true there.
 
@@ -31,6 +32,8 @@ class Trajectory:
 
     `levels` are the noise levels. Between steps of unlike `regimes` the velocity jumps.
     """
+
+    saved = ("solver", "index", "trust")
 
     def __init__(
         self,
@@ -68,6 +71,17 @@ class Trajectory:
                 x = self.solver.step(x, self._on_line(skipped))
         self.resume = None
         return self.solver.step(x, velocity)
+
+    def state(self) -> State:
+        resume = self.resume and tuple(map(state_of, self.resume))
+        return super().state() | {"points": self.points, "resume": resume}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self.points = [Point(*point) for point in state["points"]]
+        if state["resume"]:
+            first, x, solver = state["resume"]
+            self.resume = (first, x, restored(copy(self.solver), solver))
 
     def _on_line(self, step: int) -> Tensor:
         first, last = self.points[0], self.points[-1]

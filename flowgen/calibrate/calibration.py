@@ -17,7 +17,6 @@ from flowgen.calibrate.knobs import Knob, knobs
 from flowgen.calibrate.preset import PresetFile, build_preset
 from flowgen.calibrate.search import Outcome, Search
 from flowgen.calibrate.survey import Survey
-from flowgen.engine.device import explain_out_of_memory
 from flowgen.engine.ledger import Ledger
 from flowgen.errors import InputError
 from flowgen.evaluate.metrics import psnr
@@ -49,7 +48,7 @@ class Calibration:
                 self.relay.warning(message)
         with (
             TemporaryDirectory(".partial", "frames.", self.file.unfinished.parent) as scratch,
-            explain_out_of_memory(self.host.card.less_memory),
+            self.host.explaining(),
         ):
             self.scratch = Path(scratch)  # where the uncached frames wait
             preset = self._fit(start)

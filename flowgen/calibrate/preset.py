@@ -9,7 +9,7 @@ from flowgen.calibrate.brief import Brief
 from flowgen.calibrate.search import Search, Trial
 from flowgen.errors import InputError
 from flowgen.host import Host
-from flowgen.media.destination import FileSet
+from flowgen.media.files import FileSet
 from flowgen.paths import PathLike
 from flowgen.settings.follow import flatten
 from flowgen.settings.presets import SCHEMA, to_yaml

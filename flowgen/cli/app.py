@@ -38,12 +38,15 @@ def _root(
 
 
 def main() -> None:
-    # A scheduler's SIGTERM or a closed terminal then unwinds like Ctrl-C, leaving no partial file.
+    # A scheduler's SIGTERM or a closed terminal then unwinds like Ctrl-C, and saves what it can.
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     # Its warnings are advice on loading models in ways that flowgen does not use.
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # Token steps allocate ever new sizes, which would leave the GPU's memory full of gaps.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     try:
         app(prog_name="flowgen")
     except (FlowgenError, OSError) as error:

@@ -24,6 +24,7 @@ def calibrate(
     checkpoint: shared.Checkpoint = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
+    max_memory: shared.MaxMemory = None,
     assignments: shared.Assignments = None,
     seed: shared.Seed = 0,
     frames: shared.Frames = None,

@@ -20,9 +20,11 @@ def compare(
     model: shared.Model = "skyreels",
     speedup: shared.Speedup = None,
     kv_budget: shared.KVBudget = None,
+    kv_bits: shared.KVBits = None,
     checkpoint: shared.Checkpoint = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
+    max_memory: shared.MaxMemory = None,
     assignments: shared.Assignments = None,
     lpips: Annotated[
         bool, Option("--lpips", help="Also measure LPIPS; needs the lpips extra.")
@@ -36,6 +38,7 @@ def compare(
     steps: shared.Steps = None,
     guidance: shared.Guidance = None,
     negative: shared.Negative = None,
+    prompt_at: shared.PromptAt = None,
     image: shared.Image = None,
     end_image: shared.EndImage = None,
     video: shared.Video = None,

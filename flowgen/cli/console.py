@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -42,7 +43,7 @@ class ProgressDisplay(Listener):
         self.bar = Progress(SpinnerColumn(), *columns, console=console, transient=True)
         self.task = self.bar.add_task("", total=1, left="")
         self.started: float | None = None  # when denoising did
-        self.logged = float("-inf")
+        self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
 
     def __enter__(self) -> Self:
         return self
@@ -64,12 +65,27 @@ class ProgressDisplay(Listener):
 
     def progress(self, fraction: float) -> None:
         now = time.monotonic()
-        seconds = (now - (self.started or now)) * (1 - fraction) / fraction
+        self.started = self.started or now
+        seconds = (now - self.started) * (1 - fraction) / ((fraction - self.earlier) or 1)
         left = f"{fraction:.0%}, {timedelta(seconds=round(seconds))} left"
         self.bar.update(self.task, completed=fraction, left=left)
         if not console.is_interactive and now - self.logged >= self.log_every:
             self.logged = now
             say(f"Denoising: {left}")
+
+    def resumed(self, fraction: float) -> None:
+        self.started, self.earlier = None, fraction
+        self.bar.update(self.task, completed=fraction)
+        if fraction < 1:
+            say(f"Resuming from saved state, with {fraction:.0%} of the denoising done.")
+        else:
+            say("Resuming from saved state. Only decoding and writing are left.")
+
+    def preview(self, path: Path) -> None:
+        say(f"The video so far: {path}")
+
+    def kept(self, folder: Path) -> None:
+        say(f"What is finished is kept in {folder}. Run the same command again to go on.")
 
     def warning(self, message: str) -> None:
         say(f"Warning: {message}", style="yellow")
@@ -88,6 +104,7 @@ class BatchDisplay(ProgressDisplay):
 
     def job_started(self, name: str) -> None:
         self.started, self.logged = time.monotonic(), time.monotonic()
+        self.earlier = 0.0
         self.bar.reset(self.task, description=LABELS["denoise"], left="")
         if console.is_interactive:
             self.bar.start()

@@ -41,6 +41,15 @@ Prompts = Annotated[Path | None, Option(help="Or a file of prompts.")]
 KVBudget = Annotated[
     int | None, Option(help="Compress the history's keys and values to this many chunks.")
 ]
+KVBits = Annotated[int | None, Option(help="Store keys and values in 8 or 4 bits.")]
+MaxMemory = Annotated[
+    float | None,
+    Option(metavar="GB", help="Fit the device's share into this. Default: what is free."),
+]
+PromptAt = Annotated[
+    list[str] | None,
+    Option(metavar="TIME=PROMPT", help="Another prompt from this time on, in seconds or as 1:30."),
+]
 Speedup = Annotated[
     float | None, Option(help="Make the policy need this many times fewer FLOPs than none.")
 ]

@@ -1,11 +1,8 @@
 """Choosing a device and dtype, and measuring their memory."""
 
-import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -33,37 +30,12 @@ def choose_device(asked: str | None, parameters: int, dry_run: bool = False) -> 
     )
 
 
+def is_present(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+
+
 def choose_dtype(asked: str | None, device: torch.device) -> torch.dtype:
     return getattr(torch, asked or ("bfloat16" if device.type == "cuda" else "float32"))
-
-
-def check_memory(device: torch.device, weights: int, kv_cache: int, advice: str) -> None:
-    """Refuse a run whose weights and KV store, in bytes still to be allocated, cannot fit."""
-    if device.type == "cuda":
-        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + spare
-    elif sys.platform == "win32":
-        return  # it has no sysconf, and does not overcommit: the allocation itself will fail
-    else:
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if weights + kv_cache > free:
-        raise InputError(
-            f"This run needs {weights / 1e9:.1f} GB for weights and {kv_cache / 1e9:.1f} GB for "
-            f"keys and values, and {device} has {free / 1e9:.1f} GB. "
-            + ("Use a smaller --model." if weights > free else advice)
-        )
-
-
-@contextmanager
-def explain_out_of_memory(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # The CPU's allocator raises a plain RuntimeError.
-        known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if known or "DefaultCPUAllocator" in str(error):
-            raise RunError(f"The run ran out of memory. {advice}") from error
-        raise
 
 
 def check_alive(device: torch.device, cause: Exception) -> None:

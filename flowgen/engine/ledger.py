@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flowgen.resume.stateful import Stateful
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -28,7 +30,9 @@ class Entry(NamedTuple):
     token_passes: Sequence[TokenPass] = ()
 
 
-class Ledger:
+class Ledger(Stateful):
+    saved = ("flops", "totals", "shares", "thresholds", "starts")
+
     def __init__(self, setup_flops: int = 0) -> None:
         self.flops = setup_flops
         self.totals: list[int] = []  # `flops` after each iteration

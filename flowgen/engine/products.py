@@ -10,6 +10,6 @@ def float32_product(left: Tensor, right: Tensor) -> Tensor:
     A GPU multiplies bfloat16 exactly and sums in float32, so asking it for the unrounded sum gives
     the float32 product at the speed of bfloat16. torch offers that on CUDA only.
     """
-    if left.is_cuda and left.dtype == torch.bfloat16:
+    if not left.is_cpu and left.dtype == torch.bfloat16:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left.float(), right.float())

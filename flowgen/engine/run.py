@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,12 +11,17 @@ import torch
 from flowgen.cache.policy import Iteration, Policy
 from flowgen.engine.attention import Kernels
 from flowgen.engine.ledger import Entry, Ledger
+from flowgen.engine.memory import MemoryPlan, Savings
+from flowgen.engine.transfers import HostBuffers
 from flowgen.errors import RunError
+from flowgen.kv.store import KVStore, Shape
 from flowgen.listener import STAGES, Listener
+from flowgen.resume.stateful import State
 from flowgen.settings.schema import Settings
 
 if TYPE_CHECKING:
     from flowgen.models.contract import Forecast
+    from flowgen.resume.journal import Journal
 
 
 class Run:
@@ -35,11 +41,25 @@ class Run:
         self.warnings: list[str] = []
         self.ledger = Ledger()
         self.kv_bytes = 0
+        self.plan: MemoryPlan | None = None
+        self.buffers = HostBuffers(device)
+        self.journal: Journal | None = None
+        self.earlier: dict[str, float] | None = None  # what a resumed run had done before
         # For a measurement: a run with more steps whose noise this one must get, a policy that
         # replaces the settings' one, and who else hears of each iteration.
         self.noise_of: Settings | None = None
         self.policy: Policy | None = None
         self.on_entry: Callable[[int, Entry], None] = lambda window, entry: None
+
+    @property
+    def savings(self) -> Savings:
+        return self.plan.savings if self.plan else Savings()
+
+    @property
+    def progress(self) -> float:
+        """By forecast FLOPs, since iterations differ a hundredfold in cost."""
+        expected = self.forecast.expected
+        return expected.totals[len(self.ledger.totals) - 1] / expected.flops
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -65,11 +85,41 @@ class Run:
         return budget.policy(window, self.ledger) if budget else self.policy
 
     def record(self, window: int, entry: Entry) -> None:
-        """Progress goes by forecast FLOPs, since iterations differ a hundredfold in cost."""
         self.ledger.add(window, entry)
         self.on_entry(window, entry)
-        expected = self.forecast.expected
-        self.listener.progress(expected.totals[len(self.ledger.totals) - 1] / expected.flops)
+        self.listener.progress(self.progress)
+        if self.journal:
+            self.journal.check()
+
+    def store(self, settings: Settings, shape: Shape, chunks: int) -> KVStore:
+        bits, offloaded = self.savings.kv_bits or settings.kv.bits, self.savings.offload_kv
+        store = KVStore(shape, chunks, self.dtype, self.device, bits, offloaded, self.buffers)
+        self.kv_bytes = max(self.kv_bytes, store.nbytes)
+        return store
+
+    def save(self, latents: torch.Tensor, state: Callable[[], State], large: bool = False) -> None:
+        """A window or chunk is finished, and `state` gives what sampling needs to go on."""
+        if self.journal:
+            with self.stage("write"):
+                own = {"ledger": self.ledger.state(), "kv_bytes": self.kv_bytes}
+                own["seconds"] = self.seconds["denoise"]
+                self.journal.save(latents, {"run": own, "model": state()}, large)
+
+    def resume(self) -> tuple[list[Callable[[], torch.Tensor]], State | None]:
+        """Call it after `begin`. Gives a reader for each saved piece, and the last saved state."""
+        journal = self.journal
+        if journal is None or journal.state is None:
+            return [], None
+        own, state, journal.state = journal.state["run"], journal.state["model"], None
+        self.ledger.restore(own["ledger"])
+        self.kv_bytes = own["kv_bytes"]
+        self.seconds["denoise"] += own["seconds"]
+        self.earlier = {"fraction": self.progress, "denoise_s": own["seconds"]}
+        self.listener.resumed(self.progress)
+        return [partial(self._saved, journal, number) for number in range(journal.done)], state
+
+    def _saved(self, journal: "Journal", number: int) -> torch.Tensor:
+        return journal.latents(number).to(self.device)
 
 
 def check_finite(latents: torch.Tensor, iteration: Iteration) -> None:

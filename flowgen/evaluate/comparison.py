@@ -5,7 +5,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from flowgen.engine.device import explain_out_of_memory
 from flowgen.evaluate.baseline import FewerSteps
 from flowgen.evaluate.figures import PLAIN, Figures, rival_name
 from flowgen.evaluate.folder import ComparisonFolder
@@ -51,7 +50,7 @@ class Comparison:
         sheet = Sheet(2 + 2 * len(plan.policies), plain.width, plain.height, VIDEO_WIDTH)
         with (
             Mp4Writer(folder.video.partial, *sheet.size, plain.fps, plain.lossless) as writer,
-            explain_out_of_memory(self.host.card.less_memory),
+            self.host.explaining(),
         ):
             self.host.load(run)
             self.rivals = FewerSteps(self.host.card, plain, run.dtype)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from flowgen.media.destination import FileSet
+from flowgen.media.files import FileSet
 from flowgen.paths import PathLike, expand
 
 

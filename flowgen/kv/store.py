@@ -1,12 +1,19 @@
 """The keys and values that chunks leave for each other."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from flowgen.engine.transfers import Conveyor, HostBuffers, Index, spread
 from flowgen.kv.compression import survivors
-from flowgen.kv.settings import Eviction, KVSettings
+from flowgen.kv.quantisation import dequantise, quantise
+from flowgen.kv.settings import Eviction, KVSettings, row_bytes
+
+ALL = slice(None)
 
 
 class Shape(NamedTuple):
@@ -18,37 +25,86 @@ class Shape(NamedTuple):
     frame_tokens: int
 
 
+class Access(NamedTuple):
+    """What one pass does in every layer. Its own chunk is the last that it sees."""
+
+    branches: slice
+    seen: slice  # rows
+    tokens: Tensor | None = None  # of its chunk, if it does not write all
+
+
 class KVStore:
     """Written by position, so a chunk and its history are one view.
 
     Each layer has `[branches, heads, tokens, head_dim]` keys, stored after their norm and
     rotation, and values of the same shape. What survived eviction comes first, then whole chunks.
+    With `bits`, the last axis is a row of quantised bytes. `offloaded` layers live on the host.
     """
 
-    def __init__(self, shape: Shape, chunks: int, dtype: torch.dtype, device: torch.device):
+    def __init__(
+        self,
+        shape: Shape,
+        chunks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        bits: int | None = None,
+        offloaded: int = 0,
+        buffers: HostBuffers | None = None,
+    ) -> None:
         self.frame_tokens, self.chunk_tokens = shape.frame_tokens, shape.frames * shape.frame_tokens
-        size = (2, shape.branches, shape.heads, chunks * self.chunk_tokens, shape.head_dim)
-        self.layers = [torch.empty(size, dtype=dtype, device=device) for _ in range(shape.layers)]
+        self.bits, self.dtype, self.head_dim = bits, dtype, shape.head_dim
+        kind = torch.uint8 if bits else dtype
+        width = row_bytes(shape.head_dim, bits, dtype.itemsize) // kind.itemsize
+        size = (2, shape.branches, shape.heads, chunks * self.chunk_tokens, width)
+        buffers = buffers or HostBuffers(device)
+
+        def on_host(layer: int) -> Tensor:
+            """A branch's run of tokens is one stretch of memory there."""
+            flat = buffers.get(layer, prod(size) * kind.itemsize).view(kind)
+            return flat.view(size[1], size[3], 2, size[2], width).permute(2, 0, 3, 1, 4)
+
+        hosted = {layer: on_host(layer) for layer in spread(offloaded, shape.layers)}
+        self.conveyor = Conveyor(hosted, device)
+        self.layers = [
+            hosted[layer] if layer in hosted else torch.empty(size, dtype=kind, device=device)
+            for layer in range(shape.layers)
+        ]
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.untyped_storage().nbytes() for layer in self.layers)
+        return sum(layer.nbytes for layer in self.layers)
 
-    def write(
-        self, layer: int, branches: slice, rows: slice | Tensor, keys: Tensor, values: Tensor
-    ) -> None:
-        """Keys and values of one branch are copied to all of `branches`."""
-        for stored, new in zip(self.layers[layer], (keys, values), strict=True):
-            stored[branches, :, rows] = new
+    def write(self, layer: int, access: Access, keys: Tensor, values: Tensor) -> None:
+        """Keys and values of one branch are copied to all of the access's."""
+        branches, seen, tokens = access
+        own = slice(seen.stop - self.chunk_tokens, seen.stop)
+        kept = slice(seen.start, own.start) if tokens is None else seen
+        self.conveyor.bring(layer, _stretches(branches, kept))
+        for half, new in zip(
+            self._at_hand(layer)[:, branches, :, own], (keys, values), strict=True
+        ):
+            half[:, :, ALL if tokens is None else tokens] = (
+                quantise(new, self.bits) if self.bits else new
+            )
+        self.conveyor.send_back(layer, _stretches(branches, own))
 
-    def read(self, layer: int, branches: slice, rows: slice) -> tuple[Tensor, Tensor]:
-        keys, values = self.layers[layer][:, branches, :, rows]
-        return keys, values
+    def read(self, layer: int, access: Access, keys: Tensor, values: Tensor) -> Sequence[Tensor]:
+        """What the pass sees once it has written these. It sees them unrounded."""
+        branches = slice(access.branches.start, access.branches.start + len(keys))
+        seen = [self._decoded(half) for half in self._at_hand(layer)[:, branches, :, access.seen]]
+        if self.bits:
+            for half, new in zip(seen, (keys, values), strict=True):
+                own = half[:, :, -self.chunk_tokens :]
+                own[:, :, ALL if access.tokens is None else access.tokens] = new
+        return seen
 
     def share(self, rows: slice) -> None:
         """Give every branch the first one's keys and values in these rows."""
-        for layer in self.layers:
-            layer[:, 1:, :, rows] = layer[:, :1, :, rows]
+        for layer in range(len(self.layers)):
+            self.conveyor.bring(layer, _stretches(slice(0, 1), rows))
+            stored = self._at_hand(layer)
+            stored[:, 1:, :, rows] = stored[:, :1, :, rows]
+            self.conveyor.send_back(layer, _stretches(slice(1, stored.shape[1]), rows))
 
     def compress(
         self, layer: int, eviction: Eviction, queries: Tensor, settings: KVSettings, branches: int
@@ -58,26 +114,44 @@ class KVStore:
         `branches` is 1 where all of them hold the same history.
         """
         size = self.chunk_tokens
-        keys = self.layers[layer][0, :branches, :, : eviction.finished * size]
-        queries = queries.expand(branches, -1, -1, -1, -1)
-        kept = [
-            survivors(settings, *pair, eviction.kept * size, self.frame_tokens, size)
-            for pair in zip(queries, keys, strict=True)
-        ]
-        stored = self.layers[layer]
-        rows = torch.stack(kept)[..., None].expand(*stored.shape[:3], -1, stored.shape[4])
-        self._evict(layer, eviction, stored.gather(3, rows))
+        with self._whole(layer) as stored:
+            history = stored[0, :branches, :, : eviction.finished * size]
+            sizes = (eviction.kept * size, self.frame_tokens, size)
+            kept = [
+                survivors(settings, judges, self._decoded(keys), *sizes)
+                for judges, keys in zip(queries.expand(branches, *[-1] * 4), history, strict=True)
+            ]
+            rows = torch.stack(kept)[..., None].expand(*stored.shape[:3], -1, stored.shape[4])
+            self._evict(layer, eviction, stored.gather(3, rows))
 
     def forget(self, eviction: Eviction) -> None:
         """Drop the history's oldest chunks whole, as a bounded range does."""
-        for index, layer in enumerate(self.layers):
-            self._evict(index, eviction, layer[:, :, :, :0])
+        for layer in range(len(self.layers)):
+            with self._whole(layer) as stored:
+                self._evict(layer, eviction, stored[:, :, :, :0])
+
+    def slots(self, chunks: range) -> list[Tensor]:
+        """Views of some chunks' worth in each layer, to save or restore while the device idles."""
+        rows = slice(chunks.start * self.chunk_tokens, chunks.stop * self.chunk_tokens)
+        return [layer[:, :, :, rows] for layer in self.layers]
+
+    def _at_hand(self, layer: int) -> Tensor:
+        return self.conveyor.slots.get(layer, self.layers[layer])
+
+    @contextmanager
+    def _whole(self, layer: int) -> Iterator[Tensor]:
+        self.conveyor.bring(layer)
+        yield self._at_hand(layer)
+        self.conveyor.send_back(layer)
+
+    def _decoded(self, rows: Tensor) -> Tensor:
+        return dequantise(rows, self.bits, self.head_dim, self.dtype) if self.bits else rows
 
     def _evict(self, layer: int, eviction: Eviction, front: Tensor) -> None:
         """Freed rows take later chunks. If none will come, the layer moves to a smaller tensor."""
         size, rows = self.chunk_tokens, eviction.capacity * self.chunk_tokens
-        old = new = self.layers[layer]
-        if rows != old.shape[3]:
+        old = new = self._at_hand(layer)
+        if rows != old.shape[3] and layer not in self.conveyor.hosted:
             new = self.layers[layer] = old.new_empty(*old.shape[:3], rows, old.shape[4])
         new[:, :, :, : front.shape[3]] = front
         targets = new[:, :, :, front.shape[3] :]
@@ -85,3 +159,7 @@ class KVStore:
         # Chunk by chunk, since one copy would overlap itself.
         for start in range(0, min(targets.shape[3], sources.shape[3]), size):
             targets.narrow(3, start, size).copy_(sources.narrow(3, start, size))
+
+
+def _stretches(branches: slice, rows: slice) -> list[Index]:
+    return [(ALL, branch, ALL, rows) for branch in range(branches.start, branches.stop)]

@@ -1,21 +1,22 @@
-"""Where a run's files go. They are claimed before weights load and appear only when complete."""
+"""Where a video, its report and its unfinished state go, and the lock on its name."""
 
+import hashlib
 import json
 import os
 import re
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
-from typing import Self
 
-from flowgen.errors import InputError, RunError
-from flowgen.paths import PathLike, expand
+from flowgen.errors import InputError
+from flowgen.lock import Lock, can_lock
+from flowgen.media.files import FileSet, PendingFile
+from flowgen.paths import PathLike
+from flowgen.resume.folder import SUFFIX, Unfinished, folder_of
+from flowgen.resume.recipe import Recipe
 
 DEFAULT_FOLDER = Path("outputs")
-MIN_FREE = 1_000_000  # bytes; under this, sampling would surely be wasted
 
 
 def default_stem(prompt: str, seed: int) -> str:
@@ -24,131 +25,89 @@ def default_stem(prompt: str, seed: int) -> str:
     return f"{words.encode()[:80].decode(errors='ignore').strip('-') or 'video'}-seed{seed}"
 
 
-class PendingFile:
-    """A file that is written under a `.partial` name beside its final one."""
-
-    def __init__(self, path: Path, partial: Path | None = None) -> None:
-        self.path = path
-        self.target = Path(os.path.realpath(path))  # write through a link, do not replace it
-        token = secrets.token_hex(4)
-        self.partial = partial or self.target.with_name(f"{path.name[:40]}.{token}.partial")
-
-    def claim(self) -> None:
-        if self.target.exists() and not self.target.is_file():
-            raise InputError(f"{self.path} is not a regular file. Give the name of one.")
-        if self.target.exists() and not os.access(self.target, os.W_OK):
-            raise InputError(f"{self.path} is read-only. Choose another name.")
-        self.partial.touch(exist_ok=False)
-
-    def write(self, content: bytes) -> None:
-        with self._explained():
-            self.partial.write_bytes(content)
-
-    def flush(self) -> None:
-        """Some file systems report a full disk only now."""
-        with self._explained(), self.partial.open("rb+") as file:
-            os.fsync(file.fileno())
-
-    def publish(self) -> None:
-        with self._explained():
-            self.partial.replace(self.target)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Could not write {self.path}: {error.strerror}. Check the free space there, or "
-                "choose another place."
-            ) from error
-
-
-class FileSet:
-    """A context that removes every unpublished file when it ends. None may replace an input."""
-
-    def __init__(self, inputs: Iterable[Path]) -> None:
-        self.inputs = list(inputs)
-        self.files: list[PendingFile] = []
-
-    @contextmanager
-    def claiming(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.__exit__()
-            if isinstance(error, OSError):
-                reason = "it is not a folder" if isinstance(error, FileExistsError) else None
-                place = str(error.filename).removesuffix(".partial")
-                raise InputError(
-                    f"Cannot write to {place}: {reason or error.strerror}. Choose another place."
-                ) from error
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for file in self.files:
-            with suppress(OSError):
-                file.partial.unlink()
-
-    def publish(self) -> None:
-        """The first file goes last, so that where it exists the others do too."""
-        for file in self.files:
-            file.flush()
-        while self.files:
-            self.files[-1].publish()
-            self.files.pop()
-
-    def claim(self, path: PathLike, partial: Path | None = None) -> PendingFile:
-        file = PendingFile(expand(path), partial)
-        if any(file.target == other.target for other in self.files):
-            raise InputError(f"{path} is named twice. The video, report and latents need one each.")
-        if partial is None and file.target.exists() and any(map(file.target.samefile, self.inputs)):
-            raise InputError(f"{path} is an input of this run and would be lost. Use another name.")
-        file.target.parent.mkdir(parents=True, exist_ok=True)
-        file.claim()
-        self.files.append(file)
-        if shutil.disk_usage(file.partial).free < MIN_FREE:
-            raise RunError(f"The disk of {path} is full. Free some space, or choose another.")
-        return file
-
-
 class Destination(FileSet):
     """A video, its report, and its latents if they are wanted."""
+
+    unfinished: Unfinished
 
     def __init__(
         self,
         stem: str,
+        recipe: Recipe,
         video: PathLike | None,
         report: PathLike | None,
         latents: PathLike | None,
         inputs: Iterable[Path] = (),
     ) -> None:
         super().__init__(inputs)
+        self.lock: Lock | None = None
+        self.complete = False
         with self.claiming():
-            self.video = self._numbered(stem) if video is None else self._named_video(video)
+            self.video = self._numbered(stem, recipe) if video is None else self._named(video)
+            self.unfinished.prepare()
+            self.video.move(self.unfinished.video)
             self.report = self.claim(self._beside_video() if report is None else report)
             self.latents = None if latents is None else self.claim(latents)
+            token = hashlib.sha256(os.fsencode(self.video.target)).hexdigest()[:8]
+            for number, file in enumerate(self.files[1:]):
+                file.move(file.target.with_name(f"{file.path.name[:40]}.{token}{number}.partial"))
 
-    def _named_video(self, path: PathLike) -> PendingFile:
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self.lock:
+            self.unfinished.close(self.complete)
+            self.lock.release()
+
+    def publish(self) -> None:
+        super().publish()
+        self.complete = True
+
+    def _named(self, path: PathLike) -> PendingFile:
         if Path(path).suffix.lower() != ".mp4":
             example = Path(path) / "video.mp4" if Path(path).is_dir() else f"{path}.mp4"
             raise InputError(f"--output must name an .mp4 file, such as {example}.")
+        file = self.claim(path)
+        folder = Unfinished(folder_of(file.target))
+        if any(given.resolve() == folder.preview for given in self.inputs):
+            raise InputError(f"{folder.preview} is an input and would be lost. Copy it elsewhere.")
+        folder.path.mkdir(exist_ok=True)
+        if not self._take(folder):
+            raise InputError(f"Another run is making {path}. Wait for it, or use another --output.")
+        return file
+
+    def _numbered(self, stem: str, recipe: Recipe) -> PendingFile:
+        """The name under which this video was begun, or else the first free one."""
+        DEFAULT_FOLDER.mkdir(exist_ok=True)
+        begun = [
+            DEFAULT_FOLDER / folder.name.removesuffix(SUFFIX)
+            for folder in sorted(DEFAULT_FOLDER.glob(f"{stem}*.mp4{SUFFIX}"))
+            if Unfinished(folder).find(recipe)
+        ]
+        names = (f"{stem}.mp4" if n == 1 else f"{stem}-{n}.mp4" for n in count(1))
+        for path in chain(begun, map(DEFAULT_FOLDER.joinpath, names)):
+            folder = Unfinished(folder_of(path.resolve()))
+            if path.exists() or (path not in begun and path.with_suffix(".json").exists()):
+                continue
+            with suppress(FileNotFoundError):  # a run in parallel has just ended
+                if self._is_free(folder, path in begun) and self._take(folder):
+                    if not path.exists():
+                        break
+                    self.__exit__()
+                    self.lock = None
         return self.claim(path)
 
-    def _numbered(self, stem: str) -> PendingFile:
-        """The first free name. Its partial file is the lock against runs in parallel."""
-        DEFAULT_FOLDER.mkdir(exist_ok=True)
-        for number in count(1):
-            path = DEFAULT_FOLDER / (f"{stem}.mp4" if number == 1 else f"{stem}-{number}.mp4")
-            with suppress(FileExistsError):
-                file = self.claim(path, path.absolute().with_suffix(".mp4.partial"))
-                if not (path.exists() or path.with_suffix(".json").exists()):
-                    break
-                self.files.pop().partial.unlink()
-        return file
+    def _is_free(self, folder: Unfinished, ours: bool) -> bool:
+        """Where there are no locks, making the folder keeps runs in parallel apart."""
+        with suppress(FileExistsError):
+            folder.path.mkdir()
+            return True
+        return ours or (not folder.has_state and can_lock(folder.path))
+
+    def _take(self, folder: Unfinished) -> bool:
+        lock = Lock(folder.path / "lock" if can_lock(folder.path) else None)
+        if taken := lock.acquire():
+            self.lock, self.unfinished = lock, folder
+        return taken
 
     def _beside_video(self) -> Path:
         path = self.video.path.with_suffix(".json")

@@ -18,19 +18,36 @@ PLAYABLE = (
     *("-c:v", "libx264", "-crf", "17"),
 )
 LOSSLESS = ("-c:v", "libx264rgb", "-qp", "0")
+# A second file that plays as it grows. The video's own encoder holds seconds of frames back.
+PREVIEW = (
+    *PLAYABLE[:-1],
+    *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
+    *("-movflags", "+empty_moov+default_base_moof+frag_every_frame"),
+)
 
 
 class Mp4Writer:
     """imageio's own writer does not raise when ffmpeg fails while closing the file."""
 
-    def __init__(self, path: Path, width: int, height: int, fps: float, lossless: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        width: int,
+        height: int,
+        fps: float,
+        lossless: bool,
+        preview: Path | None = None,
+    ) -> None:
         source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{fps}"]
         # "file:" keeps a name with a colon or a leading dash from being read as anything else.
         target = ["-movflags", "+faststart", "-f", "mp4", "-y", f"file:{path}"]
+        if preview:
+            preview.unlink(missing_ok=True)  # a killed run's ffmpeg may still write to the old one
+            target += [*PREVIEW, "-f", "mp4", "-y", f"file:{preview}"]
         codec = LOSSLESS if lossless else PLAYABLE
         self.folder = path.parent
         self.process = start_ffmpeg(
-            *("-v", "error", *source, "-i", "-", *codec, *target),
+            *("-v", "error", "-probesize", "32", *source, "-i", "-", *codec, *target),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -51,6 +68,7 @@ class Mp4Writer:
         assert self.process.stdin is not None
         try:
             self.process.stdin.write(frames)
+            self.process.stdin.flush()
         except OSError as error:
             self.finish()
             raise self._failure("it stopped early") from error

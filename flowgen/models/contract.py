@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from flowgen.engine.ledger import Ledger
+from flowgen.engine.memory import Footprint, Savings
 from flowgen.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def trimmed(generated: int, wanted: int) -> str:
 class Segment(NamedTuple):
     """A finished stretch of video."""
 
-    latents: "Tensor"  # float32 [16, F, h, w], on the CPU
+    latents: "Tensor"  # float32 [16, F, h, w], on the CPU; they may come before their frames
     frames: "Tensor"  # uint8 [T, H, W, 3] RGB, on the CPU: those not in an earlier segment
     window: int  # the latents of one window are saved as one tensor
     places: list[tuple[int, int]]  # for each frame, its chunk and its latent frame in that chunk
@@ -79,6 +80,9 @@ class Dimensions(Protocol):
     @property
     def head_dim(self) -> int: ...
 
+    @property
+    def layers(self) -> int: ...
+
 
 class Model(Protocol[S_contra]):
     def generate(self, settings: S_contra, run: "Run", given: Given = NOTHING) -> Iterator[Segment]:
@@ -90,7 +94,6 @@ class Card(ABC, Generic[S]):
     settings_type: ClassVar[type[Settings]]
     # The values that the model can give these `cache.` settings. The first is its default.
     cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
-    less_memory: ClassVar[str]  # advice for a run that does not fit
     image_frames: ClassVar[int]  # that a start image becomes
 
     name: str
@@ -150,13 +153,22 @@ class Card(ABC, Generic[S]):
     def kv_values(self, settings: S) -> int:
         """How many numbers the KV store holds at its largest."""
 
-    def query_values(self, settings: S) -> int:
-        """How many numbers wait beside the store to score an eviction."""
-        return 0
+    @abstractmethod
+    def footprint(self, settings: S, itemsize: int, savings: Savings, on_cpu: bool) -> Footprint:
+        """The rest of its memory. Of the savings, offloading is left to the planner."""
+
+    @abstractmethod
+    def lighter(self, settings: S) -> Iterator[tuple[str, S]]:
+        """Options of its own that need less memory, the mildest first, with their settings."""
+
+    @abstractmethod
+    def chunk_frames(self, settings: S) -> list[range]:
+        """The video's frames that each sampled chunk stands for."""
 
     @abstractmethod
     def forecast(self, settings: S, dtype: "torch.dtype") -> Forecast:
         """Works without weights, and knows more with them."""
 
     @abstractmethod
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Model[S]: ...
+    def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model[S]:
+        """The weights of `offloaded` layers stay on the host."""

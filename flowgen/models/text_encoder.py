@@ -17,6 +17,7 @@ from flowgen.errors import InputError
 from flowgen.models.tensor_files import TensorFiles
 
 TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
+GROUP = 8  # prompts that share one reading of the weights
 
 
 def describe(kind: str, files: TensorFiles, table: str) -> Any:
@@ -69,14 +70,18 @@ class TextEncoder:
             )
 
     def encode(self, prompts: list[list[int]]) -> list[Tensor]:
-        """`[tokens, text_dim]` for each list of ids, without padding."""
+        """`[tokens, text_dim]` on the host for each list of ids, without padding."""
+        groups = (prompts[start : start + GROUP] for start in range(0, len(prompts), GROUP))
+        return [rows for group in groups for rows in self._encode(group)]
+
+    def _encode(self, prompts: list[list[int]]) -> list[Tensor]:
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         states = self.stack(
             inputs_embeds=self.files.read_rows(self.table, ids).to(self.device, self.dtype),
             attention_mask=(torch.arange(ids.shape[1]) < lengths[:, None]).to(self.device),
             use_cache=False,
-        ).last_hidden_state
+        ).last_hidden_state.cpu()
         return [rows[: len(prompt)] for rows, prompt in zip(states, prompts, strict=True)]
 
     def _fill(self, prefix: str, part: nn.Module, _: object) -> None:

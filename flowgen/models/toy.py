@@ -16,7 +16,7 @@ WORDS = (*COLOURS, *SHAPES, *DIRECTIONS, *SCENES, *VERBS, *PREPOSITIONS, "a", "t
 
 def check_toy(settings: Settings) -> list[str]:
     warnings = []
-    words = dict.fromkeys(re.findall(r"\w+", settings.prompt.lower()))
+    words = dict.fromkeys(re.findall(r"\w+", " ".join(settings.prompts.values()).lower()))
     unknown = [repr(word) for word in words if word not in WORDS]
     if unknown or not words:
         listed = ", ".join(unknown[:5]) + (" and more" if unknown[5:] else "") or "this prompt"

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from flowgen.errors import InputError
 from flowgen.settings.resolve import SECTIONS, parse_value
+from flowgen.settings.story import parse_spans
 
-WHOLE = ("seed", "width", "height", "frames", "steps", "kv_budget")
+WHOLE = ("seed", "width", "height", "frames", "steps", "kv_budget", "kv_bits")
 DECIMAL = ("seconds", "fps", "guidance", "speedup")
 TEXT = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
 ALIASES = {
@@ -25,6 +26,7 @@ ALIASES = {
     "steps": "numinferencesteps",
     "guidance": "guidancescale",
     "dimension": "dimensions",
+    "prompt_at": "",
 }
 KEYS = {key.replace("_", ""): key for key in (*TEXT, *WHOLE, *DECIMAL, *ALIASES)}
 KEYS |= {alias: key for key, aliases in ALIASES.items() for alias in aliases.split()}
@@ -107,6 +109,13 @@ def _refuse_typo(spelt: str) -> None:
 def _converted(key: str, value: Any) -> Any:
     if "." in key:
         return parse_value(key, value) if isinstance(value, str) else value
+    if key == "prompt_at":  # a cell has one on each line
+        lines = (
+            [line for line in value.splitlines() if line.strip()]
+            if isinstance(value, str)
+            else value
+        )
+        return parse_spans(lines if isinstance(lines, list) else [lines])
     if key == "dimension":
         names = " ".join(map(str, value)) if isinstance(value, list) else str(value)
         return set(re.findall(r"\w+", names.casefold()))

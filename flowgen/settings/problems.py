@@ -30,6 +30,8 @@ def explain(error: ValidationError, known: Collection[str], section: str = "") -
         return unknown_key(key, known)
     if problem["type"] == "missing":
         return f"{key} needs a value."
+    if key.startswith("prompt_at."):
+        key = "prompt_at"
     if flag(key) in known:
         key = flag(key)
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from pydantic import BaseModel, ValidationError
@@ -18,12 +18,14 @@ from flowgen.settings.follow import flatten, follow
 from flowgen.settings.presets import Preset, find_preset
 from flowgen.settings.problems import explain, flag, unknown_key
 from flowgen.settings.schema import MAX_FRAMES, Settings
+from flowgen.settings.story import first_frames, parse_spans
 
 
 class Options(TypedDict, total=False):
     """The options of `flowgen generate` that shape the video. None leaves one at its default."""
 
     policy: str | None
+    prompt_at: Mapping[Any, str] | Sequence[Any] | None  # {seconds: prompt}
     negative: str | None
     seed: int | None
     frames: int | None
@@ -40,6 +42,8 @@ class Options(TypedDict, total=False):
     video: PathLike | None
     keep_clip: bool | None
     kv_budget: int | None
+    kv_bits: int | None
+    max_memory: float | None
     overrides: Mapping[str, Any] | None  # as `--set` gives them: {"cache.threshold": 0.2}
     # Whole sections, as a report's settings have them.
     sampler: Mapping[str, Any] | None
@@ -61,9 +65,11 @@ def resolve(
         raise InputError(unknown_key(min(strange), Options.__annotations__))
     overrides = {f"{s}.{key}": value for s in SECTIONS for key, value in given.pop(s, {}).items()}
     overrides |= given.pop("overrides", {})
-    budget = given.pop("kv_budget", None)
-    if budget is not None and str(overrides.setdefault("kv.budget", budget)) != str(budget):
-        raise InputError("--kv-budget and kv.budget are one setting. Give one of them.")
+    for key in ("kv.budget", "kv.bits"):
+        value = given.pop(key.replace(".", "_"), None)
+        if value is not None and str(overrides.setdefault(key, value)) != str(value):
+            raise InputError(f"{flag(key)} and {key} are one setting. Give one of them.")
+    given["prompt_at"] = parse_spans(given.get("prompt_at", ()))
     given |= {name: str(expand(given[name]).absolute()) for name in NAMES if name in given}
     seconds = given.pop("seconds", None)
     policy, preset = find_preset(card.presets, str(given.pop("policy", DEFAULT_POLICY)))
@@ -119,6 +125,8 @@ def resolve(
         raise InputError("--speedup chooses cache.threshold. Give one of them.")
     settings, followed = follow(card, settings, {*given, *overrides}, inputs or Inputs({}))
     warnings = followed + card.check(settings) + warnings
+    if settings.prompt_at:
+        first_frames(settings, card.chunk_frames(settings))
     return settings, warnings + _check_tuning(preset, settings, card)
 
 

@@ -1,9 +1,10 @@
 """The settings that every model has. A model's own class adds `sampler`."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal, Self
+from bisect import bisect_right
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator
 
 from flowgen.cache.none import NoCacheSettings
 from flowgen.cache.policy import PolicySettings
@@ -16,14 +17,36 @@ SEEDS = 2**32  # torch's CPU generator reads 32 bits, so a larger seed would rep
 MAX_PROMPT = 20_000  # characters
 
 
+def _says_something(prompt: str) -> str:
+    if not prompt.strip():
+        raise ValueError("it is empty; describe the video in a few words")
+    return prompt
+
+
+Prompt = Annotated[str, Field(max_length=MAX_PROMPT), AfterValidator(_says_something)]
+
+
+class Span(Section):
+    seconds: float = Field(gt=0)  # from which it holds
+    prompt: Prompt
+
+
 class EngineSettings(Section):
     attention: Literal["auto", "flash", "cudnn", "efficient"] = "auto"
+    resume: bool = True  # save state as the run goes, and go on from it
+    host_memory: float | None = Field(default=None, gt=0)  # GB, if less than what is free
+    # The memory planner chooses those that are None.
+    ffn_slices: int | None = Field(default=None, ge=1, le=64)
+    offload_kv: int | None = Field(default=None, ge=0, le=1000)  # layers
+    offload_weights: int | None = Field(default=None, ge=0, le=1000)
+    decode_tile: int | None = Field(default=None, ge=0, le=4096, multiple_of=64)  # pixels; 0 is off
 
 
 class Settings(Section, ABC):
     model: str
     policy: str
-    prompt: str = Field(max_length=MAX_PROMPT)
+    prompt: Prompt
+    prompt_at: list[Span] = Field(default=[])  # by time
     negative: str = Field(max_length=MAX_PROMPT)
     seed: int = Field(default=0, ge=0, lt=SEEDS)
     frames: int = Field(ge=1, le=MAX_FRAMES)
@@ -33,6 +56,7 @@ class Settings(Section, ABC):
     steps: int = Field(ge=1, le=1000)
     guidance: float = Field(ge=0, le=100)
     speedup: float | None = Field(default=None, ge=1, le=1000)
+    max_memory: float | None = Field(default=None, gt=0, le=100_000)  # GB
     lossless: bool = False
     image: str | None = None
     end_image: str | None = None
@@ -52,6 +76,17 @@ class Settings(Section, ABC):
         return self.grid[0] * self.grid[1]
 
     @property
+    def prompts(self) -> dict[str, str]:
+        """One for each span of time, by what a message calls it."""
+        later = {f"prompt at {span.seconds!r} s": span.prompt for span in self.prompt_at}
+        return {"prompt": self.prompt} | later
+
+    def span_of(self, frames: range) -> int:
+        """Which of the `prompts` a chunk reads: the one that holds in its middle."""
+        middle = (frames.start + frames.stop) / 2 / self.fps
+        return bisect_right(self.prompt_at, middle, key=lambda span: span.seconds)
+
+    @property
     @abstractmethod
     def clip_frames(self) -> int:
         """How many of a clip's last frames the model reads."""
@@ -68,13 +103,6 @@ class Settings(Section, ABC):
         return self.model_copy(
             update={"cache": NoCacheSettings(), "kv": KVSettings(), "speedup": None}
         )
-
-    @field_validator("prompt")
-    @classmethod
-    def _says_something(cls, prompt: str) -> str:
-        if not prompt.strip():
-            raise ValueError("it is empty; describe the video in a few words")
-        return prompt
 
     @field_validator("width", "height")
     @classmethod

@@ -10,8 +10,8 @@ from flowgen.cache.policy import Iteration
 from flowgen.cache.signals import hidden_motion, scale_per_frame
 from flowgen.engine.run import Run
 from flowgen.models.skyreels.config import TransformerConfig
-from flowgen.models.skyreels.model import Sampling
 from flowgen.models.skyreels.sampler import WindowSampler
+from flowgen.models.skyreels.sampling import Sampling
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.models.skyreels.timetable import TimeTable
 from flowgen.models.skyreels.transformer import Transformer

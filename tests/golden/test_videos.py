@@ -54,9 +54,11 @@ def generate(skyreels, model, name, device, policy="none", **overrides):
 
 
 def assert_latents(segments, expected):
-    assert len(segments) == sum(key.startswith("latents.") for key in expected)
-    for number, segment in enumerate(segments):
-        assert_close(segment.latents, expected[f"latents.{number}"], 1e-3)
+    windows = {segment.window for segment in segments}
+    assert len(windows) == sum(key.startswith("latents.") for key in expected)
+    for number in windows:
+        latents = torch.cat([part.latents for part in segments if part.window == number], dim=1)
+        assert_close(latents, expected[f"latents.{number}"], 1e-3)
 
 
 def assert_video(segments, expected):

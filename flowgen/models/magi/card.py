@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from flowgen.engine.memory import Footprint, Savings
 from flowgen.models.contract import Card, Forecast, Model, Need
 from flowgen.models.geometry import TIME_STRIDE
 from flowgen.models.magi import checks
 from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
 from flowgen.models.magi.config import CHUNK, LARGE, MINI, SMALL, TransformerConfig
 from flowgen.models.magi.cost import Cost
+from flowgen.models.magi.footprint import footprint
 from flowgen.models.magi.schedule import Schedule
 from flowgen.models.magi.settings import MagiSettings
 from flowgen.models.magi.special_tokens import fetch_special_tokens
+from flowgen.models.magi.vae_config import PUBLISHED_VAE
 from flowgen.models.toy import check_toy
 
 if TYPE_CHECKING:
@@ -31,10 +34,6 @@ class MagiCard(Card[MagiSettings]):
         "motion_source": ("latent",),
     }
     image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
-    less_memory = (
-        "Lower --width and --height. Bound an unbounded history with --kv-budget 1, and with a "
-        "budget, --set kv.query_granularity=frame."
-    )
 
     published: TransformerConfig
     variant: str  # its folder on the hub
@@ -117,29 +116,48 @@ class MagiCard(Card[MagiSettings]):
         tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.kv_dim
 
-    def query_values(self, settings: MagiSettings) -> int:
-        schedule, frame_tokens = Schedule(settings), settings.frame_tokens
-        if settings.kv.budget is None or schedule.capacity == schedule.chunks:
-            return 0
-        queries = settings.kv.queries(CHUNK * frame_tokens, frame_tokens)
-        return self.config.layers * queries * self.config.dim
+    def footprint(
+        self, settings: MagiSettings, itemsize: int, savings: Savings, on_cpu: bool
+    ) -> Footprint:
+        vae = self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
+        return footprint(self.config, vae, Schedule(settings), itemsize, savings)
+
+    def lighter(self, settings: MagiSettings) -> Iterator[tuple[str, MagiSettings]]:
+        flags = []
+        if not settings.sampler.noise2clean_kvrange:
+            flags = ["--kv-budget 1"] if settings.kv.budget != 1 else []
+            settings = settings.changed("kv.budget", 1)
+            yield " ".join(flags), settings
+            flags.append("--set kv.query_granularity=frame")
+            settings = settings.changed("kv.query_granularity", "frame")
+            yield " ".join(flags), settings
+        yield (
+            " ".join([*flags, "--set engine.resume=false"]),
+            settings.changed("engine.resume", False),
+        )
+
+    def chunk_frames(self, settings: MagiSettings) -> list[range]:
+        schedule = Schedule(settings)
+        return list(map(schedule.frames_of, range(schedule.first, schedule.chunks)))
 
     def forecast(self, settings: MagiSettings, dtype: "torch.dtype") -> Forecast:
-        schedule = Schedule(settings)
+        schedule, prompts = Schedule(settings), settings.prompts.values()
         if self.checkpoint is None:  # without the tokenizer, take a token for each character
-            return Cost(self.config, schedule, len(settings.prompt) + 2).forecast()
+            return Cost(self.config, schedule, [len(prompt) + 2 for prompt in prompts]).forecast()
 
         from flowgen.models.magi.tokenizer import Tokenizer
 
         tokenizer = Tokenizer(self.checkpoint.tokenizer, self.config.text_len)
-        result = Cost(self.config, schedule, len(tokenizer.ids(settings.prompt))).forecast()
-        return replace(result, warnings=tokenizer.check(settings.prompt, settings.sampler))
+        result = Cost(self.config, schedule, [len(tokenizer.ids(p)) for p in prompts]).forecast()
+        return replace(result, warnings=tokenizer.check(settings))
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Model[MagiSettings]:
+    def load(
+        self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0
+    ) -> Model[MagiSettings]:
         from flowgen.models.magi.model import Magi
 
         assert self.checkpoint is not None, "call with_weights first"
-        return Magi.load(self.checkpoint, device, dtype)
+        return Magi.load(self.checkpoint, device, dtype, offloaded)
 
 
 def _card(name: str, variant: str, width: int, steps: int) -> MagiCard:

@@ -30,7 +30,8 @@ def check(settings: MagiSettings) -> list[str]:
             "against borders, cuts, logos and captions."
         )
     _check_guidance(settings)
-    return [*_check_steps(settings), *_check_prompt(settings.prompt)]
+    prompts = settings.prompts.items()
+    return [*_check_steps(settings), *(note for pair in prompts for note in _check_prompt(*pair))]
 
 
 def _check_guidance(settings: MagiSettings) -> None:
@@ -66,7 +67,7 @@ def _check_steps(settings: MagiSettings) -> Iterator[str]:
         yield trimmed(generated, settings.frames)
 
 
-def _check_prompt(prompt: str) -> Iterator[str]:
+def _check_prompt(name: str, prompt: str) -> Iterator[str]:
     from bs4 import ParserRejectedMarkup
 
     from flowgen.models.magi.cleaning import clean
@@ -80,7 +81,7 @@ def _check_prompt(prompt: str) -> Iterator[str]:
     before, after = (re.findall(r"[^\W_]+", text) for text in (prompt.lower(), cleaned))
     if not after:
         raise InputError(
-            "Nothing is left of the prompt after MAGI's cleaning, which removes Chinese "
+            f"Nothing is left of the {name} after MAGI's cleaning, which removes Chinese "
             "characters, web addresses, tags and symbols. Describe the video in English."
         )
     kept = set(after)

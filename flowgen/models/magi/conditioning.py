@@ -1,5 +1,7 @@
 """What passes read besides the latents, computed once for a video: text keys and gates."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,22 +13,27 @@ from flowgen.models.magi.transformer import Transformer
 
 
 class Conditioning:
-    """`prompt` is the text encoder's rows, and `special` the table of special tokens."""
+    """`prompts` has the text encoder's rows for each span of time, and `special` the table of
+    special tokens. Only the prompts of active chunks have text keys.
+    """
 
     def __init__(
-        self, transformer: Transformer, schedule: Schedule, prompt: Tensor, special: Tensor
+        self,
+        transformer: Transformer,
+        schedule: Schedule,
+        prompts: Sequence[Tensor],
+        special: Tensor,
     ) -> None:
-        sampler, self.chunks = schedule.sampler, schedule.chunks
+        self.transformer, self.schedule, self.prompts = transformer, schedule, prompts
+        sampler, self.style = schedule.sampler, special[style_rows(schedule.sampler)]
         durations = special[duration_rows(sampler, schedule.chunks)]
-        shared = torch.cat([special[style_rows(sampler)], prompt])
-        shared = shared[: transformer.config.text_len - sampler.pad_duration]
         null = torch.cat(
             [special[UNWANTED if sampler.neg_prompt else []], transformer.null_caption]
         )
-        rows = [durations, shared, null[:NULL_ROWS]]
+        rows = [durations, null[:NULL_ROWS]]
         keys = transformer.text(torch.cat(rows)[None])
-        self.durations, shared, self.null = keys.split([len(part) for part in rows], dim=-2)
-        self.prompt = torch.cat([self.durations[..., :1, :], shared], dim=-2)
+        self.durations, self.null = keys.split([len(part) for part in rows], dim=-2)
+        self.keys: dict[int, Tensor] = {}
 
         steps = range(schedule.settings.steps)
         times = torch.tensor([*schedule.times[:-1], sampler.clean_t])
@@ -47,7 +54,19 @@ class Conditioning:
         """`[layers, 2, 1, G, rows, d]`, valid until the next call."""
         if not job.reads_prompt:
             return self.null
-        if count := self.durations.shape[-2]:  # only this row differs between chunks
-            later = self.chunks - 1 - job.chunk
-            self.prompt[..., 0, :] = self.durations[..., min(later, count - 1), :]
-        return self.prompt
+        schedule, keys = self.schedule, self._keys(job.chunk)
+        if count := self.durations.shape[-2]:  # only this row differs between a prompt's chunks
+            later = schedule.chunks - 1 - job.chunk
+            keys[..., 0, :] = self.durations[..., min(later, count - 1), :]
+        return keys
+
+    def _keys(self, chunk: int) -> Tensor:
+        sampler, span = self.schedule.sampler, self.schedule.span(chunk)
+        if span not in self.keys:
+            oldest = self.schedule.span(chunk + 1 - sampler.window_size)
+            self.keys = {other: keys for other, keys in self.keys.items() if other >= oldest}
+            rows = torch.cat([self.style, self.prompts[span].to(self.style)])
+            rows = rows[: self.transformer.config.text_len - sampler.pad_duration]
+            parts = [self.durations[..., :1, :], self.transformer.text(rows[None])]
+            self.keys[span] = torch.cat(parts, dim=-2)
+        return self.keys[span]

@@ -1,7 +1,8 @@
 """The transformer's matrix products, at two FLOPs per multiply-add, and a video's forecast."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from flowgen.cache.auto import Planned
 from flowgen.cache.budget import Budget
@@ -21,21 +22,24 @@ from flowgen.models.magi.special_tokens import duration_rows, special_count
 class Cost:
     config: TransformerConfig
     schedule: Schedule
-    prompt_rows: int  # from the text encoder
+    prompt_rows: Sequence[int]  # from the text encoder, for each span of time
 
     @property
     def tokens(self) -> int:
         return CHUNK * self.schedule.settings.frame_tokens
 
-    @property
-    def text_rows(self) -> int:
-        return min(special_count(self.schedule.sampler) + self.prompt_rows, self.config.text_len)
+    @cached_property
+    def text_rows(self) -> list[int]:
+        special = special_count(self.schedule.sampler)
+        return [min(special + rows, self.config.text_len) for rows in self.prompt_rows]
 
     def setup(self) -> int:
         """What a video computes once: its text keys and values, and each step's gates."""
         config, settings = self.config, self.schedule.settings
         durations = duration_rows(settings.sampler, self.schedule.chunks)
-        rows = NULL_ROWS + self.text_rows + len(durations[1:])
+        rows = NULL_ROWS + len(durations)
+        if settings.distilled or settings.branches > 1:  # or no pass reads a prompt
+            rows += sum(own - bool(durations) for own in self.text_rows)
         text = rows * config.dim * (config.text_dim + 2 * config.layers * config.kv_dim)
         time = (1 + settings.distilled) * (FREQUENCIES + config.cond_dim)
         gate = config.cond_dim * (time + config.text_dim + 2 * config.layers * config.dim)
@@ -116,7 +120,8 @@ class Cost:
 
     def _token(self, job: Pass) -> int:
         config = self.config
-        keys = len(job.slots) * self.tokens + (self.text_rows if job.reads_prompt else NULL_ROWS)
+        text = self.text_rows[self.schedule.span(job.chunk)] if job.reads_prompt else NULL_ROWS
+        keys = len(job.slots) * self.tokens + text
         layer = 2 * config.token_weights + 4 * config.dim * keys
         last = 4 * config.dim * config.kv_dim if job.keys_only else layer
         ends = (job.step is None) + bool(job.weight)  # a clean chunk's embedding, and the head

@@ -5,9 +5,9 @@ from functools import lru_cache, partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from flowgen.engine.attention import Kernels
+from flowgen.engine.run import Run
 from flowgen.kv.settings import Eviction
-from flowgen.kv.store import KVStore, Shape
+from flowgen.kv.store import Access, Shape
 from flowgen.models.magi.conditioning import Conditioning
 from flowgen.models.magi.config import CHUNK
 from flowgen.models.magi.planner import Pass, Share
@@ -22,14 +22,15 @@ class Denoiser:
         transformer: Transformer,
         schedule: Schedule,
         conditioning: Conditioning,
-        kernels: Kernels,
+        run: Run,
     ) -> None:
-        self.transformer, self.conditioning, self.kernels = transformer, conditioning, kernels
+        self.transformer, self.conditioning, self.kernels = transformer, conditioning, run.kernels
+        self.slices = run.savings.ffn_slices
         self.settings = settings = schedule.settings
         config = transformer.config
         heads = (config.layers, settings.branches, config.kv_heads, config.head_dim)
         shape = Shape(*heads, CHUNK, settings.frame_tokens)
-        self.store = KVStore(shape, schedule.capacity, transformer.dtype, transformer.bands.device)
+        self.store = run.store(settings, shape, schedule.capacity)
         self.rotation = lru_cache(settings.sampler.window_size + 1)(
             lambda chunk: rotary_table(transformer.bands, chunk, *settings.grid)
         )
@@ -41,16 +42,13 @@ class Denoiser:
 
     def run(self, job: Pass, x: Tensor) -> Tensor | None:
         """The velocity of the pass's tokens, `[tokens, 64]`, if it has a weight."""
-        size = self.store.chunk_tokens
         rotation = self.rotation(job.chunk)
-        own = job.slots[-1] * size
-        rows: slice | Tensor = slice(own, own + size)
         if job.tokens is not None:
-            x, rotation, rows = x[:, job.tokens], rotation[:, job.tokens], own + job.tokens
+            x, rotation = x[:, job.tokens], rotation[:, job.tokens]
         gates, text = self.conditioning.gates(job), self.conditioning.text(job)
-        attend = partial(self._attend, job, rows)
+        attend = partial(self._attend, job)
         with self.kernels.use(varying_shape=job.tokens is not None):
-            x = self.transformer(x, gates, rotation, text, attend, job.keys_only)
+            x = self.transformer(x, gates, rotation, text, attend, job.keys_only, self.slices)
         return self.transformer.velocity(x)[0] if job.weight else None
 
     def rearrange(self, change: Eviction | Share) -> None:
@@ -66,7 +64,6 @@ class Denoiser:
     def _attend(
         self,
         job: Pass,
-        rows: slice | Tensor,
         layer: int,
         queries: Tensor | None,
         keys: Tensor,
@@ -74,10 +71,11 @@ class Denoiser:
     ) -> Tensor | None:
         size = self.store.chunk_tokens
         if job.branch is not None:
-            branch = slice(job.branch, job.branch + 1)
-            self.store.write(layer, branch, rows, keys, values)
             seen = slice(job.slots.start * size, job.slots.stop * size)
-            keys, values = self.store.read(layer, branch, seen)
+            access = Access(slice(job.branch, job.branch + 1), seen, job.tokens)
+            self.store.write(layer, access, keys, values)
+            if queries is not None:
+                keys, values = self.store.read(layer, access, keys, values)
         if queries is None:
             return None
         if job.keeps_queries:

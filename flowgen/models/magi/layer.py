@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import Attend
+from flowgen.engine.layers import in_slices
 from flowgen.engine.products import float32_product
 from flowgen.models.magi.config import TransformerConfig
 from flowgen.models.magi.rotary import rotate
@@ -54,6 +55,7 @@ class Layer(nn.Module):
         text: Sequence[Any],
         attend: Attend,
         keys_only: bool = False,
+        slices: int = 1,
     ) -> Tensor:
         """`gates` is `[B, 2, D]`, and `text` the keys and values that `text_keys` made."""
         y = self.attention_norm(x)
@@ -62,7 +64,10 @@ class Layer(nn.Module):
         if (attended := attend(queries, keys, values)) is None:
             return x
         read = F.scaled_dot_product_attention(self.heads(self.text_q(y), self.text_q_norm), *text)
-        return self.mix(x, attended, read, gates)
+        del y, queries, keys, values  # what follows is the layer's peak of memory
+        x = self._add_attentions(x, attended, read, gates)
+        del attended, read
+        return self._add_feed_forward(x, gates, slices)
 
     def text_keys(self, text: Tensor) -> Tensor:
         """Projected text `[B, rows, D]` to its keys and values, `[2, B, G, rows, d]`."""
@@ -81,21 +86,27 @@ class Layer(nn.Module):
             heads = rotate(heads, rotation)
         return heads.to(x.dtype).transpose(1, 2).flatten(2, 3)
 
-    def mix(self, x: Tensor, attended: Tensor, read: Tensor, gates: Tensor) -> Tensor:
-        """Add both attentions, then the feed-forward. Each is gated before it is normalised."""
+    def _add_attentions(self, x: Tensor, attended: Tensor, read: Tensor, gates: Tensor) -> Tensor:
+        """Like the feed-forward, their sum is gated before it is normalised."""
         batch, tokens, _ = x.shape
-        halves = [
+        halves = (
             part.unflatten(2, (tokens, -1)).transpose(1, 2).reshape(batch, tokens, SLICES, -1)
             for part in (attended, read)
-        ]
-        joined = torch.cat(halves, dim=3).view(1, batch * tokens, -1)
-        update = float32_product(joined, self.out.weight.T[None]).view(x.shape)
-        x = (x + self.attention_post_norm(gates[:, :1] * update)).to(x.dtype)
+        )
+        update = torch.cat(list(halves), dim=3).view(1, batch * tokens, -1)
+        update = float32_product(update, self.out.weight.T[None]).view(x.shape)
+        update = self.attention_post_norm(gates[:, :1] * update)
+        return (x + update).to(x.dtype)
 
+    def _add_feed_forward(self, x: Tensor, gates: Tensor, slices: int) -> Tensor:
+        update = self.mlp_post_norm(gates[:, 1:] * in_slices(self._feed_forward, x, slices))
+        return (x + update).to(x.dtype)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
         hidden = self.fc1(self.mlp_norm(x))
         if self.config.gated:
             switch, hidden = hidden.chunk(2, dim=-1)
             hidden = F.silu(switch) * hidden
         else:
             hidden = F.gelu(hidden)
-        return (x + self.mlp_post_norm(gates[:, 1:] * self.fc2(hidden))).to(x.dtype)
+        return self.fc2(hidden)

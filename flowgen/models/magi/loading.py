@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowgen.engine.transfers import HOST
 from flowgen.errors import InputError
 from flowgen.models.magi.checkpoint import Checkpoint
 from flowgen.models.magi.names import stored_name
@@ -14,14 +15,19 @@ from flowgen.models.magi.transformer import Transformer
 
 
 def load_transformer(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int = 0
 ) -> Transformer:
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).cast(dtype).requires_grad_(False)
     files, empty = checkpoint.transformer, transformer.state_dict()
     files.check({stored_name(name): tensor.shape for name, tensor in empty.items()})
-    tensors = {name: files.read(stored_name(name), t.dtype, device) for name, t in empty.items()}
-    transformer.load_state_dict(tensors, assign=True)
+
+    def read(name: str, device: torch.device = HOST) -> Tensor:
+        return files.read(stored_name(name), empty[name].dtype, device)
+
+    hosted = transformer.blocks.offload(offloaded, read, device)
+    tensors = {name: read(name, device) for name in empty if name not in hosted}
+    transformer.load_state_dict(tensors, strict=False, assign=True)
     return transformer
 
 

@@ -1,6 +1,6 @@
 """A loaded MAGI model: from a prompt to frames, one chunk after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from flowgen.models.magi.config import CHUNK
 from flowgen.models.magi.cost import Cost
 from flowgen.models.magi.denoiser import Denoiser
 from flowgen.models.magi.loading import load_special_tokens, load_transformer
+from flowgen.models.magi.noise import Noise
 from flowgen.models.magi.sampler import Sampler
 from flowgen.models.magi.schedule import Schedule
 from flowgen.models.magi.settings import MagiSettings
@@ -35,7 +36,9 @@ class Magi:
     transformer: Transformer
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Magi":
+    def load(
+        cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
+    ) -> "Magi":
         """The small parts come first, so that a fault in them shows before the long read."""
         assert checkpoint.special_tokens is not None, "call Card.completed first"
         config = checkpoint.config
@@ -49,30 +52,31 @@ class Magi:
         encoder.check(len(tokenizer.backend), config.text_dim)
         files = TensorFiles(checkpoint.vae)
         vae = Vae(files, checkpoint.vae_config, checkpoint.scale_factor, device, dtype)
-        return cls(tokenizer, encoder, special, vae, load_transformer(checkpoint, device, dtype))
+        transformer = load_transformer(checkpoint, device, dtype, offloaded)
+        return cls(tokenizer, encoder, special, vae, transformer)
 
-    def encode(self, prompt: str) -> Tensor:
-        """`[tokens, text_dim]`"""
-        return self.text_encoder.encode([self.tokenizer.ids(prompt)])[0]
+    def encode(self, prompts: Iterable[str]) -> list[Tensor]:
+        """`[tokens, text_dim]` for each."""
+        return self.text_encoder.encode([self.tokenizer.ids(prompt) for prompt in prompts])
 
     @torch.inference_mode()
     def generate(
         self, settings: MagiSettings, run: Run, given: Given = NOTHING
     ) -> Iterator[Segment]:
         with run.stage("text"):
-            run.warn(self.tokenizer.check(settings.prompt, settings.sampler))
-            prompt = self.encode(settings.prompt)
+            run.warn(self.tokenizer.check(settings))
+            prompts = self.encode(settings.prompts.values())
         prefix = None
         start = to_pixels(given.image if given.video is None else given.video, run.device)
         if start is not None:
             with run.stage("decode"):
                 prefix = self.vae.encode(start)
+        del start
 
-        chunks, wanted = self.sample(settings, run, prompt, prefix), settings.frames
+        chunks, wanted = self.sample(settings, run, prompts, prefix), settings.frames
         position = Schedule(settings).hidden  # in latent frames
         while wanted:
-            with run.stage("denoise"):
-                latents = next(chunks)
+            latents = next(chunks)
             with run.stage("decode"):
                 frames = to_frames(self.vae.decode(latents)[:, :wanted])
             wanted -= len(frames)
@@ -81,23 +85,34 @@ class Magi:
             yield Segment(latents.cpu(), frames, 0, places)
 
     def sample(
-        self, settings: MagiSettings, run: Run, prompt: Tensor, prefix: Tensor | None = None
+        self, settings: MagiSettings, run: Run, prompts: list[Tensor], prefix: Tensor | None = None
     ) -> Iterator[Tensor]:
         """The transformer's share of a video: each chunk's latents as it is finished."""
-        schedule = Schedule(settings)
-        cost = Cost(self.transformer.config, schedule, len(prompt))
-        run.begin(cost.forecast(), cost.setup())
-        size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
-        # One draw on the CPU, so that a seed means the same on every device.
-        generator = torch.Generator("cpu").manual_seed(settings.seed)
-        noise = torch.randn(LATENT_CHANNELS, CHUNK * schedule.chunks, *size, generator=generator)
-        prefix = noise[:, :0].to(run.device) if prefix is None else prefix
+        with run.stage("denoise"):
+            schedule = Schedule(settings)
+            cost = Cost(self.transformer.config, schedule, list(map(len, prompts)))
+            run.begin(cost.forecast(), cost.setup())
+            policy = run.steering(0)  # as planned from the start, also when resuming
+            saved, state = run.resume()
+        yield from (read() for read in saved)
 
-        conditioning = Conditioning(self.transformer, schedule, prompt, self.special)
-        denoiser = Denoiser(self.transformer, schedule, conditioning, run.kernels)
-        sampler = Sampler(schedule, denoiser, noise, prefix, run.steering(0))
-        for iteration, work, finished in sampler.run():
-            run.kv_bytes = max(run.kv_bytes, denoiser.store.nbytes)
-            run.record(0, cost.entry(iteration, work))
-            if finished is not None:
-                yield finished
+        with run.stage("denoise"):
+            size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
+            if prefix is None:
+                prefix = torch.empty(LATENT_CHANNELS, 0, *size, device=run.device)
+            conditioning = Conditioning(self.transformer, schedule, prompts, self.special)
+            denoiser = Denoiser(self.transformer, schedule, conditioning, run)
+            noise = Noise(settings.seed, schedule.chunks, size)
+            sampler = Sampler(schedule, denoiser, noise, prefix, policy)
+            if state:
+                sampler.restore(state)
+            del state
+        turns = sampler.run()
+        for left in reversed(range(schedule.chunks - schedule.first - len(saved))):
+            with run.stage("denoise"):
+                finished = None
+                while finished is None:
+                    iteration, work, finished = next(turns)
+                    run.record(0, cost.entry(iteration, work))
+            run.save(finished, sampler.state if left else dict, large=left > 0)
+            yield finished

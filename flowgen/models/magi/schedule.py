@@ -54,6 +54,26 @@ class Schedule:
         steps = {chunk: index - (chunk - self.first) * self.lag for chunk in active}
         return Iteration(index, self.iterations, steps, self.settings.steps - 1, branches=1)
 
+    def frames_of(self, chunk: int) -> range:
+        """The video's frames that it stands for. A clip's lie before 0."""
+        start = TIME_STRIDE * (CHUNK * chunk - self.hidden)
+        return range(start, start + TIME_STRIDE * CHUNK)
+
+    def span(self, chunk: int) -> int:
+        """Which of the prompts it reads."""
+        return self.settings.span_of(self.frames_of(chunk))
+
+    def alive(self, finished: int) -> range:
+        """As a chunk finishes, those whose keys and values will be read before they are written."""
+        cache, steps = self.settings.cache, self.settings.steps
+        coming = self.iteration((finished - self.first) * self.lag + steps).steps
+        first = min(self.visible(c, s).start for c in coming for s in range(coming[c], steps))
+        if cleans := cache.finished_kv != "last_step":
+            first = min(first, self.visible(finished, None).start)
+            first += first == finished
+        entered = min(finished + self.sampler.window_size, self.chunks)
+        return range(first, entered if cache.repeats else finished + (not cleans))
+
     def usual_change(self, iteration: Iteration, chunk: int | None) -> float:
         """A guess at the caches' signal, for a chunk or for the window."""
         steps = list(iteration.steps.values()) if chunk is None else [iteration.steps[chunk]]

@@ -6,7 +6,7 @@ from sentencepiece import SentencePieceProcessor
 
 from flowgen.errors import InputError
 from flowgen.models.magi.cleaning import clean
-from flowgen.models.magi.settings import SamplerSettings
+from flowgen.models.magi.settings import MagiSettings
 from flowgen.models.magi.special_tokens import special_count
 
 END = 1  # the id of </s>
@@ -26,9 +26,10 @@ class Tokenizer:
     def ids(self, prompt: str) -> list[int]:
         return [*self.backend.encode(clean(prompt))[: self.length - 1], END]
 
-    def check(self, prompt: str, sampler: SamplerSettings) -> list[str]:
-        count = len(self.backend.encode(clean(prompt)))
-        room = self.length - max(special_count(sampler), 1)
-        if count <= room:
-            return []
-        return [f"The prompt has {count} tokens, and the model reads the first {room}."]
+    def check(self, settings: MagiSettings) -> list[str]:
+        room = self.length - max(special_count(settings.sampler), 1)
+        return [
+            f"The {name} has {count} tokens, and the model reads the first {room}."
+            for name, prompt in settings.prompts.items()
+            if (count := len(self.backend.encode(clean(prompt)))) > room
+        ]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import AttendAt
+from flowgen.engine.layers import Blocks
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.magi.config import FREQUENCIES, TransformerConfig
 from flowgen.models.magi.layer import Layer, OffsetNorm
@@ -31,7 +32,7 @@ class Transformer(nn.Module):
         self.text_projection = nn.Linear(config.text_dim, dim)
         self.text_condition = nn.Linear(config.text_dim, cond)
         self.register_buffer("bands", torch.zeros(config.head_dim // 8))
-        self.blocks = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.blocks = Blocks(Layer(config) for _ in range(config.layers))
         self.final_norm = OffsetNorm(dim, config.eps)
         self.head = nn.Linear(dim, PATCH * PATCH * config.channels, bias=False)
 
@@ -66,13 +67,13 @@ class Transformer(nn.Module):
 
     def gates(self, condition: Tensor) -> Tensor:
         """Float32 `[layers, K, 2, D]`"""
-        gates = torch.stack([layer.gates(F.silu(condition)) for layer in self.layers])
+        gates = torch.stack([layer.gates(F.silu(condition)) for layer in self.blocks.in_turn()])
         return gates.float().tanh().to(self.dtype).float().unflatten(-1, (2, -1))
 
     def text(self, rows: Tensor) -> Tensor:
         """Text `[B, rows, text_dim]` to keys and values `[layers, 2, B, G, rows, d]`."""
         projected = F.silu(self.text_projection(rows)).to(self.dtype)
-        return torch.stack([layer.text_keys(projected) for layer in self.layers])
+        return torch.stack([layer.text_keys(projected) for layer in self.blocks.in_turn()])
 
     def embed(self, latents: Tensor) -> Tensor:
         """Latents `[B, 16, F, h, w]` to float32 tokens `[B, n, D]`."""
@@ -88,12 +89,13 @@ class Transformer(nn.Module):
         text: Tensor | Sequence[Sequence[Tensor]],
         attend: AttendAt,
         keys_only: bool = False,
+        slices: int = 1,
     ) -> Tensor:
         """Tokens through all layers, or with `keys_only` as far as the last keys and values."""
         x = x.to(self.dtype)
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(self.blocks.in_turn()):
             stops = keys_only and index == self.config.layers - 1
-            x = block(x, gates[index], rotation, text[index], partial(attend, index), stops)
+            x = block(x, gates[index], rotation, text[index], partial(attend, index), stops, slices)
         return x
 
     def velocity(self, x: Tensor) -> Tensor:

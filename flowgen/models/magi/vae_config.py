@@ -46,3 +46,19 @@ class VaeConfig(BaseModel):
 
 class VaeFile(BaseModel):
     ddconfig: VaeConfig
+
+
+# For a forecast before the download.
+PUBLISHED_VAE = VaeConfig(
+    embed_dim=1024,
+    depth=24,
+    num_heads=16,
+    patch_size=8,
+    patch_length=4,
+    video_size=256,
+    video_length=16,
+    z_chans=16,
+    ln_in_attn=True,
+    qkv_bias=True,
+    conv_last_layer=True,
+)

@@ -5,13 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
+from flowgen.engine.memory import Footprint, Savings
 from flowgen.errors import InputError
 from flowgen.models.contract import Card, Forecast, Model, Need, trimmed
 from flowgen.models.skyreels import checkpoint as layout
 from flowgen.models.skyreels.config import LARGE, MINI, SMALL, TransformerConfig
 from flowgen.models.skyreels.cost import Cost
+from flowgen.models.skyreels.footprint import VaeSize, footprint
 from flowgen.models.skyreels.forecast import forecast
-from flowgen.models.skyreels.schedule import generated_frames, latent_frames, plan_windows
+from flowgen.models.skyreels.schedule import (
+    chunk_frames,
+    generated_frames,
+    latent_frames,
+    pixel_frames,
+    plan_windows,
+)
 from flowgen.models.skyreels.settings import SkyReelsSettings
 from flowgen.models.toy import check_toy
 
@@ -40,10 +48,6 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         "nearly_clean": ("keep",),
     }
     image_frames = 1
-    less_memory = (
-        "Lower --width and --height, shorten the window with --set sampler.base_num_frames, or "
-        "store no keys and values with --set sampler.attention=full and --policy none or teacache."
-    )
 
     published: TransformerConfig
     checkpoint: layout.Checkpoint | None = None
@@ -114,6 +118,33 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         tokens = settings.branches * frames * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.dim
 
+    def footprint(
+        self, settings: SkyReelsSettings, itemsize: int, savings: Savings, on_cpu: bool
+    ) -> Footprint:
+        vae = VaeSize.of(self.checkpoint.vae_config if self.checkpoint else None)
+        return footprint(self.config, vae, settings, itemsize, savings, on_cpu)
+
+    def lighter(self, settings: SkyReelsSettings) -> Iterator[tuple[str, SkyReelsSettings]]:
+        sampler, key = settings.sampler, "sampler.base_num_frames"
+        block, overlap = sampler.causal_block_size, latent_frames(sampler.overlap_history)
+        if overlap >= block:
+            chunks = range(
+                latent_frames(sampler.base_num_frames) // block - 1, overlap // block, -1
+            )
+            for frames in (
+                pixel_frames(count * block) for count in chunks[:: len(chunks) // 4 + 1]
+            ):
+                yield f"--set {key}={frames}", settings.changed(key, frames)
+
+    def chunk_frames(self, settings: SkyReelsSettings) -> list[range]:
+        return [
+            frames
+            for number, window in enumerate(plan_windows(settings))
+            for frames in chunk_frames(settings, number, window)[
+                window.prefix : window.sampled.stop
+            ]
+        ]
+
     def forecast(self, settings: SkyReelsSettings, dtype: "torch.dtype") -> Forecast:
         if self.checkpoint is None:  # the prompt's length is unknown, so take the most it can be
             return forecast(Cost(self.config, settings, self.config.text_len), None)
@@ -132,11 +163,13 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         result = forecast(cost, TimeTable(networks, settings))
         return replace(result, warnings=tokenizer.check(settings.texts) + result.warnings)
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Model[SkyReelsSettings]:
+    def load(
+        self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0
+    ) -> Model[SkyReelsSettings]:
         from flowgen.models.skyreels.model import SkyReels
 
         assert self.checkpoint is not None, "call with_weights first"
-        return SkyReels.load(self.checkpoint, device, dtype)
+        return SkyReels.load(self.checkpoint, device, dtype, offloaded)
 
 
 def _check_attention(settings: SkyReelsSettings) -> None:

@@ -22,7 +22,8 @@ class Cost:
         config, dim = self.config, self.config.dim
         time = len(distinct_timesteps(self.settings)) * 2 * dim * (config.freq_dim + 7 * dim)
         fps = 14 * dim * dim if config.fps_branch else 0
-        return self.settings.branches * self._text(self.text_rows) + time + fps
+        texts = self.settings.branches * (1 + len(self.settings.prompt_at))
+        return texts * self._text(self.text_rows) + time + fps
 
     def entry(self, window: Window, iteration: Iteration, passes: list[Pass]) -> Entry:
         """One iteration: its passes, and the embedding and head of its active chunks."""

@@ -1,5 +1,6 @@
 """Runs passes of one window through the transformer, and keeps what they leave behind."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flowgen.cache.predictor import LastResidual
-from flowgen.engine.attention import Kernels
-from flowgen.kv.store import KVStore, Shape
-from flowgen.models.skyreels.layer import TextKeys
+from flowgen.engine.run import Run
+from flowgen.kv.store import Access, Shape
+from flowgen.models.skyreels.layer import Text, TextKeys
 from flowgen.models.skyreels.planner import Pass
 from flowgen.models.skyreels.rotary import rotary_table
 from flowgen.models.skyreels.schedule import Window
@@ -24,9 +25,9 @@ class Video:
 
     settings: SkyReelsSettings
     transformer: Transformer
-    kernels: Kernels
+    run: Run
     times: TimeTable
-    text: list[TextKeys]
+    texts: dict[int, list[TextKeys]]  # by span of time, those that the current window reads
 
 
 def as_slice(span: range, origin: int = 0) -> slice:
@@ -34,10 +35,14 @@ def as_slice(span: range, origin: int = 0) -> slice:
 
 
 class Denoiser:
-    """A token's hidden state is always its embedding plus its last computed residual."""
+    """A token's hidden state is always its embedding plus its last computed residual.
 
-    def __init__(self, video: Video, window: Window) -> None:
+    `spans` says which prompt each chunk reads, if not the first.
+    """
+
+    def __init__(self, video: Video, window: Window, spans: Sequence[int] = ()) -> None:
         self.video = video
+        self.spans = [span for span in spans or [0] * window.chunks for _ in range(window.block)]
         settings, config = video.settings, video.transformer.config
         weight = video.transformer.patch_embedding.weight
         shape = (window.frames, settings.frame_tokens, config.dim)
@@ -49,8 +54,7 @@ class Denoiser:
         if settings.causal:
             heads = (config.layers, settings.branches, config.heads, config.head_dim)
             stored = Shape(*heads, window.block, settings.frame_tokens)
-            chunks = window.capacity(settings.kv.budget)
-            self.store = KVStore(stored, chunks, weight.dtype, weight.device)
+            self.store = video.run.store(settings, stored, window.capacity(settings.kv.budget))
 
     def embed(self, latents: Tensor, frames: range) -> None:
         """Start an iteration on these active frames of the window's latents `[16, F, h, w]`."""
@@ -68,26 +72,21 @@ class Denoiser:
             self.embedded[:, outputs] = x[:, keep]
 
         rotation = self.rotation[frames]
-        start, stop = (
-            (frame - job.evicted) * frame_tokens for frame in (frames.start, frames.stop)
-        )
-        rows: slice | Tensor = slice(start, stop)
+        access = Access(branches, slice(0, (frames.stop - job.evicted) * frame_tokens), job.tokens)
         if job.tokens is not None:  # they pass as one frame, each with its own position
             x = x.flatten(1, 2)[:, None, job.tokens]
             rotation = rotation.flatten(0, 1)[None, job.tokens]
-            rows, keep = start + job.tokens, slice(None)
+            keep = slice(None)
 
-        text = [
-            TextKeys(keys[branches], values[branches], bias) for keys, values, bias in video.text
-        ]
-        with video.kernels.use(varying_shape=job.tokens is not None):
+        with video.run.kernels.use(varying_shape=job.tokens is not None):
             hidden = video.transformer(
                 x if job.shared else x.expand(len(job.branches), -1, -1, -1),
                 video.times.modulation(job.timesteps),
                 rotation,
-                text,
-                partial(self._attend, job, rows, stop),
+                self._text(self.spans[frames], branches),
+                partial(self._attend, job, access),
                 keep,
+                video.run.savings.ffn_slices,
             )
         if job.outputs:
             self.predictor.record(branches, outputs, job.tokens, hidden.float() - x[:, keep])
@@ -97,11 +96,21 @@ class Denoiser:
         span = as_slice(frames)
         return self.embedded[:, span] + self.predictor.predict(branches, span)
 
+    def _text(self, spans: list[int], branches: slice) -> Sequence[Text]:
+        own = {
+            span: [
+                TextKeys(k[branches], v[branches], bias) for k, v, bias in self.video.texts[span]
+            ]
+            for span in set(spans)
+        }
+        if len(own) == 1:
+            return own[spans[0]]
+        return [list(frames) for frames in zip(*(own[span] for span in spans), strict=True)]
+
     def _attend(
         self,
         job: Pass,
-        rows: slice | Tensor,
-        visible: int,
+        access: Access,
         layer: int,
         queries: Tensor | None,
         keys: Tensor,
@@ -109,12 +118,12 @@ class Denoiser:
     ) -> Tensor | None:
         """A chunk may see all of itself and its history, so no mask is needed."""
         if self.store is not None:
-            settings, branches = self.video.settings, as_slice(job.branches)
+            settings = self.video.settings
             if job.eviction and queries is not None:
                 count = settings.kv.queries(queries.shape[2], settings.frame_tokens)
                 judges = queries[:, :, -count:, None]
                 self.store.compress(layer, job.eviction, judges, settings.kv, settings.branches)
-            self.store.write(layer, branches, rows, keys, values)
-            distinct = slice(branches.start, branches.start + len(keys))
-            keys, values = self.store.read(layer, distinct, slice(visible))
+            self.store.write(layer, access, keys, values)
+            if queries is not None:
+                keys, values = self.store.read(layer, access, keys, values)
         return None if queries is None else F.scaled_dot_product_attention(queries, keys, values)

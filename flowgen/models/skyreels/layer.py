@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import Attend
+from flowgen.engine.layers import in_slices
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.rotary import rotate
 
@@ -21,6 +22,21 @@ class TextKeys(NamedTuple):
     keys: Tensor  # [B, heads, rows, head_dim]
     values: Tensor
     bias: Tensor | None  # [1, 1, 1, rows], added to the logits
+
+
+# For all frames, or for each where their prompts differ.
+Text = TextKeys | list[TextKeys]
+
+
+def read_text(queries: Tensor, text: Text, keep: slice) -> Tensor:
+    parts = [text] if isinstance(text, TextKeys) else text[keep]
+    if len(queries) < len(parts[0].keys):
+        queries = queries.repeat(len(parts[0].keys), 1, 1, 1)
+    read = [
+        F.scaled_dot_product_attention(own, *part)
+        for own, part in zip(queries.chunk(len(parts), dim=2), parts, strict=True)
+    ]
+    return torch.cat(read, dim=2) if len(read) > 1 else read[0]
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -74,9 +90,10 @@ class Layer(nn.Module):
         x: Tensor,
         modulation: Tensor,
         rotation: Tensor,
-        text: TextKeys,
+        text: Text,
         attend: Attend,
         keep: slice = slice(None),
+        slices: int = 1,
     ) -> Tensor:
         """The tokens of the frames in `keep`; the other frames only supply keys and values.
 
@@ -99,11 +116,9 @@ class Layer(nn.Module):
         )
         x = torch.addcmul(x, gate, self.self_attn.output(attended, frames))
 
-        queries = self.cross_attn.queries(self.norm3(x).to(dtype))
-        if len(queries) < len(text.keys):
-            queries = queries.repeat(len(text.keys), 1, 1, 1)
-        attended = F.scaled_dot_product_attention(queries, text.keys, text.values, text.bias)
+        attended = read_text(self.cross_attn.queries(self.norm3(x).to(dtype)), text, keep)
         x = x + self.cross_attn.output(attended, frames)
+        del keys, values, attended  # the feed-forward is the layer's peak of memory
 
         y = modulate(x, shift, scale, self.eps).to(dtype)
-        return torch.addcmul(x, ffn_gate, self.ffn(y)).to(dtype)
+        return torch.addcmul(x, ffn_gate, in_slices(self.ffn, y, slices)).to(dtype)

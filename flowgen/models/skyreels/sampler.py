@@ -1,7 +1,7 @@
 """Denoises one window."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,9 +24,11 @@ class WindowSampler:
     It is also the `Probe` that the window's policy reads.
     """
 
-    def __init__(self, video: Video, window: Window, latents: Tensor) -> None:
+    def __init__(
+        self, video: Video, window: Window, latents: Tensor, spans: Sequence[int] = ()
+    ) -> None:
         self.video, self.window, self.latents = video, window, latents
-        self.denoiser = Denoiser(video, window)
+        self.denoiser = Denoiser(video, window, spans)
         sigmas = noise_levels(video.settings.steps, video.settings.sampler.shift)[0]
         self.solvers: dict[int, UniPC] = defaultdict(lambda: UniPC(sigmas))
         self.trajectories: dict[int, Trajectory] = {}

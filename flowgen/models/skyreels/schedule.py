@@ -4,6 +4,7 @@ import math
 from array import array
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 
 from flowgen.cache.policy import Iteration
 from flowgen.errors import InputError
@@ -131,6 +132,14 @@ def generated_frames(settings: SkyReelsSettings) -> int:
     windows = plan_windows(settings)
     shared = (len(windows) - (settings.video is None)) * settings.sampler.overlap_history
     return sum(pixel_frames(window.frames - window.suffix) for window in windows) - shared
+
+
+def chunk_frames(settings: SkyReelsSettings, number: int, window: Window) -> list[range]:
+    """The video's frames that each chunk of a window stands for. A clip's lie before 0."""
+    overlap = settings.sampler.overlap_history
+    start = number * (settings.sampler.base_num_frames - overlap) - overlap * bool(settings.video)
+    edges = [max(pixel_frames(chunk * window.block), 0) for chunk in range(window.chunks + 1)]
+    return [range(start + first, start + stop) for first, stop in pairwise(edges)]
 
 
 def _check_joins(sampler: SamplerSettings, several: bool) -> None:

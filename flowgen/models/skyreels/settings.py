@@ -46,6 +46,6 @@ class SkyReelsSettings(Settings):
 
     @property
     def texts(self) -> dict[str, str]:
-        """What each branch reads."""
+        """What each branch reads at first, and then the later prompts."""
         both = [("prompt", self.prompt), ("negative prompt", self.negative)]
-        return dict(both[: self.branches])
+        return dict(both[: self.branches]) | self.prompts

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from flowgen.engine.attention import AttendAt
+from flowgen.engine.layers import Blocks
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.patches import from_patches, to_patches
 from flowgen.models.skyreels.config import TransformerConfig
-from flowgen.models.skyreels.layer import Layer, TextKeys, modulate
+from flowgen.models.skyreels.layer import Layer, Text, TextKeys, modulate
 
 TIME_NETWORKS = ("time_", "fps_")
 
@@ -52,7 +53,7 @@ class Transformer(nn.Module):
             self.fps_projection = nn.Sequential(
                 nn.Linear(dim, dim), nn.SiLU(), nn.Linear(dim, 6 * dim)
             )
-        self.blocks = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.blocks = Blocks(Layer(config) for _ in range(config.layers))
         self.head = Head(dim)
 
     @property
@@ -72,13 +73,14 @@ class Transformer(nn.Module):
             modulation = modulation + self.fps_projection(row)
         return embedding, modulation.unflatten(-1, (6, -1))
 
-    def text(self, prompts: Sequence[Tensor]) -> list[TextKeys]:
+    def text(self, prompts: Sequence[Tensor], length: int = 0) -> list[TextKeys]:
         """Each layer's text keys and values, from one `[tokens, text_dim]` tensor per branch.
 
         The model attends to zero rows up to `text_len`. They are all alike, so past the longest
-        prompt one row stands for the z that remain, with ln z added to its logit.
+        prompt, or `length`, one row stands for the z that remain, with ln z added to its logit.
         """
         rows = pad_sequence(list(prompts), batch_first=True).to(self.patch_embedding.weight)
+        rows = F.pad(rows, (0, 0, 0, max(length - rows.shape[1], 0)))
         padding = self.config.text_len - rows.shape[1]
         bias = None
         if padding:
@@ -88,7 +90,8 @@ class Transformer(nn.Module):
             bias = rows.new_full((1, 1, 1, rows.shape[1]), rounded - math.log(padding))
             bias[..., -1] = rounded
         context = self.text_embedding(rows)
-        return [TextKeys(*block.cross_attn.keys_and_values(context), bias) for block in self.layers]
+        pairs = (block.cross_attn.keys_and_values(context) for block in self.blocks.in_turn())
+        return [TextKeys(keys, values, bias) for keys, values in pairs]
 
     @property
     def layers(self) -> list[Layer]:
@@ -104,14 +107,15 @@ class Transformer(nn.Module):
         x: Tensor,
         modulation: Tensor,
         rotation: Tensor,
-        text: Sequence[TextKeys],
+        text: Sequence[Text],
         attend: AttendAt,
         keep: slice = slice(None),
+        slices: int = 1,
     ) -> Tensor:
         """Tokens through all layers. Frames outside `keep` stop at the last keys and values."""
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(self.blocks.in_turn()):
             kept = keep if index == self.config.layers - 1 else slice(None)
-            x = block(x, modulation, rotation, text[index], partial(attend, index), kept)
+            x = block(x, modulation, rotation, text[index], partial(attend, index), kept, slices)
         return x
 
     def velocity(self, x: Tensor, embedding: Tensor, rows: int) -> Tensor:

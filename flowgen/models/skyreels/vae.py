@@ -1,22 +1,28 @@
 """The Wan 2.1 VAE from diffusers, between normalised latents and pixels in [-1, 1]."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
-from torch import Tensor
+from torch import Tensor, nn
 
-from flowgen.engine.convolution import FramewiseConvolutions
 from flowgen.errors import InputError
-from flowgen.models.geometry import LATENT_CHANNELS
+from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE, TIME_STRIDE
+from flowgen.models.skyreels.causal import CausalStream
 from flowgen.models.skyreels.names import vae_name
+from flowgen.models.skyreels.tiles import reach, tiles
 from flowgen.models.tensor_files import TensorFiles
 
 
 class Vae:
-    """`config` is None in the original layout, whose VAE is diffusers' default at some width."""
+    """`config` is None in the original layout, whose VAE is diffusers' default at some width.
+
+    Attention sees whole frames, but only at the latents' size. The rest is convolutions, so tiles
+    with a wide enough margin leave the result alone. `tile` is their side in pixels, or 0.
+    """
 
     def __init__(
         self,
@@ -31,36 +37,99 @@ class Vae:
         try:
             with torch.device("meta"):
                 self.network = AutoencoderKLWan.from_config(config).eval().requires_grad_(False)
-            stored, shape = self.network.config, (2, LATENT_CHANNELS, 1, 1, 1)
+            stored, shape = self.network.config, (2, LATENT_CHANNELS)
             statistics = torch.tensor([stored.latents_mean, stored.latents_std]).view(shape)
             if stored.patch_size or tuple(stored.temperal_downsample) != (False, True, True):
                 raise ValueError("it does not compress 8 times in space and 4 times in time")
+            if stored.is_residual or stored.attn_scales:
+                raise ValueError("it has other layers")
         except Exception as error:  # diffusers does not check a config before using it
             raise InputError(
                 f"The config beside {files.place} is not a Wan 2.1 VAE's ({error}). Use the one "
                 "that came with the checkpoint."
             ) from error
         files.check({name: tensor.shape for name, tensor in self.network.state_dict().items()})
-        tensors = {name: files.read(name, torch.float32, device) for name in files.shapes}
+        # Upstream's convolutions are bfloat16 on a GPU. A CPU's would be slower.
+        self.dtype = torch.float32 if device.type == "cpu" else dtype
+        tensors = {name: _arranged(files.read(name, self.dtype, device)) for name in files.shapes}
         self.network.load_state_dict(tensors, assign=True)
         self.mean, self.std = statistics.to(device)
-        self.dtype = dtype
+        self.margin = reach(stored.num_res_blocks + 1)
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """`[3, 4F - 3, H, W]` to the posterior mean `[16, F, h, w]`."""
+    def encode(self, pixels: Tensor, tile: int = 0) -> Tensor:
+        """`[3, 4F - 3, H, W]`, on any device, to the posterior mean `[16, F, h, w]`."""
+        encoder, frames = self.network.encoder, pixels.permute(1, 2, 3, 0)
+        size = (frames.shape[1] // SPACE_STRIDE, frames.shape[2] // SPACE_STRIDE)
+        shape = (len(frames) // TIME_STRIDE + 1, *size, encoder.conv_out.in_channels)
+        cells = self.mean.new_empty(shape, dtype=self.dtype)
         with self._arithmetic():
-            latents = self.network.encode(pixels[None]).latent_dist.mode()[0]
-        return (latents.float() - self.mean) / self.std
+            for rows, columns in tiles(*size, tile // SPACE_STRIDE, self.margin):
+                stream = CausalStream([encoder.conv_in, *encoder.down_blocks])
+                part = frames[:, rows.read(SPACE_STRIDE), columns.read(SPACE_STRIDE)]
+                for index, cell in enumerate(cells):
+                    made = stream(part[_frames_of(index)].to(cells).contiguous())
+                    cell[rows.place(), columns.place()] = made[0, rows.kept(), columns.kept()]
+            ends = (encoder.norm_out, encoder.conv_out, self.network.quant_conv)
+            stream = CausalStream([*_middle(encoder), *ends])
+            latents = torch.cat([stream(cell)[..., :LATENT_CHANNELS] for cell in cells.split(1)])
+        return ((latents.float() - self.mean) / self.std).permute(3, 0, 1, 2).contiguous()
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tile: int = 0) -> Tensor:
         """`[16, F, h, w]` to `[3, 4F - 3, H, W]`, clamped."""
-        with self._arithmetic():
-            return self.network.decode((latents * self.std + self.mean)[None]).sample[0].float()
+        return torch.cat(list(self.stream(latents, tile)), dim=1)
+
+    def stream(self, latents: Tensor, tile: int = 0) -> Iterator[Tensor]:
+        """The pixels of one latent frame after another."""
+        decoder = self.network.decoder
+        first = CausalStream([self.network.post_quant_conv, decoder.conv_in, *_middle(decoder)])
+        parts = (part for block in decoder.up_blocks for part in (block.resnets, block.upsamplers))
+        rest = [*(layer for part in parts for layer in part or ()), decoder.norm_out]
+        rest.append(decoder.conv_out)
+        frames = (latents.permute(1, 2, 3, 0) * self.std + self.mean).to(self.dtype).contiguous()
+
+        def through(stream: CausalStream, x: Tensor) -> Tensor:
+            with self._arithmetic():
+                return stream(x)
+
+        def finished(x: Tensor) -> Tensor:
+            return x.to(self.mean).clamp_(-1, 1).permute(3, 0, 1, 2)
+
+        cut = tiles(latents.shape[2], latents.shape[3], tile // SPACE_STRIDE, self.margin)
+        if len(cut) == 1:
+            stream = CausalStream(rest)
+            for frame in frames.split(1):
+                yield finished(through(stream, through(first, frame)))
+            return
+        # One tile's history at a time, so each runs through all frames, which wait on the host.
+        cells = [through(first, frame) for frame in frames.split(1)]
+        size = (SPACE_STRIDE * side for side in latents.shape[2:])
+        pixels = torch.empty(_frames_of(len(cells) - 1).stop, *size, 3, dtype=self.dtype)
+        for rows, columns in cut:
+            stream = CausalStream(rest)
+            place = pixels[:, rows.place(SPACE_STRIDE), columns.place(SPACE_STRIDE)]
+            for index, cell in enumerate(cells):
+                made = through(stream, cell[:, rows.read(), columns.read()].contiguous())
+                kept = made[:, rows.kept(SPACE_STRIDE), columns.kept(SPACE_STRIDE)]
+                place[_frames_of(index)] = kept.cpu()
+        yield from (finished(pixels[_frames_of(index)]) for index in range(len(cells)))
 
     def _arithmetic(self) -> AbstractContextManager[object]:
-        """On a GPU, bfloat16 convolutions as upstream has them, or true float32 without TF32."""
-        if not self.mean.is_cuda:
-            return FramewiseConvolutions()
-        if self.dtype == torch.bfloat16:
-            return torch.autocast("cuda", torch.bfloat16)
-        return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        """True float32 on a GPU, without TF32."""
+        if self.mean.is_cuda and self.dtype == torch.float32:
+            return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        return nullcontext()
+
+
+def _frames_of(latent: int) -> slice:
+    return slice(max(TIME_STRIDE * (latent - 1) + 1, 0), TIME_STRIDE * latent + 1)
+
+
+def _middle(half: Any) -> list[nn.Module]:
+    return [half.mid_block.resnets[0], half.mid_block.attentions[0], half.mid_block.resnets[1]]
+
+
+def _arranged(weight: Tensor) -> Tensor:
+    """Channels last, as the frames are. On a CPU, each tap in time is a kernel of its own."""
+    if weight.ndim == 5 and weight.is_cpu:
+        return weight.permute(2, 0, 3, 4, 1).contiguous().permute(1, 4, 0, 2, 3)
+    return weight.movedim(1, -1).contiguous().movedim(-1, 1) if weight.ndim > 3 else weight

@@ -31,7 +31,7 @@ def computed_share(mini: Mini, policy: str, threshold: float) -> float:
     options: Options = {"policy": policy, "frames": FRAMES}
     options["overrides"] = {"cache.threshold": threshold}
     settings, run = mini.start(Subject.draw(random.Random(0)).prompt, options)
-    for _ in mini.model.sample(settings, run, mini.model.encode(settings.prompt)):
+    for _ in mini.model.sample(settings, run, mini.model.encode([settings.prompt])):
         pass
     return run.ledger.flops / run.forecast.expected.flops
 

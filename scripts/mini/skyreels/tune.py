@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from flowgen.cache.signals import relative_change
-from flowgen.models.skyreels.model import Sampling
 from flowgen.models.skyreels.sampler import WindowSampler
+from flowgen.models.skyreels.sampling import Sampling
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.settings.resolve import Options
 from scripts.mini.sampling import Mini

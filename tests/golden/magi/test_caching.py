@@ -49,7 +49,8 @@ def toy_sampler(data, policy, overrides):
         return F.linear(to_patches(latents[None]), data["patch_embed"].flatten(1))
 
     denoiser = SimpleNamespace(embed=embed, run=run, rearrange=lambda change: None)
-    sampler = Sampler(Schedule(settings), denoiser, data["noise"], data["noise"][:, :0])
+    noise = data["noise"].split(6, dim=1).__getitem__
+    sampler = Sampler(Schedule(settings), denoiser, noise, data["noise"][:, :0])
     return sampler
 
 

@@ -34,7 +34,7 @@ def test_text_encoder(magi):
     model, expected = magi.model(), magi.tensors("text")
     for number, case in enumerate(magi.json("text")["encode"]):
         assert model.tokenizer.ids(case["prompt"]) == case["ids"]
-        assert_close(model.encode(case["prompt"]), expected[f"embeds.{number}"], TOLERANCE)
+        assert_close(model.encode([case["prompt"]])[0], expected[f"embeds.{number}"], TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,9 @@ def test_text_rows(magi, monkeypatch, context, null, switches):
     monkeypatch.setattr(model.transformer, "text", lambda rows: rows[0])
     overrides = {f"sampler.{name}": True for name in switches}
     settings = settings_for("magi", overrides=overrides, frames=24 * len(expected[context]))
-    rows = Conditioning(model.transformer, Schedule(settings), expected["embeds.0"], model.special)
+    rows = Conditioning(
+        model.transformer, Schedule(settings), [expected["embeds.0"]], model.special
+    )
     for chunk, wanted in enumerate(expected[context]):
         assert_close(rows.text(SimpleNamespace(chunk=chunk, reads_prompt=True)), wanted, TOLERANCE)
     assert_close(rows.text(SimpleNamespace(reads_prompt=False)), expected[null], TOLERANCE)
@@ -90,7 +92,7 @@ def test_counts_and_costs(magi):
         counts["nearly_clean_evals"] += size["steps"] // 4  # the first chunk's change nothing
         assert counts == {key: n for key, n in case.items() if key.endswith(("evals", "pairs"))}
         assert schedule.iterations == case["model_calls"]
-        baseline = Cost(SMALL, schedule, 1).forecast().paper_baseline
+        baseline = Cost(SMALL, schedule, [1]).forecast().paper_baseline
         assert round(baseline / 1e15, 2) == case["pflops_without_clean"]
         if "calls" in case:
             assert_calls(schedule, case["calls"])
