@@ -99,6 +99,7 @@ def trace(card: Card[Any], options: Options) -> Trace:
         frames = sum(len(segment.frames) for segment in model.generate(settings, run))
         watch.stage("")
     assert frames == settings.frames
+    del watch.stages["load"]  # where networks are built on the meta device in earnest
     return Trace(plan, watch.stages, watch.snapshot)
 
 

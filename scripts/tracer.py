@@ -6,6 +6,7 @@ going and takes the larger branch. Kernels' own workspaces are not seen.
 
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ class Tracer(TorchDispatchMode):
             return torch.empty_like(first.transpose(1, 2)).transpose(1, 2)  # type: ignore[union-attr]
         if on_gpu and name is aten.rms_norm:
             return torch.empty_like(args[0])
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        if _is_composite(func):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if name is aten.copy_ and (on_gpu or args[1].is_meta or args[0].numel() > LARGE):
@@ -88,6 +89,14 @@ class Tracer(TorchDispatchMode):
             self.results[key] = (result.shape, result.stride(), result.dtype)
         shape, stride, dtype = self.results[key]
         return torch.empty_strided(shape, stride, dtype=dtype, device=META)
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    """Whether it is made of other operations, with tensors between them that matter."""
+    whole = func.overloadpacket in (aten.linear, aten.layer_norm)
+    key = "CompositeImplicitAutograd"
+    return not whole and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
 
 
 def _signature(value: Any) -> Any:

@@ -54,6 +54,7 @@ class TextEncoder:
         absent = {TABLE, TIED_TABLE} - self.files.shapes.keys()  # either or both may be stored
         self.files.check({n: t.shape for n, t in network.state_dict().items() if n not in absent})
 
+        _empty(network)
         self.stack = network.encoder
         for name, part in network.named_modules():
             if part in (*self.stack.block, self.stack.final_layer_norm):
@@ -91,4 +92,7 @@ class TextEncoder:
 
 
 def _empty(part: nn.Module, *_: object) -> None:
-    part.load_state_dict({n: t.to("meta") for n, t in part.state_dict().items()}, assign=True)
+    """Placeholders of one value each, so that a trace of memory does not count them either."""
+    held = part.state_dict().items()
+    empty = {name: t.new_empty((), device="meta").expand(t.shape) for name, t in held}
+    part.load_state_dict(empty, assign=True)
