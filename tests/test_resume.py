@@ -216,7 +216,7 @@ def test_two_runs_cannot_make_one_file(make):
     ("name", "redone"), [("piece-00000a.npz", False), ("snapshot-00001.npz", True)]
 )
 def test_a_damaged_file_is_named_and_costs_at_most_a_chunk(make, harm, name, redone):
-    before = cut(make).heard
+    before = cut(make, share=0.8).heard
     assert (STATE / "snapshot-00001.npz").exists() and not (STATE / "snapshot-00002.npz").exists()
     (STATE / name).write_bytes(harm((STATE / name).read_bytes()))
     report = make()
