@@ -27,3 +27,10 @@ class LineError(InputError):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator, the driver and the GPU's libraries all raise a plain RuntimeError."""
+    signs = ("DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED")
+    told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return told or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

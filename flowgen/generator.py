@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+from flowgen.engine.memory import EXACT, ROUNDED
 from flowgen.host import Host, Request
 from flowgen.listener import Listener
 from flowgen.media.destination import Destination, default_stem
@@ -47,7 +48,8 @@ class Generator:
         stem, inputs = default_stem(prompt, request.settings.seed), request.inputs.paths.values()
         recipe = sampling(request.settings, request.given)
         with Destination(stem, recipe, output, report, save_latents, inputs) as destination:
-            run = host.start(request.settings, listener, may_round=True)
+            precisions = destination.unfinished.precisions(recipe) or (*EXACT, *ROUNDED)
+            run = host.start(request.settings, listener, precisions=precisions)
             run.warn(request.warnings)
             run.seconds["load"] = time.perf_counter() - started
             try:

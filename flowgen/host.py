@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgen.engine.ledger import NEAR, Ledger
-from flowgen.engine.memory import MemoryPlan, MemoryPlanner
+from flowgen.engine.memory import EXACT, ROUNDED, MemoryPlan, MemoryPlanner, Precisions
 from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.media.inputs import Inputs
@@ -17,7 +17,7 @@ from flowgen.models.registry import find_model
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, build_report
 from flowgen.resume.folder import Unfinished
-from flowgen.resume.recipe import sampling, weights_mark
+from flowgen.resume.recipe import UNASKED, sampling, weights_mark
 from flowgen.settings.resolve import Options, resolve
 from flowgen.settings.schema import Settings
 from flowgen.settings.story import first_frames
@@ -62,7 +62,6 @@ class Host:
         # The plan that the model was loaded for, and the latest run's.
         self._loaded: MemoryPlan | None = None
         self._planned: MemoryPlan | None = None
-        self._capped: float | None = None
         source = self.checkpoint or self.card.source
         if isinstance(source, Path):
             self._use_weights(source)
@@ -81,12 +80,12 @@ class Host:
         settings: Settings,
         listener: Listener | None,
         planned: bool = False,
-        may_round: bool = False,
+        precisions: Precisions = EXACT,
     ) -> "Run":
         """Refuses a run that the device cannot hold or, unless `planned`, one out of reach.
 
         Videos that are measured or scored together must not differ by what memory was free, so
-        only a video made alone `may_round` its keys and values to fit.
+        only a video made alone has a choice of `precisions`.
         """
         from flowgen.engine import device as machine
         from flowgen.engine import limits
@@ -96,13 +95,10 @@ class Host:
         device = machine.choose_device(self._device, card.parameters)
         dtype = machine.choose_dtype(self._dtype, device)
         room = limits.real_limits(settings, device, self._loaded.weights if self._loaded else 0)
-        self._planned = self._planner(device, dtype).choose(settings, room, may_round)
+        self._planned = self._planner(device, dtype).choose(settings, room, precisions)
         if settings.speedup and not planned:  # a refusal must come before any download
             card.forecast(settings, dtype)
         machine.reset_peak(device)
-        if settings.max_memory != self._capped:
-            limits.cap(device, settings.max_memory)
-            self._capped = settings.max_memory
         run = Run(device, dtype, card.head_dim, settings.engine.attention, listener)
         run.plan = self._planned
         run.warn(_check_rounding(settings, run.plan))
@@ -120,7 +116,7 @@ class Host:
                 self._use_weights(hub.download(self.card))
             self.card, self._model, self._loaded = self.card.completed(), None, None
             with run.stage("load"):
-                self._mark = weights_mark(self.card.weight_files, dated=True)
+                self._mark = weights_mark(self.card.weight_files, dated=bool(self.checkpoint))
                 self._model = self.card.load(run.device, run.dtype, offloaded)
             self._loaded = run.plan
         return self._model
@@ -137,19 +133,23 @@ class Host:
         from flowgen.resume.journal import Journal
 
         assert run.plan is not None
-        unfinished.check_space(run.plan.disk)
+        settings, bits = request.settings, run.savings.kv_bits
+        recipe = sampling(settings, request.given)
+        recipe |= {"kv.bits": bits, UNASKED: bits != settings.kv.bits}
+        unfinished.check_space(run.plan.disk, recipe)
         self.load(run)
-        if not request.settings.engine.resume:
-            yield
-            return
-        recipe = sampling(request.settings, request.given) | {
-            "weights": self._mark,
-            "dtype": self._placement(run.device, run.dtype)["dtype"],
-            "the bits of its keys": run.savings.kv_bits,
-        }
-        folder, warnings = unfinished.state_folder(recipe)
-        run.warn(warnings)
-        with Journal(folder, recipe, run.device, lambda note: run.warn([note])) as run.journal:
+        recipe |= {"weights": self._mark, **vars(self.card.config)}
+        recipe["dtype"] = self._placement(run.device, run.dtype)["dtype"]
+        with ExitStack() as stack:
+            stack.callback(run.buffers.held.clear)  # pinned memory must not wait for the collector
+            if settings.engine.resume:
+                folder, warnings = unfinished.state_folder(recipe)
+                run.warn(warnings)
+                journal = Journal(folder, recipe, run.device, lambda note: run.warn([note]))
+                run.journal = stack.enter_context(journal)
+            elif unfinished.has_state:
+                unused = f"With engine.resume=false, the state in {unfinished.path} is not used."
+                run.warn([f"{unused} It is kept until this video is complete."])
             yield
 
     def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
@@ -189,11 +189,12 @@ class Host:
         ledger = forecast.expected if forecast.certain else None
         settings, planner = request.settings, self._planner(device, dtype)
         warnings = request.warnings + forecast.warnings + _check_landing(settings, forecast, ledger)
-        plan = planner.choose(settings, limits.stated_limits(settings, device), alone)
+        bits = (*EXACT, *ROUNDED) if alone else EXACT
+        plan = planner.choose(settings, limits.stated_limits(settings, device), bits)
         if alone and not settings.max_memory and machine.is_present(device):
             loaded = self._loaded.weights if self._loaded else 0
             try:
-                plan = planner.choose(settings, limits.real_limits(settings, device, loaded), alone)
+                plan = planner.choose(settings, limits.real_limits(settings, device, loaded), bits)
             except InputError as refusal:  # the forecast may be meant for another machine or time
                 warnings.append(f"It would be refused here and now. {refusal}")
         return build_report(

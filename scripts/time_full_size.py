@@ -1,19 +1,23 @@
 """Time whole videos on random weights, through the real loader, encoder, engine and VAE.
 
 scripts/gpu runs this. It writes no MP4, so it needs no ffmpeg, and prints one JSON line a policy.
+Its `write` is the time spent saving state.
 """
 
 import argparse
 import json
+from collections import deque
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from flowgen.engine import device as machine
 from flowgen.engine.run import Run
-from flowgen.models.registry import MODELS
-from flowgen.settings.resolve import Options, resolve
+from flowgen.host import Host
+from flowgen.resume.folder import Unfinished
+from flowgen.settings.resolve import Options
 from scripts import synthetic, synthetic_magi
 from scripts.synthetic import NEGATIVE, PROMPT
 
@@ -33,31 +37,34 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--frames", type=int)
     parser.add_argument("--kv-budget", type=int)
+    parser.add_argument("--kv-bits", type=int)
+    parser.add_argument("--max-memory", type=float)
     parser.add_argument("--attention", default="auto")
     arguments = parser.parse_args()
 
     maker, scenario, least = SCENARIOS[arguments.model]
     size = maker.SIZES[arguments.size]
     folder = arguments.weights / f"{arguments.model}-{arguments.size}"
-    device, dtype = machine.choose_device(arguments.device, 0), torch.bfloat16
     if not (folder / "complete").exists():
-        maker.write_random_checkpoint(folder, size, arguments.device, dtype)
+        maker.write_random_checkpoint(folder, size, arguments.device, torch.bfloat16)
         (folder / "complete").touch()
-    card = MODELS[arguments.model].with_weights(folder)
-    loading = Run(device, dtype, card.head_dim)
-    with loading.stage("load"):
-        model = card.load(device, dtype)
+    host = Host(arguments.model, folder, arguments.device, "bfloat16")
 
     def time_video(options: Options) -> Run:
         shape: Options = {"width": size.width, "height": size.height}
-        settings = resolve(card, PROMPT, scenario | shape | options)[0]
-        run = Run(device, dtype, card.head_dim, arguments.attention)
-        machine.reset_peak(device)
-        for _ in model.generate(settings, run):
-            pass
+        shape |= {"max_memory": arguments.max_memory, "kv_bits": arguments.kv_bits}
+        shape["engine"] = {"attention": arguments.attention}
+        request = host.request(PROMPT, scenario | shape | options)
+        run = host.start(request.settings, None)
+        with (
+            TemporaryDirectory(dir=arguments.weights) as state,
+            host.saving(request, run, Unfinished(Path(state))),
+        ):
+            deque(host.load(run).generate(request.settings, run), maxlen=0)
         return run
 
-    time_video(least | {"policy": "none"})  # kernels are chosen and built on first use
+    first = time_video(least | {"policy": "none"})  # kernels are chosen and built on first use
+    device = first.device
     frames = arguments.frames or scenario["frames"]
     for policy in arguments.policies:
         run = time_video({"policy": policy, "frames": frames, "kv_budget": arguments.kv_budget})
@@ -71,11 +78,13 @@ def main() -> None:
             "frames": frames,
             "kv_budget": arguments.kv_budget,
             "policy": policy,
-            "seconds": run.seconds | {"load": loading.seconds["load"], "write": None},
+            "seconds": run.seconds | {"load": first.seconds["load"]},
             "pflops": run.ledger.flops / 1e15,
             "pflops_no_reuse": run.forecast.no_reuse / 1e15,
             "tflops_per_second": run.ledger.flops / 1e12 / run.seconds["denoise"],
             "peak_device_gb": peak and peak / 1e9,
+            "forecast_gb": run.plan and run.plan.device / 1e9,
+            "savings": run.savings._asdict(),
             "kv_cache_gb": run.kv_bytes / 1e9,
         }
         print(json.dumps(result), flush=True)

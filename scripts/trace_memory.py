@@ -89,7 +89,7 @@ def trace(card: Card[Any], options: Options) -> Trace:
     if card.name == "skyreels":
         chosen["negative"] = synthetic.NEGATIVE
     settings = resolve(card, synthetic.PROMPT, chosen)[0]
-    plan = MemoryPlanner(card, 2, False).choose(settings, stated_limits(settings, META), False)
+    plan = MemoryPlanner(card, 2, False).choose(settings, stated_limits(settings, META))
 
     with Tracer() as tracer:
         watch: Any = Watch(tracer)

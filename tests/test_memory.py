@@ -40,7 +40,7 @@ def make(device):
         chosen = {key.replace("_", ".", 1): value for key, value in overrides.items()}
         settings = settings_for(model, overrides=TOKENS | own | chosen, **size)
         run, planner = Run(device, torch.float32, 32), MemoryPlanner(card, 4, True)
-        run.plan = planner.choose(settings, stated_limits(settings, device), False)
+        run.plan = planner.choose(settings, stated_limits(settings, device))
         loaded = card.load(device, torch.float32, run.savings.offload_weights)
         latents = torch.cat([part.latents for part in loaded.generate(settings, run)], dim=1)
         assert run.kv_bytes == run.plan.kv

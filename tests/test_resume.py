@@ -8,6 +8,7 @@ import zipfile
 from collections import namedtuple
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ from safetensors.torch import load_file, save_file
 from flowgen import Generator, InputError, Listener, RunError
 from flowgen.kv.store import KVStore
 from flowgen.media.mp4 import Mp4Writer
+from flowgen.models.registry import MODELS
 from flowgen.resume import archive
-from tests.support import PROMPT, files_under, read_video
+from tests.support import PROMPT, files_under, read_video, settings_for
 
 SIZE = {"width": 32, "height": 32, "steps": 8}
 TOKENS = {"cache.warmup_steps": 1, "cache.phase1_steps": 1, "cache.min_share": 0}
@@ -116,7 +118,7 @@ def test_a_video_cut_twice_is_the_unbroken_one(make, poisoned, name):
 
 @pytest.mark.parametrize("policy", ["none", "flowcache"])
 def test_a_base_model_that_continues_a_clip(make, poisoned, tmp_path, policy):
-    folder = shutil.copytree(Generator("magi-mini")._host.card.source, tmp_path / "base")
+    folder = shutil.copytree(MODELS["magi-mini"].source, tmp_path / "base")
     (weights,) = (folder / "transformer").iterdir()
     weights.rename(weights.with_suffix(""))
     config = json.loads((folder / "config.json").read_bytes())
@@ -269,6 +271,37 @@ def test_running_out_of_memory_keeps_the_state_and_names_the_setting(make):
     report = make(max_memory=5, overrides={"engine.offload_weights": 0, "engine.offload_kv": 5})
     assert report["resumed"]
     assert_as_unbroken(make, report)
+
+
+def test_a_run_goes_on_with_the_bits_that_it_began_with(make):
+    options = {"width": 128, "height": 128, "output": None, "frames": 120}
+    exact = Generator("magi-mini").dry_run(PROMPT, steps=4, policy="none", frames=120)
+    cut(make, max_memory=exact["memory_plan"]["needs_gb"] - 0.002, **options)
+    report = make(**options)
+    assert (report["settings"]["kv"]["bits"], bool(report["resumed"])) == (8, True)
+    assert "stored in 8 bits" in " ".join(report["warnings"])
+
+
+def test_state_that_cannot_be_read_just_now_is_left_alone(make, monkeypatch):
+    def load(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    cut(make)
+    before = files_under(STATE)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(archive.np, "load", load)
+        make()
+    assert files_under(STATE) == before
+
+
+def test_a_rehearsal_is_restored_on_the_host():
+    settings = settings_for("magi-mini", policy="motioncache", speedup=2)
+    forecast = MODELS["magi-mini"].forecast(settings, torch.float32)
+    rehearsal = forecast.budget.policy(0, forecast.expected).rehearsal
+    state, totals = rehearsal.state(), Mock()
+    state["policy"]["token_totals"] = {(0, 0): totals}
+    rehearsal.restore(state)
+    totals.to.assert_called_once_with("cpu")
 
 
 def test_a_batch_resumes_inside_a_video(make):

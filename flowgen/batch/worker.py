@@ -147,5 +147,5 @@ class Worker:
 
 def _stop_clocks(report: Report, started: float, sampled: float) -> None:
     now = time.perf_counter()
-    report["latency_s"]["total"] = now - started
+    report["latency_s"]["total"] += now - started
     report["latency_s"]["write"] += now - sampled

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from flowgen.cache.policy import Decisions, Iteration, Policy, Probe
 from flowgen.engine.ledger import Entry
-from flowgen.resume.stateful import State, Stateful
+from flowgen.resume.stateful import State, Stateful, moved
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,8 @@ class Rehearsal(Stateful):
         self.map = torch.linspace(0, 1, POSITIONS).expand(course.frames, -1)
 
     def restore(self, state: State) -> None:
-        super().restore(state | {"map": state["map"].cpu()})
+        """It runs on the host, whatever the run's device."""
+        super().restore(moved(state, "cpu"))
 
     def change(self, chunk: int | None) -> float:
         if chunk in self.seen:

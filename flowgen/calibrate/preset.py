@@ -47,7 +47,8 @@ def build_preset(host: Host, brief: Brief, search: Search) -> dict[str, Any]:
     thresholds = [outcome.threshold for outcome in best.outcomes if outcome.threshold]
     if thresholds:  # for a run without a speedup
         settings = settings.changed("cache.threshold", float(f"{median(thresholds):.3g}"))
-    sections = settings.model_dump(include={"cache", "kv"} if settings.kv.budget else {"cache"})
+    shrinks = settings.kv.budget or settings.kv.bits
+    sections = settings.model_dump(include={"cache", "kv"} if shrinks else {"cache"})
     values, before = flatten(settings), flatten(start)
 
     def source(key: str) -> str:

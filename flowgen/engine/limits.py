@@ -1,14 +1,16 @@
-"""How much memory a run may take, keeping to it, and what to say when it runs out."""
+"""How much memory a run may take, and what to say when it runs out."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
 
 from flowgen.engine.memory import CONTEXT, GIGA, USABLE, Limits, MemoryPlan
-from flowgen.errors import RunError
+from flowgen.errors import RunError, is_out_of_memory
 from flowgen.settings.schema import Settings
 
 
@@ -25,7 +27,8 @@ def real_limits(settings: Settings, device: torch.device, loaded: int) -> Limits
     """Also within what is free. `loaded` bytes of the GPU are already the model's own."""
     own, stated = psutil.Process().memory_info(), stated_limits(settings, device)
     # Mapped files count as available already.
-    host = psutil.virtual_memory().available + own.rss - getattr(own, "shared", 0)
+    host = float(psutil.virtual_memory().available) + own.rss - getattr(own, "shared", 0)
+    host = min(host, _container_limit())
     if device.type == "cpu":
         return Limits(min(stated.device, host), stated=min(stated.stated, host))
     spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -33,12 +36,14 @@ def real_limits(settings: Settings, device: torch.device, loaded: int) -> Limits
     return Limits(*map(min, stated, (USABLE * free, host, free + CONTEXT)))
 
 
-def cap(device: torch.device, max_memory: float | None) -> None:
-    """torch's allocator would otherwise keep freed blocks until the whole GPU is taken."""
-    if device.type == "cuda":
-        total = torch.cuda.mem_get_info(device)[1]
-        share = min((GIGA * (max_memory or math.inf) - CONTEXT) / total, 1.0)
-        torch.cuda.set_per_process_memory_fraction(share, device.index)
+def _container_limit() -> float:
+    """A container or a Slurm job sees the whole machine's memory, but is killed at its cgroup's."""
+    root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    own = re.search(r"^0::/(.*)", groups.read_text(), re.M) if groups.exists() else None
+    places = [Path(own[1]), *Path(own[1]).parents] if own else []
+    files = (root / place / "memory.max" for place in places)
+    texts = (file.read_text().strip() for file in files if file.exists())
+    return min((int(text) for text in texts if text.isdigit()), default=math.inf)
 
 
 @contextmanager
@@ -46,10 +51,9 @@ def explain_out_of_memory(plan: Callable[[], MemoryPlan | None]) -> Iterator[Non
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        on_gpu = isinstance(error, torch.OutOfMemoryError)
-        # The CPU's allocator raises a plain RuntimeError.
-        if not (on_gpu or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)):
+        if not is_out_of_memory(error):
             raise
+        on_gpu = not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error)
         if (failed := plan()) is None:
             raise RunError("The run ran out of memory. Close other programs.") from error
         if on_gpu or failed.on_cpu:

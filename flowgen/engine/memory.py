@@ -20,6 +20,10 @@ USABLE = 0.94  # of the rest. The allocator's gaps and the kernels' workspaces t
 PROCESS = {False: 2_000_000_000, True: 500_000_000}  # Python and its libraries, on a GPU and not
 SLICES, TILES = (1, 4), (0, 768, 512, 384, 256, 128)
 
+Precisions = Sequence[int | None]  # bits of keys and values
+EXACT: Precisions = (None,)
+ROUNDED: Precisions = (8,)
+
 
 class Savings(NamedTuple):
     """Only `kv_bits` changes the result beyond float rounding."""
@@ -94,9 +98,11 @@ class MemoryPlanner:
     on_cpu: bool
     offloaded: int = 0  # layers of weights that already live on the host
 
-    def choose(self, settings: Settings, limits: Limits, may_round: bool) -> MemoryPlan:
-        """With `may_round`, keys and values take 8 bits if nothing else will do."""
-        for bits in [settings.kv.bits] + [8] * (may_round and not settings.kv.bits):
+    def choose(
+        self, settings: Settings, limits: Limits, precisions: Precisions = EXACT
+    ) -> MemoryPlan:
+        """Unless the settings have bits, it takes the first of `precisions` that fits."""
+        for bits in [settings.kv.bits] if settings.kv.bits else precisions:
             if plan := self._first(settings.changed("kv.bits", bits), limits):
                 return plan
         raise InputError(self._refusal(settings, limits))
@@ -178,7 +184,7 @@ class MemoryPlanner:
         ]
         if fitting := list(filter(None, remedies)):
             return f"{problem} It would fit with {', or with '.join(fitting)}."
-        return f"{problem} Use a smaller --model, or allow more with --max-memory."
+        return f"{problem} Use a smaller --model, or give it more memory."
 
 
 def _smaller(

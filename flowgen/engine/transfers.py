@@ -1,7 +1,9 @@
 """Copies between the host and a GPU that run beside its arithmetic."""
 
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +20,12 @@ def host_buffer(size: int, device: torch.device) -> Tensor:
     if device.type == "cuda" and size:
         runtime, address = torch.cuda.cudart(), buffer.data_ptr()
         with torch.cuda.device(device):
-            torch.cuda.check_error(runtime.cudaHostRegister(address, size, 0))
+            refused = int(runtime.cudaHostRegister(address, size, 0))
+        if refused:  # some systems pin only a share of their memory
+            with suppress(RuntimeError):  # the next kernel reports the error, and clears it
+                torch.ones(1, device=device)
+            warnings.warn("Memory cannot be pinned, so copies to the GPU are slower.", stacklevel=1)
+            return buffer
 
         def release() -> None:
             torch.cuda.synchronize(device)  # a copy may still be on its way

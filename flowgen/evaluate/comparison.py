@@ -75,7 +75,7 @@ class Comparison:
             return record(self.host, request, plain, scratch / name, listener)
 
         if index == 0:  # kernels are chosen on first use, which would slow the first row alone
-            brief = {"frames": min(plain.frames, WARM_UP)}
+            brief = {"frames": min(plain.frames, WARM_UP), "prompt_at": []}
             make(self.rivals.choices[0].model_copy(update=brief), "warm-up", None)
         reference = make(plan.reference, "plain")
         by_steps = {plain.steps: Measured(reference, self._measure(reference, reference))}

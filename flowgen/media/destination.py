@@ -81,7 +81,7 @@ class Destination(FileSet):
         begun = [
             DEFAULT_FOLDER / folder.name.removesuffix(SUFFIX)
             for folder in sorted(DEFAULT_FOLDER.glob(f"{stem}*.mp4{SUFFIX}"))
-            if Unfinished(folder).find(recipe)
+            if Unfinished(folder).precisions(recipe)
         ]
         names = (f"{stem}.mp4" if n == 1 else f"{stem}-{n}.mp4" for n in count(1))
         for path in chain(begun, map(DEFAULT_FOLDER.joinpath, names)):

@@ -3,6 +3,7 @@
 Unlike safetensors, it has a checksum for each member, so damage cannot pass for data.
 """
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowgen.errors import InputError
+from flowgen.errors import InputError, is_out_of_memory
 from flowgen.resume.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -91,22 +92,14 @@ def read(path: Path) -> Any:
         return value(json.loads(archive["content"].tobytes()))
 
 
-def moved(value: Any, device: Any) -> Any:
-    """With every tensor in it on `device`."""
-    if isinstance(value, dict):
-        return {key: moved(each, device) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(moved(each, device) for each in value)
-    return value.to(device) if hasattr(value, "to") else value
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         try:
             with np.load(file, allow_pickle=False) as archive:
                 yield archive
-        except MemoryError:
-            raise
         except Exception as error:  # a damaged archive can raise anything
+            unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+            if unreadable or is_out_of_memory(error):  # no fault of the file's
+                raise
             raise Damaged(path) from error

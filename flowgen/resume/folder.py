@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from flowgen.engine.memory import EXACT, ROUNDED, Precisions
 from flowgen.errors import DiskError
-from flowgen.resume.recipe import Recipe, difference
+from flowgen.resume.recipe import UNASKED, Recipe, difference
 
 SUFFIX = ".unfinished"
 
@@ -41,6 +42,13 @@ class Unfinished:
         found = self.recipes().items()
         return next((at for at, other in found if other and not difference(recipe, other)), None)
 
+    def precisions(self, recipe: Recipe) -> Precisions | None:
+        """If this video was begun, it goes on with those bits, whatever memory is free now."""
+        if self.find(recipe):
+            return EXACT
+        rounded = recipe.get("kv.bits") is None and self.find(recipe | {"kv.bits": ROUNDED[0]})
+        return ROUNDED if rounded and (self.recipes()[rounded] or {}).get(UNASKED) else None
+
     def state_folder(self, recipe: Recipe) -> tuple[Path, list[str]]:
         """And warnings about state that is not used."""
         if found := self.find(recipe):
@@ -59,9 +67,9 @@ class Unfinished:
         self.path.mkdir(exist_ok=True)
         self._remove("*.partial", "state-*/*.partial")
 
-    def check_space(self, needed: int) -> None:
-        free = shutil.disk_usage(self.path).free
-        if needed > free + sum(path.stat().st_size for path in self.path.glob("state-*/*.npz")):
+    def check_space(self, needed: int, recipe: Recipe) -> None:
+        free, own = shutil.disk_usage(self.path).free, self.find(recipe)
+        if needed > free + sum(path.stat().st_size for path in (own.iterdir() if own else ())):
             raise DiskError(
                 f"Saving this run's state takes {needed / 1e9:.3g} GB in {self.path.parent}, which "
                 f"has {free / 1e9:.3g} GB free. Free some space, write elsewhere, or do without: "
@@ -72,7 +80,9 @@ class Unfinished:
         """Removes only files of its own kinds."""
         self._remove("*.partial")
         if complete or not self.has_state:
-            self._remove(self.preview.name, "state-*/*.partial", "state-*/*.npz", "lock")
+            self._remove(
+                self.preview.name, "state-*/*.partial", "state-*/*.damaged", "state-*/*.npz", "lock"
+            )
             for folder in (*self.path.glob("state-*"), self.path):
                 with suppress(OSError):
                     folder.rmdir()

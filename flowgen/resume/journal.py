@@ -108,7 +108,7 @@ class Journal:
                 last, state = number, piece["state"]
         for later in range(number - 1, last, -1):
             if (
-                snapshot := self._read(self._snapshot(later), "Its chunk is made again.")
+                snapshot := self._read(self._snapshot(later), "Going on from an earlier point.")
             ) is not None:
                 return later + 1, snapshot
         return last + 1, state
@@ -125,7 +125,7 @@ class Journal:
                     return archive.read(path)
             except archive.Damaged:
                 self.warn(f"{path} is damaged. {remedy}")
-                path.unlink()
+                path.replace(path.with_suffix(".damaged"))
         return None
 
     def _copies(self, number: int) -> list[Path]:

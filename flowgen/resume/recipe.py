@@ -14,6 +14,7 @@ Recipe = dict[str, Any]
 # These may differ between two machines that make the same video.
 PLACES = ("policy", "image", "end_image", "video", "max_memory", "engine")
 WRITING = ("lossless", "keep_clip")  # they do not change the latents
+UNASKED = "rounded_to_fit"  # a note that the planner chose `kv.bits`, not a part of the recipe
 SMALL = 100_000_000  # bytes; a larger file of weights is not read whole, which would take minutes
 BLOCKS, BLOCK = 64, 4096
 
@@ -37,7 +38,7 @@ def sampling(settings: Settings, given: Given) -> Recipe:
 def difference(wanted: Recipe, found: Recipe) -> str | None:
     """A key that only one side has is a setting of another release, or of another method."""
     for key, value in wanted.items():
-        if found.get(key, value) != value:
+        if key != UNASKED and found.get(key, value) != value:
             return f"it was made with {key}={found[key]!r:.60}, not {value!r:.60}"
     return None
 

@@ -35,3 +35,12 @@ def restored(fresh: Any, state: Any) -> Any:
     else:
         return state
     return fresh
+
+
+def moved(value: Any, device: Any) -> Any:
+    """With every tensor in it on `device`."""
+    if isinstance(value, dict):
+        return {key: moved(each, device) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(moved(each, device) for each in value)
+    return value.to(device) if hasattr(value, "to") else value

@@ -20,7 +20,8 @@ import torch
 from flowgen import Generator
 
 TOKENS = {"cache.warmup_steps": 1, "cache.phase1_steps": 1, "cache.min_share": 0}
-COMMON = {"policy": "motioncache", "speedup": 2.2, "kv_budget": 1, "width": 48, "height": 48}
+SIZE = {"width": 48, "height": 48}
+COMMON: dict[str, Any] = {"policy": "motioncache", "speedup": 2.2, "kv_budget": 1, **SIZE}
 RUNS: dict[str, dict[str, Any]] = {
     "skyreels-mini": {"frames": 257, "steps": 8, "overrides": TOKENS | {"sampler.ar_step": 4}},
     "magi-mini": {"frames": 288, "steps": 16, "overrides": TOKENS},

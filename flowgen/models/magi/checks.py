@@ -29,6 +29,8 @@ def check(settings: MagiSettings) -> list[str]:
             "MAGI takes no --negative prompt. --set sampler.neg_prompt=true turns on its own, "
             "against borders, cuts, logos and captions."
         )
+    if settings.engine.decode_tile:
+        raise InputError("MAGI's VAE always works in its own tiles. Leave engine.decode_tile out.")
     _check_guidance(settings)
     prompts = settings.prompts.items()
     return [*_check_steps(settings), *(note for pair in prompts for note in _check_prompt(*pair))]

@@ -18,8 +18,7 @@ from flowgen.models.magi.denoiser import Denoiser
 from flowgen.models.magi.planner import MAIN, Pass, Planner, Work
 from flowgen.models.magi.schedule import Schedule
 from flowgen.models.patches import from_patches
-from flowgen.resume.archive import moved
-from flowgen.resume.stateful import State, Stateful, restored
+from flowgen.resume.stateful import State, Stateful, moved, restored
 
 ALL = slice(None)
 
