@@ -154,11 +154,13 @@ class Generator:
         import torch
         from safetensors.torch import save
 
+        from flowgen.resume.saving import saving
+
         settings = request.settings
         shape = (settings.width, settings.height, settings.fps)
         unfinished, announced = destination.unfinished, False
         with (
-            self._host.saving(request, run, unfinished),
+            saving(self._host, request, run, unfinished),
             Mp4Writer(unfinished.video, *shape, settings.lossless, unfinished.preview) as writer,
         ):
             model = self._host.load(run)

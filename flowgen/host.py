@@ -1,13 +1,13 @@
 """One model on one device: from checking a request, through loading, to a run's report."""
 
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from flowgen.engine.fitting import MemoryPlanner
 from flowgen.engine.ledger import NEAR, Ledger
-from flowgen.engine.memory import EXACT, ROUNDED, MemoryPlan, MemoryPlanner, Precisions
+from flowgen.engine.memory import EXACT, ROUNDED, MemoryPlan, Precisions
 from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.media.inputs import Inputs
@@ -16,8 +16,7 @@ from flowgen.models.contract import Forecast, Given, Model
 from flowgen.models.registry import find_model
 from flowgen.paths import PathLike, expand
 from flowgen.report import Report, build_report
-from flowgen.resume.folder import Unfinished
-from flowgen.resume.recipe import UNASKED, sampling, weights_mark
+from flowgen.resume.recipe import weights_mark
 from flowgen.settings.resolve import Options, resolve
 from flowgen.settings.schema import Settings
 from flowgen.settings.story import first_frames
@@ -58,7 +57,7 @@ class Host:
         self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
         self.card = find_model(model)
         self._model: Model[Any] | None = None
-        self._has_weights, self._mark = False, ""
+        self._has_weights, self.weights_mark = False, ""
         # The plan that the model was loaded for, and the latest run's.
         self._loaded: MemoryPlan | None = None
         self._planned: MemoryPlan | None = None
@@ -116,7 +115,9 @@ class Host:
                 self._use_weights(hub.download(self.card))
             self.card, self._model, self._loaded = self.card.completed(), None, None
             with run.stage("load"):
-                self._mark = weights_mark(self.card.weight_files, dated=bool(self.checkpoint))
+                self.weights_mark = weights_mark(
+                    self.card.weight_files, dated=bool(self.checkpoint)
+                )
                 self._model = self.card.load(run.device, run.dtype, offloaded)
             self._loaded = run.plan
         return self._model
@@ -126,31 +127,6 @@ class Host:
         from flowgen.engine.limits import explain_out_of_memory
 
         return explain_out_of_memory(lambda: self._planned)
-
-    @contextmanager
-    def saving(self, request: Request, run: "Run", unfinished: Unfinished) -> Iterator[None]:
-        """Loads the model. Within this, the run saves its state and goes on from what it finds."""
-        from flowgen.resume.journal import Journal
-
-        assert run.plan is not None
-        settings, bits = request.settings, run.savings.kv_bits
-        recipe = sampling(settings, request.given)
-        recipe |= {"kv.bits": bits, UNASKED: bits != settings.kv.bits}
-        unfinished.check_space(run.plan.disk, recipe)
-        self.load(run)
-        recipe |= {"weights": self._mark, **vars(self.card.config)}
-        recipe["dtype"] = self._placement(run.device, run.dtype)["dtype"]
-        with ExitStack() as stack:
-            stack.callback(run.buffers.held.clear)  # pinned memory must not wait for the collector
-            if settings.engine.resume:
-                folder, warnings = unfinished.state_folder(recipe)
-                run.warn(warnings)
-                journal = Journal(folder, recipe, run.device, lambda note: run.warn([note]))
-                run.journal = stack.enter_context(journal)
-            elif unfinished.has_state:
-                unused = f"With engine.resume=false, the state in {unfinished.path} is not used."
-                run.warn([f"{unused} It is kept until this video is complete."])
-            yield
 
     def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
         from flowgen.engine import device as machine

@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from filelock import FileLock
-
 
 class Lock:
     """Without a path, on a disk that has no locks, it is always free."""
 
     def __init__(self, path: Path | None) -> None:
+        from filelock import FileLock  # slow to import, and a refusal needs none
+
         self.file = FileLock(path, thread_local=False) if path else None
 
     def acquire(self, patient: bool = False) -> bool:

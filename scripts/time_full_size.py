@@ -17,6 +17,7 @@ from flowgen.engine import device as machine
 from flowgen.engine.run import Run
 from flowgen.host import Host
 from flowgen.resume.folder import Unfinished
+from flowgen.resume.saving import saving
 from flowgen.settings.resolve import Options
 from scripts import synthetic, synthetic_magi
 from scripts.synthetic import NEGATIVE, PROMPT
@@ -58,7 +59,7 @@ def main() -> None:
         run = host.start(request.settings, None)
         with (
             TemporaryDirectory(dir=arguments.weights) as state,
-            host.saving(request, run, Unfinished(Path(state))),
+            saving(host, request, run, Unfinished(Path(state))),
         ):
             deque(host.load(run).generate(request.settings, run), maxlen=0)
         return run

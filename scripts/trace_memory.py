@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flowgen.engine.fitting import MemoryPlanner
 from flowgen.engine.limits import stated_limits
-from flowgen.engine.memory import MemoryPlan, MemoryPlanner
+from flowgen.engine.memory import MemoryPlan
 from flowgen.engine.run import Run
 from flowgen.listener import Listener
 from flowgen.models.contract import Card

@@ -91,7 +91,7 @@ def test_a_disk_that_fills_during_the_run(tmp_path, limit):
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)]
 )
-def test_an_interrupted_run_leaves_nothing(tmp_path, number, status):
+def test_an_interrupted_run_leaves_only_what_it_can_resume_from(tmp_path, number, status):
     process = subprocess.Popen(
         [sys.executable, "-m", "flowgen", "generate", *QUICK_FLAGS, "--frames=90000", PROMPT],
         stderr=subprocess.PIPE,
@@ -100,8 +100,11 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, number, status):
         # A shell starts a background job with Ctrl-C ignored.
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     )
-    next(line for line in process.stderr if line.startswith("Denoising"))
-    assert all(name.endswith(".partial") for name in files_under(tmp_path))
+    next(line for line in process.stderr if line.startswith("The video so far"))
     process.send_signal(number)
-    assert "Traceback" not in process.communicate(timeout=60)[1]
-    assert (process.returncode, files_under(tmp_path)) == (status, [])
+    said = process.communicate(timeout=60)[1]
+    assert "Run the same command again" in said and "Traceback" not in said
+    assert process.returncode == status
+    assert all(
+        ".mp4.unfinished/" in name and "partial" not in name for name in files_under(tmp_path)
+    )

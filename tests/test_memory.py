@@ -9,8 +9,8 @@ import torch
 
 from flowgen import Generator, InputError
 from flowgen.engine import transfers
+from flowgen.engine.fitting import MemoryPlanner
 from flowgen.engine.limits import stated_limits
-from flowgen.engine.memory import MemoryPlanner
 from flowgen.engine.run import Run
 from flowgen.kv.quantisation import dequantise, quantise
 from flowgen.kv.settings import row_bytes

@@ -100,3 +100,12 @@ def test_a_row_of_a_batch_can_tell_a_story(name, content):
         (2, "a fox"),
         (90, "a hen"),
     ]
+
+
+def test_a_comparison_takes_a_late_prompt_and_measures_quantisation():
+    size = {"frames": 168, "steps": 4, "width": 32, "height": 32}
+    figures = Generator("magi-mini", device="cpu").compare(
+        PROMPT, ["none"], "out", prompt_at={6: LATER}, kv_bits=4, **size
+    )
+    (rounded,) = (row for row in figures["rows"] if row["policy"] == "none, changed")
+    assert 20 < rounded["psnr"] < 100

@@ -20,6 +20,7 @@ from flowgen.media.inputs import Inputs
 from flowgen.media.mp4 import Mp4Writer
 from flowgen.report import Report
 from flowgen.resume.recipe import content_mark
+from flowgen.resume.saving import saving
 from flowgen.settings.schema import Settings
 
 
@@ -77,7 +78,7 @@ class Worker:
             writer = held.enter_context(
                 Mp4Writer(video.partial, *shape, settings.lossless, unfinished.preview)
             )
-            with self.host.explaining(), self.host.saving(request, run, unfinished):
+            with self.host.explaining(), saving(self.host, request, run, unfinished):
                 written = self._sample(job, request, run, writer)
             report = self.host.report(request, run, 0, self.folder.shown / job.name)
         except Exception as error:

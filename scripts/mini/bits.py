@@ -33,7 +33,7 @@ def main() -> None:
         exact = mini.clip(subject.prompt, options)[0].numpy()
         for bits, own in scores.items():
             rounded = mini.clip(subject.prompt, options | {"kv_bits": bits})[0].numpy()
-            own.append(peak_signal_noise_ratio(exact, rounded))
+            own.append(float(peak_signal_noise_ratio(exact, rounded)))
     for bits, own in scores.items():
         print(f"{bits} bits: {fmean(own):.1f} dB, at worst {min(own):.1f}")
     sys.exit(min(scores[8]) < TARGET)
