@@ -33,8 +33,9 @@ class Saboteur(Listener):
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))  # for Ray's token
+def _environment(monkeypatch, tmp_path_factory):
+    # For Ray's token, which a process writes only once.
+    monkeypatch.setenv("HOME", str(tmp_path_factory.getbasetemp()))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 

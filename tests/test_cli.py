@@ -73,7 +73,7 @@ def test_what_cannot_fit_in_memory_is_refused_before_any_download():
     size = ["--width=4096", "--height=4096"]
     result = flowgen("generate", "--model=skyreels-14b", "--device=cpu", *size, PROMPT)
     assert result.returncode == 2
-    assert "GB for keys and values" in result.stderr
+    assert "This run needs at least" in result.stderr
 
 
 @pytest.mark.parametrize("limit", [500, 20_000])

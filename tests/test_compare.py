@@ -100,9 +100,9 @@ def test_the_token_map_adds_up_to_the_report(model, tmp_path):
 def test_a_rival_starts_every_window_from_the_same_noise(monkeypatch, generator):
     noises, create = [], WindowSampler.__init__
 
-    def created(sampler, video, window, latents):
+    def created(sampler, video, window, latents, spans):
         noises.append(latents[:, -1].clone())
-        create(sampler, video, window, latents)
+        create(sampler, video, window, latents, spans)
 
     monkeypatch.setattr(WindowSampler, "__init__", created)
     sampler = {"base_num_frames": 13, "overlap_history": 5, "causal_block_size": 2}
