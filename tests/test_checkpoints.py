@@ -114,11 +114,13 @@ def test_a_wrong_or_damaged_checkpoint(mini_copy, tmp_path, message):
         (VAE, "decoder.conv_out.bias", 3, "VAE produced NaN"),
     ],
 )
-def test_non_finite_values_leave_no_file(mini_copy, tmp_path, path, name, size, message):
+def test_non_finite_values_leave_no_video(mini_copy, tmp_path, path, name, size, message):
     change_tensors(mini_copy / path, {name: torch.full((size,), torch.nan)})
     with pytest.raises(RunError, match=message):
         generate(mini_copy)
-    assert files_under(tmp_path / "out") == []
+    left = files_under(tmp_path / "out")
+    assert bool(left) == (path == VAE)  # finished latents are kept
+    assert all(name.startswith("video.mp4.unfinished/") for name in left)
 
 
 def test_a_torch_file_must_be_whole_and_hold_only_tensors(tmp_path):

@@ -129,7 +129,7 @@ def _smaller(
     """Kinds of change that need less memory, each from its mildest on."""
 
     def sizes() -> Iterator[tuple[str, Settings]]:
-        for eighths in (7, 6, 5, 4, 3, 2):
+        for eighths in range(7, 0, -1):
             width, height = (
                 max(s * eighths // 128, 2) * 16 for s in (settings.width, settings.height)
             )
