@@ -45,12 +45,10 @@ class Destination(FileSet):
         with self.claiming():
             self.video = self._numbered(stem, recipe) if video is None else self._named(video)
             self.unfinished.prepare()
-            self.video.move(self.unfinished.video)
-            self.report = self.claim(self._beside_video() if report is None else report)
-            self.latents = None if latents is None else self.claim(latents)
-            token = hashlib.sha256(os.fsencode(self.video.target)).hexdigest()[:8]
-            for number, file in enumerate(self.files[1:]):
-                file.move(file.target.with_name(f"{file.path.name[:40]}.{token}{number}.partial"))
+            self.video.partial = self.unfinished.video
+            self._begin(self.video)
+            self.report = self._companion(self._beside_video() if report is None else report)
+            self.latents = None if latents is None else self._companion(latents)
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -62,11 +60,19 @@ class Destination(FileSet):
         super().publish()
         self.complete = True
 
+    def _companion(self, path: PathLike) -> PendingFile:
+        """Its partial name follows from the video's, so a rerun replaces what a kill left."""
+        file, video = self._checked(path), os.fsencode(self.video.target)
+        token = f"{hashlib.sha256(video).hexdigest()[:8]}{len(self.files)}"
+        file.partial = file.target.with_name(f"{file.path.name[:40]}.{token}.partial")
+        file.partial.unlink(missing_ok=True)
+        return self._begin(file)
+
     def _named(self, path: PathLike) -> PendingFile:
         if Path(path).suffix.lower() != ".mp4":
             example = Path(path) / "video.mp4" if Path(path).is_dir() else f"{path}.mp4"
             raise InputError(f"--output must name an .mp4 file, such as {example}.")
-        file = self.claim(path)
+        file = self._checked(path)
         folder = Unfinished(folder_of(file.target))
         if any(given.resolve() == folder.preview for given in self.inputs):
             raise InputError(f"{folder.preview} is an input and would be lost. Copy it elsewhere.")
@@ -94,7 +100,7 @@ class Destination(FileSet):
                         break
                     self.__exit__()
                     self.lock = None
-        return self.claim(path)
+        return self._checked(path)
 
     def _is_free(self, folder: Unfinished, ours: bool) -> bool:
         """Where there are no locks, making the folder keeps runs in parallel apart."""

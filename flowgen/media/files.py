@@ -23,16 +23,11 @@ class PendingFile:
         token = secrets.token_hex(4)
         self.partial = partial or self.target.with_name(f"{path.name[:40]}.{token}.partial")
 
-    def claim(self) -> None:
+    def check(self) -> None:
         if self.target.exists() and not self.target.is_file():
             raise InputError(f"{self.path} is not a regular file. Give the name of one.")
         if self.target.exists() and not os.access(self.target, os.W_OK):
             raise InputError(f"{self.path} is read-only. Choose another name.")
-        self.partial.touch(exist_ok=False)
-
-    def move(self, partial: Path) -> None:
-        """To a name that a later run can find, if this one is killed."""
-        self.partial = self.partial.replace(partial)
 
     def write(self, content: bytes) -> None:
         with self._explained():
@@ -96,14 +91,21 @@ class FileSet:
             self.files.pop()
 
     def claim(self, path: PathLike) -> PendingFile:
+        return self._begin(self._checked(path))
+
+    def _checked(self, path: PathLike) -> PendingFile:
         file = PendingFile(expand(path))
         if any(file.target == other.target for other in self.files):
             raise InputError(f"{path} is named twice. The video, report and latents need one each.")
         if file.target.exists() and any(map(file.target.samefile, self.inputs)):
             raise InputError(f"{path} is an input of this run and would be lost. Use another name.")
         file.target.parent.mkdir(parents=True, exist_ok=True)
-        file.claim()
+        file.check()
+        return file
+
+    def _begin(self, file: PendingFile) -> PendingFile:
+        file.partial.touch(exist_ok=False)
         self.files.append(file)
         if shutil.disk_usage(file.partial).free < MIN_FREE:
-            raise RunError(f"The disk of {path} is full. Free some space, or choose another.")
+            raise RunError(f"The disk of {file.path} is full. Free some space, or choose another.")
         return file

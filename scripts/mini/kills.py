@@ -51,7 +51,10 @@ def count_kills(model: str, wanted: int, folder: Path) -> tuple[int, int, int, i
             kills += process.exitcode != 0
         report = json.loads((folder / "cut.json").read_bytes())
         same = (folder / "cut.mp4").read_bytes() == (folder / "whole.mp4").read_bytes()
-        tidy = process.exitcode or len(list(folder.iterdir())) == 4
+        left = [path for path in folder.iterdir() if path.suffix not in (".mp4", ".json")]
+        tidy = process.exitcode or not left  # a kill may come between publishing and tidying
+        if not (same and tidy):
+            print(f"The video is {'the same' if same else 'different'}. Left: {left}", flush=True)
         videos, resumed = videos + 1, resumed + bool(report["resumed"])
         wrong += not (same and tidy and report["reuse"] == whole["reuse"])
         (folder / "cut.mp4").unlink()
