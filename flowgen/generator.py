@@ -1,15 +1,14 @@
 """The Python API: load a model once, and generate many videos."""
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from flowgen.engine.memory import EXACT, ROUNDED
+from flowgen.errors import InputError
 from flowgen.host import Host, Request
 from flowgen.listener import Listener
 from flowgen.media.destination import Destination, default_stem
-from flowgen.media.mp4 import Mp4Writer
 from flowgen.paths import PathLike
 from flowgen.report import Report, to_json
 from flowgen.resume.recipe import sampling
@@ -86,6 +85,8 @@ class Generator:
         plan = Plan(
             self._host, [prompts] if isinstance(prompts, str) else prompts, policies, options
         )
+        if not plan.policies:
+            raise InputError("Every comparison runs `none`. Name another policy to set against it.")
         with ComparisonFolder(output_dir, plan.request.inputs.paths.values()) as folder:
             from flowgen.evaluate.comparison import Comparison
 
@@ -150,35 +151,56 @@ class Generator:
         folder = BatchFolder(output_dir, report_dir)
         return Batch(self._host, order, options, folder, listener or Listener()).run()
 
+    def bench(
+        self,
+        policies: Sequence[str],
+        *,
+        prompt: str | None = None,
+        repeats: int = 3,
+        random_weights: bool = False,
+        scale: bool = False,
+        weights_dir: PathLike | None = None,
+        peer: bool | None = None,
+        mp4: bool = True,
+        profile: bool = False,
+        report: PathLike | None = None,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Time `none` and the policies side by side. Write the figures as JSON and return them."""
+        from flowgen.bench.brief import Brief
+        from flowgen.bench.folder import BenchFolder
+
+        brief = Brief(
+            policies=policies,
+            prompt=prompt,
+            repeats=repeats,
+            random_weights=random_weights,
+            scale=scale,
+            weights_dir=weights_dir,
+            peer=peer,
+            mp4=mp4,
+            profile=profile,
+            options=options,
+        )
+        host, plan = self._host, brief.check(self._host)
+        with BenchFolder(report, host.card.name) as folder:
+            from flowgen.bench.benchmark import Benchmark
+
+            assert folder.scratch is not None
+            result = Benchmark(host, brief, plan, folder.scratch, listener or Listener()).run()
+            result["path"] = str(folder.report.path)
+            folder.report.write(to_json(result))
+            folder.publish()
+        return result
+
     def _render(self, request: Request, run: "Run", destination: Destination) -> None:
-        import torch
         from safetensors.torch import save
 
-        from flowgen.resume.saving import saving
+        from flowgen.render import render
 
-        settings = request.settings
-        shape = (settings.width, settings.height, settings.fps)
-        unfinished, announced = destination.unfinished, False
-        with (
-            saving(self._host, request, run, unfinished),
-            Mp4Writer(unfinished.video, *shape, settings.lossless, unfinished.preview) as writer,
-        ):
-            model = self._host.load(run)
-            if settings.keep_clip:
-                with run.stage("write"):
-                    for frame in request.inputs.kept_frames(settings):
-                        writer.write(frame)
-            latents: dict[str, list[torch.Tensor]] = defaultdict(list)
-            for segment in model.generate(settings, run, request.given):
-                with run.stage("write"):
-                    writer.write(segment.frames.numpy().data)
-                if not announced and run.progress < 1:
-                    announced = True
-                    run.listener.preview(unfinished.preview)
-                if destination.latents:
-                    latents[f"latents.{segment.window}"].append(segment.latents)
+        file = destination.latents
+        latents = render(self._host, request, run, destination.unfinished, file is not None)
+        if file:
             with run.stage("write"):
-                writer.finish()
-                if destination.latents:
-                    joined = {name: torch.cat(parts, dim=1) for name, parts in latents.items()}
-                    destination.latents.write(save(joined))
+                file.write(save(latents))

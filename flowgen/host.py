@@ -53,11 +53,11 @@ class Host:
             raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
         if dtype is not None and dtype not in DTYPES:
             raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
-        self._device, self._dtype = device, dtype
+        self.device, self.dtype = device, dtype
         self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
         self.card = find_model(model)
         self._model: Model[Any] | None = None
-        self._has_weights, self.weights_mark = False, ""
+        self._has_weights, self._fp8, self.weights_mark = False, False, ""
         # The plan that the model was loaded for, and the latest run's.
         self._loaded: MemoryPlan | None = None
         self._planned: MemoryPlan | None = None
@@ -87,29 +87,35 @@ class Host:
         only a video made alone has a choice of `precisions`.
         """
         from flowgen.engine import device as machine
-        from flowgen.engine import limits
+        from flowgen.engine import fp8, limits
         from flowgen.engine.run import Run
 
-        card = self.card
-        device = machine.choose_device(self._device, card.parameters)
-        dtype = machine.choose_dtype(self._dtype, device)
-        room = limits.real_limits(settings, device, self._loaded.weights if self._loaded else 0)
+        card, engine = self.card, settings.engine
+        device = machine.choose_device(self.device, card.parameters)
+        dtype = machine.choose_dtype(self.dtype, device)
+        if engine.fp8:
+            fp8.check(device, dtype)
+        room = limits.real_limits(settings, device, self._resident)
         self._planned = self._planner(device, dtype).choose(settings, room, precisions)
         if settings.speedup and not planned:  # a refusal must come before any download
             card.forecast(settings, dtype)
+        run = Run(
+            device, dtype, card.head_dim, engine.attention, listener, engine.compile, engine.fp8
+        )
         machine.reset_peak(device)
-        run = Run(device, dtype, card.head_dim, settings.engine.attention, listener)
         run.plan = self._planned
-        run.warn(_check_rounding(settings, run.plan))
+        run.warn(_check_rounding(settings, run.plan, run.kernels.name))
         return run
 
     def load(self, run: "Run") -> Model[Any]:
         """The model, which the first call downloads if need be and loads.
 
-        It loads again only for a run that needs another share of it on the host.
+        It loads again only for a run that needs another share of it on the host, or in FP8.
         """
+        from flowgen.engine import fp8
+
         offloaded = run.savings.offload_weights
-        if self._model is None or offloaded != self._offloaded:
+        if self._model is None or (offloaded, run.fp8) != (self._offloaded, self._fp8):
             if not self._has_weights:
                 run.listener.stage("download")
                 self._use_weights(hub.download(self.card))
@@ -119,8 +125,13 @@ class Host:
                     self.card.weight_files, dated=bool(self.checkpoint)
                 )
                 self._model = self.card.load(run.device, run.dtype, offloaded)
-            self._loaded = run.plan
+                if run.fp8:
+                    fp8.quantise(self._model.blocks)
+            self._loaded, self._fp8 = run.plan, run.fp8
         return self._model
+
+    def unload(self) -> None:
+        self._model = self._loaded = None
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turns running out of memory into a message."""
@@ -149,7 +160,7 @@ class Host:
             device_bytes=machine.peak_device_bytes(run.device),
             host_bytes=machine.peak_host_bytes(),
             device_name=machine.device_name(run.device),
-            attention=run.kernels.name,
+            kernels=run.kernels.described | {"compiled": run.compiled},
         )
 
     def forecast(self, request: Request, alone: bool = True) -> Report:
@@ -159,8 +170,8 @@ class Host:
 
         if not self._has_weights and (folder := hub.local_folder(self.card)):
             self._use_weights(folder)
-        device = machine.choose_device(self._device, self.card.parameters, dry_run=True)
-        dtype = machine.choose_dtype(self._dtype, device)
+        device = machine.choose_device(self.device, self.card.parameters, dry_run=True)
+        dtype = machine.choose_dtype(self.dtype, device)
         forecast = self.card.forecast(request.settings, dtype)
         ledger = forecast.expected if forecast.certain else None
         settings, planner = request.settings, self._planner(device, dtype)
@@ -168,9 +179,9 @@ class Host:
         bits = (*EXACT, *ROUNDED) if alone else EXACT
         plan = planner.choose(settings, limits.stated_limits(settings, device), bits)
         if alone and not settings.max_memory and machine.is_present(device):
-            loaded = self._loaded.weights if self._loaded else 0
+            room = limits.real_limits(settings, device, self._resident)
             try:
-                plan = planner.choose(settings, limits.real_limits(settings, device, loaded), bits)
+                plan = planner.choose(settings, room, bits)
             except InputError as refusal:  # the forecast may be meant for another machine or time
                 warnings.append(f"It would be refused here and now. {refusal}")
         return build_report(
@@ -185,8 +196,13 @@ class Host:
             host_bytes=plan.whole_host,
             inputs=request.described,
             kept_frames=request.kept_frames,
-            warnings=warnings + _check_rounding(settings, plan),
+            warnings=warnings + _check_rounding(settings, plan, settings.engine.attention),
         )
+
+    @property
+    def _resident(self) -> int:
+        """The device's bytes that the model has already, at the least."""
+        return self._loaded.weights // (1 + self._fp8) if self._loaded else 0
 
     @property
     def _offloaded(self) -> int:
@@ -211,12 +227,18 @@ class Host:
         }
 
 
-def _check_rounding(settings: Settings, plan: MemoryPlan) -> list[str]:
-    if plan.savings.kv_bits == settings.kv.bits:
-        return []
-    return [
-        f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
-        "changes the video slightly. More memory, or a smaller size, would leave them exact."
+def _check_rounding(settings: Settings, plan: MemoryPlan, attention: str) -> list[str]:
+    warnings = []
+    if plan.savings.kv_bits != settings.kv.bits:
+        warnings.append(
+            f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
+            "changes the video slightly. More memory, or a smaller size, would leave them exact."
+        )
+    rounded = {"engine.fp8": settings.engine.fp8, "Sage attention": attention == "sage"}
+    return warnings + [
+        f"{name} computes in 8 bits, which changes the video. `flowgen compare` shows how much."
+        for name, used in rounded.items()
+        if used
     ]
 
 

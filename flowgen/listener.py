@@ -9,7 +9,10 @@ class Listener:
     """Ignores everything. Subclass it and override what you want to hear."""
 
     def stage(self, name: str) -> None:
-        """One begins: `download`, `load`, `text`, then `denoise`, `decode` and `write` in turns."""
+        """One begins: `download`, `load`, `text`, then `denoise`, `decode` and `write` in turns.
+
+        A benchmark on random weights begins with `weights`.
+        """
 
     def progress(self, fraction: float) -> None:
         """This share of the whole video's denoising is done."""
@@ -25,6 +28,9 @@ class Listener:
 
     def kept(self, folder: Path) -> None:
         """The run is ending early, and the same request will go on from the state in here."""
+
+    def timed(self, policy: str, seconds: float) -> None:
+        """A benchmark has timed one more run, whose sampling took this long."""
 
     def batch(self, remaining: int, total: int) -> None:
         """A batch begins, with this many of its jobs still to do."""

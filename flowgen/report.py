@@ -15,6 +15,7 @@ from flowgen.version import __version__
 
 SCHEMA = 1
 PETA = 1e15
+KERNELS = ("attention", "token_attention", "attention_trial_ms", "compiled")
 
 Report = dict[str, Any]
 
@@ -41,7 +42,7 @@ def build_report(
     device_bytes: int | None = None,
     host_bytes: int | None = None,
     device_name: str | None = None,
-    attention: str | None = None,
+    kernels: Mapping[str, object] | None = None,
     resumed: dict[str, float] | None = None,
 ) -> Report:
     """`placement` is the checkpoint, device and dtype. What is left out is reported as null."""
@@ -85,7 +86,7 @@ def build_report(
             "device": placement["device"],
             "device_name": device_name,
             "dtype": placement["dtype"],
-            "attention": attention,
+            **(kernels or dict.fromkeys(KERNELS)),
             "versions": {"python": platform.python_version(), **libraries},
         },
         "warnings": warnings,

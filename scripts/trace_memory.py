@@ -15,20 +15,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flowgen.bench.brief import RANDOM_NEGATIVE, RANDOM_PROMPT
 from flowgen.engine.fitting import MemoryPlanner
 from flowgen.engine.limits import stated_limits
 from flowgen.engine.memory import MemoryPlan
 from flowgen.engine.run import Run
 from flowgen.listener import Listener
 from flowgen.models.contract import Card
+from flowgen.models.magi import synthetic as magi
 from flowgen.models.registry import MODELS
+from flowgen.models.skyreels import synthetic as skyreels
 from flowgen.resume.archive import flatten
 from flowgen.settings.resolve import Options, resolve
-from scripts import synthetic, synthetic_magi
 from scripts.tracer import META, Tracer
 
 TOLERANCE = 0.1
-MAKERS: dict[str, Any] = {"skyreels": synthetic, "magi": synthetic_magi}
+MAKERS: dict[str, Any] = {"skyreels": skyreels, "magi": magi}
 FAST: Options = {"policy": "motioncache-fast"}
 SCENARIOS: list[tuple[str, Options]] = [
     ("skyreels", FAST | {"frames": 1457, "max_memory": 24}),
@@ -72,7 +74,7 @@ class Watch(Listener):
 
 def hollow_card(model: str, folder: Path, size: Any = None) -> Card[Any]:
     maker = MAKERS[model]
-    maker.write_random_checkpoint(folder, size or maker.SIZES["full"], "meta", torch.bfloat16)
+    maker.write_random(folder, size or maker.FULL, META, torch.bfloat16)
     return MODELS[model].with_weights(folder)
 
 
@@ -88,8 +90,8 @@ def trace(card: Card[Any], options: Options) -> Trace:
         "overrides": {**brief, **(options.get("overrides") or {})},
     }
     if card.name == "skyreels":
-        chosen["negative"] = synthetic.NEGATIVE
-    settings = resolve(card, synthetic.PROMPT, chosen)[0]
+        chosen["negative"] = RANDOM_NEGATIVE
+    settings = resolve(card, RANDOM_PROMPT, chosen)[0]
     plan = MemoryPlanner(card, 2, False).choose(settings, stated_limits(settings, META))
 
     with Tracer() as tracer:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 from flowgen import Generator
 from flowgen.models.registry import MODELS
@@ -50,13 +51,21 @@ def mini_copy(tmp_path):
     return shutil.copytree(MINI, tmp_path / "copy")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_assets_at_home(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("kept"))
+
+
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own working folder and hub cache, and no network."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     monkeypatch.delenv("HF_HUB_CACHE", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub" / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    assets = str(tmp_path_factory.mktemp("assets"))
+    monkeypatch.setenv("HF_ASSETS_CACHE", assets)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", assets)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import math
 import os
 import subprocess
 import sys
@@ -33,9 +34,10 @@ def assert_close(actual, expected, tolerance):
 
 
 def count_flops():
-    """torch's counter, which does not know the CPU's attention kernel."""
+    """torch's counter, which does not know the CPU's attention kernel or oneDNN."""
     cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     counts = {cpu_attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
+    counts[torch.ops.mkldnn._linear_pointwise] = lambda x, w, *_, **__: 2 * math.prod(x) * w[0]
     return FlopCounterMode(display=False, custom_mapping=counts)
 
 

@@ -91,11 +91,13 @@ FAULTS = {
     "stored as I8": lambda f: change_tensors(
         f / TRANSFORMER, {"proj_out.bias": torch.ones(64).char()}
     ),
-    "does not compress 8 times": lambda f: change_json(f / "vae/config.json", patch_size=2),
+    "of a Wan 2.1 VAE. patch_size": lambda f: change_json(f / "vae/config.json", patch_size=2),
     "holds a WanPipeline": lambda f: change_json(f / "model_index.json", _class_name="WanPipeline"),
     "is not the config of": lambda f: (f / "transformer/config.json").write_text("{}"),
     "7 heads": lambda f: change_json(f / "transformer/config.json", num_attention_heads=7),
-    "not a Wan 2.1 VAE": lambda f: change_json(f / "vae/config.json", latents_mean=[0]),
+    "of a Wan 2.1 VAE. latents_mean": lambda f: change_json(
+        f / "vae/config.json", latents_mean=[0]
+    ),
 }
 
 

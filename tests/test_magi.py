@@ -20,7 +20,6 @@ from flowgen.models.magi.schedule import Schedule
 from flowgen.models.registry import MODELS
 from flowgen.settings.presets import preset_names
 from flowgen.settings.resolve import resolve
-from scripts.synthetic_magi import SIZES, write_random_checkpoint
 from tests.support import PROMPT, Watch, assert_close, count_flops, settings_for, warnings_for
 
 SPARSE = {"cache.threshold": 0.2, "cache.warmup_steps": 1}
@@ -162,7 +161,7 @@ def test_each_kernel_on_heads_of_the_real_size(device, tmp_path, kernel):
     """The goldens are float32, which the flash and cuDNN kernels do not run."""
     if device.type == "cpu" and kernel in ("cudnn", "efficient"):
         pytest.skip("a GPU's kernel")
-    write_random_checkpoint(tmp_path, SIZES["small"], "cpu", torch.bfloat16)
+    MODELS["magi"].write_random(tmp_path, True, device, torch.bfloat16)
     card, results = MODELS["magi"].with_weights(tmp_path), []
     # Chunks of 90 tokens, which no kernel's tile divides, and one eviction.
     overrides = {"kv.budget": 1, "kv.key_granularity": "chunk", "sampler.window_size": 1}

@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 
 from flowgen import Generator, InputError
 from flowgen.engine import transfers
@@ -17,7 +18,7 @@ from flowgen.kv.settings import row_bytes
 from flowgen.models.magi.noise import Noise
 from flowgen.models.registry import MODELS
 from scripts import trace_memory
-from tests.support import PROMPT, assert_close, settings_for
+from tests.support import MINI, PROMPT, assert_close, settings_for
 
 TOKENS = {"cache.warmup_steps": 1, "cache.phase1_steps": 1, "cache.min_share": 0}
 TOKENS |= {"cache.polynomial": [0.1], "cache.threshold": 0.17}
@@ -105,8 +106,10 @@ def test_streamed_and_tiled_decoding_equal_diffusers_all_at_once(mini_card, devi
     vae = mini_card.load(device, torch.float32).vae
     latents = torch.randn(16, 3, 4, 30, generator=torch.manual_seed(0)).to(device)
     raw = latents * vae.std.view(-1, 1, 1, 1) + vae.mean.view(-1, 1, 1, 1)
-    with vae._arithmetic():
-        whole = vae.network.decode(raw[None]).sample[0]
+    with vae._arithmetic(), torch.no_grad():
+        whole = (
+            AutoencoderKLWan.from_pretrained(MINI / "vae").to(device).decode(raw[None]).sample[0]
+        )
     assert [part.shape[1] for part in vae.stream(latents)] == [1, 4, 4]
     for tile in (0, 64):
         assert_close(vae.decode(latents, tile), whole, 1e-4)
@@ -134,14 +137,13 @@ def test_magis_noise_is_one_draw(chunks, size):
 )
 def test_the_forecast_is_within_a_tenth_of_the_real_code(tmp_path, model, options):
     """At full width, with few layers."""
-    size = trace_memory.MAKERS[model].SIZES["full"]
-    size = replace(
-        size,
+    size = trace_memory.MAKERS[model].FULL
+    size = size._replace(
         transformer=replace(size.transformer, layers=4),
         text_encoder=size.text_encoder | {"num_layers": 1, "vocab_size": 1000},
     )
     if model == "magi":
-        size = replace(size, vae=size.vae.model_copy(update={"depth": 1}))
+        size = size._replace(vae=size.vae.model_copy(update={"depth": 1}))
     plan, stages, snapshot = trace_memory.trace(
         trace_memory.hollow_card(model, tmp_path, size), options
     )

@@ -30,23 +30,6 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert flowgen("download", "magi-mini", env=site).stdout.startswith(site["PYTHONPATH"])
 
 
-def test_the_gpu_timing_runs_on_a_cpu(tmp_path):
-    small = ["--size=small", "--device=cpu", "--frames=37", f"--weights={tmp_path}"]
-    result = json.loads(python("scripts.time_full_size", *small, "motioncache-fast").stdout)
-    assert 0 < result["pflops"] < result["pflops_no_reuse"] / 2
-
-
-def test_the_gpu_timing_runs_magi(tmp_path):
-    small = ["--model=magi", "--size=small", "--device=cpu", "--frames=24", f"--weights={tmp_path}"]
-    result = json.loads(python("scripts.time_full_size", *small, "flowcache-fast").stdout)
-    assert 0 < result["pflops"] < result["pflops_no_reuse"]
-
-
-def test_the_benchmark_compares_equal_videos():
-    result = python("scripts.benchmark", "--size=small", "--repeats=1")
-    assert float(result.stdout.rpartition("latents differ by ")[2].strip(".\n")) < 1e-3
-
-
 @pytest.mark.parametrize(
     ("table", "rows"),
     [

@@ -15,7 +15,6 @@ from flowgen.models.skyreels.sampler import WindowSampler
 from flowgen.models.skyreels.sampling import Sampling
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.settings.presets import preset_names
-from scripts.synthetic import SIZES, write_random_checkpoint
 from tests.support import Watch, assert_close, count_flops, settings_for
 
 # Two windows of three and two chunks, the second with a noised prefix.
@@ -213,7 +212,7 @@ def test_each_kernel_on_heads_of_the_real_size(device, tmp_path, kernel):
     """The goldens are float32, which the flash and cuDNN kernels do not run."""
     if device.type == "cpu" and kernel in ("cudnn", "efficient"):
         pytest.skip("a GPU's kernel")
-    write_random_checkpoint(tmp_path, SIZES["small"], "cpu", torch.bfloat16)
+    MODELS["skyreels"].write_random(tmp_path, True, device, torch.bfloat16)
     card = MODELS["skyreels"].with_weights(tmp_path)
     # Chunks of 198 tokens, which no kernel's tile divides.
     settings = short("motioncache", TOKENS, frames=21, steps=6, width=176, height=144, guidance=2)
@@ -254,5 +253,5 @@ def test_random_settings_give_the_frames_asked_for(model, device):
 
 
 def test_an_attention_kernel_that_cannot_run_is_refused():
-    with pytest.raises(InputError, match=r"engine.attention=cudnn cannot run .* use flash"):
+    with pytest.raises(InputError, match=r"engine.attention=cudnn cannot run .* Leave it at auto"):
         Run(torch.device("cpu"), torch.float32, 32, "cudnn")

@@ -1,8 +1,7 @@
-"""Makes one job after another with one model. A second thread writes while the first samples."""
+"""Makes one job after another with one model. A thread finishes each as the next begins."""
 
 import time
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Self
 
@@ -79,7 +78,7 @@ class Worker:
                 Mp4Writer(video.partial, *shape, settings.lossless, unfinished.preview)
             )
             with self.host.explaining(), saving(self.host, request, run, unfinished):
-                written = self._sample(job, request, run, writer)
+                self._sample(job, request, run, writer)
             report = self.host.report(request, run, 0, self.folder.shown / job.name)
         except Exception as error:
             assert self.device is not None
@@ -92,7 +91,6 @@ class Worker:
         def finish(held: ExitStack, sampled: float) -> None:
             try:
                 with held:
-                    written.result()
                     writer.finish()
                     video.flush()
                     _stop_clocks(report, started, sampled)
@@ -121,23 +119,18 @@ class Worker:
         warnings = job.variant.warnings + self.host.card.check(settings) + cropped
         return Request(settings, inputs, given, described, warnings)
 
-    def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> "Future[None]":
-        """Returns the last write, which may still be going on."""
+    def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> None:
         skipped = job.variant.skipped
-        written = self._write(writer, request.inputs.kept_frames(request.settings))
+        with run.stage("write"):
+            for frame in request.inputs.kept_frames(request.settings):
+                writer.write(frame)
         for segment in self.host.load(run).generate(request.settings, run, request.given):
-            with run.stage("write"):
-                written.result()  # so that frames cannot pile up behind a slow disk
             frames, skipped = segment.frames[skipped:], max(skipped - len(segment.frames), 0)
-            written = self._write(writer, [frames.numpy().data] if len(frames) else [])
-        return written
-
-    def _write(self, writer: Mp4Writer, pieces: Iterable[memoryview]) -> "Future[None]":
-        def write() -> None:
-            for piece in pieces:
-                writer.write(piece)
-
-        return self.writing.submit(write)
+            if len(frames):
+                with run.stage("write"):
+                    writer.write(frames.numpy().data)
+        with run.stage("write"):  # so that videos cannot pile up behind a slow disk
+            self.writing.submit(lambda: None).result()
 
     def _fail(self, job: Job, error: Exception) -> None:
         known = isinstance(error, FlowgenError | OSError)

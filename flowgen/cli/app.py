@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from flowgen.cli.batch import batch
+from flowgen.cli.bench import bench
 from flowgen.cli.calibrate import calibrate
 from flowgen.cli.compare import compare
 from flowgen.cli.console import say
@@ -18,7 +19,7 @@ from flowgen.errors import FlowgenError
 from flowgen.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, batch, compare, calibrate, presets, download):
+for command in (generate, batch, compare, calibrate, bench, presets, download):
     app.command()(command)
 
 

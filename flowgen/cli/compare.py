@@ -14,9 +14,7 @@ def compare(
     output_dir: Annotated[Path, shared.files("For compare.json, compare.mp4 and compare.html.")],
     prompt: Annotated[str | None, Argument(help="What the video shows.")] = None,
     prompts: shared.Prompts = None,
-    policies: Annotated[
-        str, Option(help="Presets or YAML files, with commas between.")
-    ] = "teacache-fast,flowcache-fast,motioncache-fast",
+    policies: shared.Policies = "teacache-fast,flowcache-fast,motioncache-fast",
     model: shared.Model = "skyreels",
     speedup: shared.Speedup = None,
     kv_budget: shared.KVBudget = None,
@@ -54,7 +52,7 @@ def compare(
     from flowgen.paths import expand
 
     texts = shared.prompt_list([] if prompt is None else [prompt], prompts)
-    names = [name.strip() for name in policies.split(",") if name.strip()]
+    names = shared.policy_list(policies)
     generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
     with ProgressDisplay() as display:
         result = generator.compare(

@@ -9,11 +9,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from flowgen.listener import Listener
+from flowgen.tables import aligned
 
 # Without markup, so that brackets in a prompt or a path are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 LABELS = {
+    "weights": "Making random weights",
     "load": "Loading the model",
     "text": "Reading the prompt",
     "denoise": "Denoising",
@@ -27,10 +29,7 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def say_table(lines: list[list[str]]) -> None:
-    """Never folded, so that a log keeps each row on its line."""
-    first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-    for name, *figures in lines:
-        say("  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip())
+    say("\n".join(aligned(lines)))
 
 
 class ProgressDisplay(Listener):
@@ -60,7 +59,7 @@ class ProgressDisplay(Listener):
         self.bar.update(self.task, description=LABELS[name])
         if console.is_interactive:
             self.bar.start()
-        elif name == "load":
+        elif name in ("weights", "load"):
             say(LABELS[name])
 
     def progress(self, fraction: float) -> None:
@@ -86,6 +85,9 @@ class ProgressDisplay(Listener):
 
     def kept(self, folder: Path) -> None:
         say(f"What is finished is kept in {folder}. Run the same command again to go on.")
+
+    def timed(self, policy: str, seconds: float) -> None:
+        say(f"{policy}: {seconds:.2f} s of sampling")
 
     def warning(self, message: str) -> None:
         say(f"Warning: {message}", style="yellow")

@@ -37,6 +37,7 @@ Policy = Annotated[
         help="none; auto; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
     ),
 ]
+Policies = Annotated[str, Option(help="Presets or YAML files, with commas between.")]
 Prompts = Annotated[Path | None, Option(help="Or a file of prompts.")]
 KVBudget = Annotated[
     int | None, Option(help="Compress the history's keys and values to this many chunks.")
@@ -86,6 +87,10 @@ def video_options(arguments: Mapping[str, Any]) -> "Options":
     chosen = {name: arguments[name] for name in Options.__annotations__ if name in arguments}
     overrides = dict(map(_parse_assignment, arguments["assignments"] or ()))
     return cast("Options", chosen | {"overrides": overrides})
+
+
+def policy_list(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def prompt_list(given: list[str], file: Path | None) -> list[str]:

@@ -1,12 +1,17 @@
-"""How a layer calls attention, and which of torch's fused kernels a run uses for it."""
+"""How a layer calls attention, and which kernel a run uses for it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from flowgen.engine.trials import Kernel, fastest, timings
 from flowgen.errors import InputError
 
 # Takes the queries, keys and values `[B, heads, tokens, head_dim]` of the tokens in a pass and
@@ -22,40 +27,89 @@ BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+LOSSY = "sage"  # it rounds queries and keys to 8 bits
+
+
+def _flash3(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    by_token = (part.transpose(1, 2) for part in (queries, keys, values))
+    result = import_module("flash_attn_interface").flash_attn_func(*by_token)
+    return (result[0] if isinstance(result, tuple) else result).transpose(1, 2)
+
+
+def _sage(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    # Version 1 subtracts the keys' mean in place, and these are a view of the store.
+    return import_module("sageattention").sageattn(queries, keys.clone(), values, "HND")
+
+
+# Kernels from packages that the user may have built: their module, and how to call it.
+PACKAGES = {"flash3": ("flash_attn_interface", _flash3), "sage": ("sageattention", _sage)}
 
 
 class Kernels:
-    """An order of preference. Text attention has a bias, so it may fall to a later kernel."""
+    """`choice` is a kernel, `auto` for the fastest exact one, or `fastest` for any."""
 
     def __init__(self, choice: str, device: torch.device, dtype: torch.dtype, head_dim: int):
-        sample = torch.empty(1, 2, 256, head_dim, dtype=dtype, device=device)
-
-        def chosen() -> str:
-            backend = SDPBackend(torch._fused_sdp_choice(sample, sample, sample))
-            return next(name for name in BACKENDS if BACKENDS[name] == backend)
-
-        # torch knows on which GPUs and versions cuDNN is faster and sound. It must be asked first
-        # in any case: its first choice in a process overwrites the order of preference.
-        automatic = chosen()
-        self.fixed = _order(automatic if choice == "auto" else choice)
-        # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
-        self.varying = _order("flash" if choice == "auto" else choice)
-        with self.use():
-            self.name = chosen()
-        if self.name == "math" and device.type == "cuda":
+        present = _present(choice, device, dtype, head_dim)
+        self.milliseconds = None  # of a trial, for each kernel that passed it
+        if len(present) > 1 or present.keys() & PACKAGES:
+            self.milliseconds = timings(present, device, dtype, head_dim)
+        usable = dict.fromkeys(present, 0.0) if self.milliseconds is None else self.milliseconds
+        if not usable and device.type == "cuda" and choice in ("auto", "fastest"):
             raise InputError(
                 f"No fused attention kernel runs {dtype} on this GPU, and without one a chunk's "
                 "attention would not fit in memory. Use --dtype float32."
             )
-        if choice not in ("auto", self.name):
-            raise InputError(
-                f"engine.attention={choice} cannot run {dtype} heads of {head_dim} on {device}. "
-                f"Leave it at auto, or use {self.name}."
-            )
+        if choice in ("auto", "fastest"):
+            self.name = fastest(usable) or "math"
+            # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
+            self.varying = fastest({k: t for k, t in usable.items() if k != "cudnn"}) or self.name
+        elif choice in usable:
+            self.name = self.varying = choice
+        else:
+            problem = f"cannot run {dtype} heads of {head_dim} on {device}"
+            if choice in PACKAGES and choice not in present:
+                problem = f"needs the module {PACKAGES[choice][0]}, which is not installed"
+            raise InputError(f"engine.attention={choice} {problem}. Leave it at auto.")
+        self.attend: Kernel = F.scaled_dot_product_attention
 
-    def use(self, varying_shape: bool = False) -> AbstractContextManager[object]:
-        return sdpa_kernel(self.varying if varying_shape else self.fixed, set_priority=True)
+    @property
+    def described(self) -> dict[str, object]:
+        return {
+            "attention": self.name,
+            "token_attention": self.varying,
+            "attention_trial_ms": self.milliseconds,
+        }
+
+    @contextmanager
+    def use(self, varying_shape: bool = False) -> Iterator[None]:
+        """Sets `attend`. Text attention has a bias, so it takes the first of torch's that can."""
+        name = self.varying if varying_shape else self.name
+        self.attend = PACKAGES[name][1] if name in PACKAGES else F.scaled_dot_product_attention
+        with sdpa_kernel(_order(name), set_priority=True):
+            yield
+
+
+def _present(
+    choice: str, device: torch.device, dtype: torch.dtype, head_dim: int
+) -> dict[str, Kernel]:
+    sample = torch.empty(1, 2, 256, head_dim, dtype=dtype, device=device)
+    # torch's first choice in a process overwrites the order of preference, so it is made here.
+    torch._fused_sdp_choice(sample, sample, sample)
+    present: dict[str, Kernel] = {}
+    for name in ("flash", "cudnn", "efficient"):
+        with sdpa_kernel(_order(name), set_priority=True):
+            if SDPBackend(torch._fused_sdp_choice(sample, sample, sample)) == BACKENDS[name]:
+                present[name] = partial(_with_backend, name)
+    present |= {name: call for name, (module, call) in PACKAGES.items() if find_spec(module)}
+    allowed = {"auto": present.keys() - {LOSSY}, "fastest": present.keys()}.get(choice, {choice})
+    return {name: kernel for name, kernel in present.items() if name in allowed}
+
+
+def _with_backend(name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    with sdpa_kernel(BACKENDS[name]):
+        return F.scaled_dot_product_attention(queries, keys, values)
 
 
 def _order(first: str) -> list[SDPBackend]:
-    return [BACKENDS[name] for name in dict.fromkeys((first, "flash", "efficient", "math"))]
+    names = dict.fromkeys((first, "flash", "efficient", "math"))
+    return [BACKENDS[name] for name in names if name in BACKENDS]

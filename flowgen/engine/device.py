@@ -1,9 +1,12 @@
-"""Choosing a device and dtype, and measuring their memory."""
+"""Choosing a device and dtype, and measuring time and memory on them."""
 
 import platform
 import re
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,10 +44,46 @@ def choose_dtype(asked: str | None, device: torch.device) -> torch.dtype:
 def check_alive(device: torch.device, cause: Exception) -> None:
     """After some errors, such as an illegal address, a process can never use its GPU again."""
     try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        wait_for(device)
     except RuntimeError as error:
         raise RunError(f"The GPU has failed: {cause}\nRun the command again.") from error
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class Stopwatch:
+    """Sums the device's time inside its `with` blocks, without making the host wait there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.marks: list[Any] = []  # starts and stops in turn
+
+    def __enter__(self, *_: object) -> None:
+        if self.device.type == "cuda":
+            event = torch.cuda.Event(enable_timing=True)
+            self.marks.append(torch.cuda.current_stream(self.device).record_event(event))
+        else:
+            self.marks.append(time.perf_counter())
+
+    __exit__ = __enter__
+
+    @property
+    def seconds(self) -> float:
+        wait_for(self.device)
+        laps = zip(self.marks[::2], self.marks[1::2], strict=True)
+        if self.device.type == "cuda":
+            return sum(start.elapsed_time(stop) for start, stop in laps) / 1000
+        return sum(stop - start for start, stop in laps)
+
+
+def reset_host_peak() -> bool:
+    """Whether this system lets `peak_host_bytes` start anew."""
+    with suppress(OSError), Path("/proc/self/clear_refs").open("wb", buffering=0) as file:
+        return bool(file.write(b"5"))
+    return False
 
 
 def reset_peak(device: torch.device) -> None:

@@ -49,6 +49,7 @@ class MemoryPlanner:
         """
         engine, layers = settings.engine, self.card.config.layers
         counts = [0] if self.on_cpu else range(layers + 1)
+        movable = counts[self.offloaded :] or [0]
 
         def choices(own: int | None, others: Sequence[int], most: int = 10**9) -> Sequence[int]:
             return others if own is None else [min(own, most)]
@@ -65,7 +66,7 @@ class MemoryPlanner:
         kv = self.card.kv_values(settings) // head_dim * row_bytes(head_dim, bits, self.itemsize)
         for tile, weights, stored, slices in product(
             choices(engine.decode_tile, TILES),
-            choices(engine.offload_weights, counts[self.offloaded :] or [0], layers),
+            choices(0 if engine.fp8 else engine.offload_weights, movable, layers),
             choices(engine.offload_kv, counts if kv else [0], layers),
             choices(engine.ffn_slices, SLICES),
         ):
@@ -139,6 +140,7 @@ def _smaller(
     chosen = settings.engine.model_dump(include=set(Savings._fields), exclude_none=True)
     free = settings.changed("engine", settings.engine.model_copy(update=dict.fromkeys(chosen)))
     return [
+        iter([("engine.fp8 off", settings.changed("engine.fp8", False))] * settings.engine.fp8),
         iter([(f"engine.{' and engine.'.join(chosen)} left to the planner", free)] * bool(chosen)),
         ((f"--kv-bits {bits}", settings.changed("kv.bits", bits)) for bits in (8, 4)),
         lighter(settings),

@@ -1,15 +1,24 @@
-"""What saves memory in both transformers: layers that live on the host, and sliced work."""
+"""How a run executes either transformer's layers: offloaded, sliced or compiled."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from flowgen.engine import compiling
 from flowgen.engine.transfers import Conveyor, host_buffer, spread
 
 ALIGNMENT = 256  # bytes, as a GPU's allocator gives
+
+
+class Execution(NamedTuple):
+    slices: int = 1  # of the feed-forward
+    call: Callable[..., Any] = compiling.call  # takes a stage of a layer and its arguments
+
+
+PLAIN = Execution()
 
 
 def offsets(tensors: Iterable[Tensor]) -> list[int]:

@@ -10,6 +10,9 @@ import torch
 
 from flowgen.cache.policy import Iteration, Policy
 from flowgen.engine.attention import Kernels
+from flowgen.engine.compiling import Compiler, call
+from flowgen.engine.device import Stopwatch, wait_for
+from flowgen.engine.layers import Execution
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.engine.memory import MemoryPlan, Savings
 from flowgen.engine.transfers import HostBuffers
@@ -34,11 +37,16 @@ class Run:
         head_dim: int,
         attention: str = "auto",
         listener: Listener | None = None,
+        compiles: bool = False,
+        fp8: bool = False,
     ) -> None:
         self.device, self.dtype, self.listener = device, dtype, listener or Listener()
         self.kernels = Kernels(attention, device, dtype, head_dim)
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: list[str] = []
+        self.call = Compiler(lambda message: self.warn([message])) if compiles else call
+        self.fp8 = fp8
+        self.compression = Stopwatch(device)  # a part of `denoise`
         self.ledger = Ledger()
         self.kv_bytes = 0
         self.plan: MemoryPlan | None = None
@@ -56,6 +64,14 @@ class Run:
         return self.plan.savings if self.plan else Savings()
 
     @property
+    def compiled(self) -> bool:
+        return isinstance(self.call, Compiler) and self.call.works
+
+    @property
+    def execution(self) -> Execution:
+        return Execution(self.savings.ffn_slices, self.call)
+
+    @property
     def progress(self) -> float:
         """By forecast FLOPs, since iterations differ a hundredfold in cost."""
         expected = self.forecast.expected
@@ -66,8 +82,7 @@ class Run:
         self.listener.stage(name)
         started = time.perf_counter()
         yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        wait_for(self.device)
         self.seconds[name] += time.perf_counter() - started
 
     def warn(self, messages: Iterable[str]) -> None:

@@ -9,6 +9,14 @@ import torch
 from flowgen.models.contract import Card
 from flowgen.settings.schema import Settings
 
+WARM_UP = 120  # frames, which fill a window of either model
+
+
+def warm_up(card: Card[Any], plain: Settings) -> Settings:
+    """A brief run with the same shapes. Kernels are set up on first use, which slows that run."""
+    fewest = next(filter(None, (card.with_steps(plain, n) for n in range(1, plain.steps + 1))))
+    return fewest.model_copy(update={"frames": min(plain.frames, WARM_UP), "prompt_at": []})
+
 
 class FewerSteps:
     def __init__(self, card: Card[Any], plain: Settings, dtype: torch.dtype) -> None:

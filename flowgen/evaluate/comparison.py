@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from flowgen.evaluate.baseline import FewerSteps
+from flowgen.evaluate.baseline import FewerSteps, warm_up
 from flowgen.evaluate.figures import PLAIN, Figures, rival_name
 from flowgen.evaluate.folder import ComparisonFolder
 from flowgen.evaluate.metrics import Judge
@@ -21,7 +21,6 @@ from flowgen.report import to_json
 from flowgen.settings.schema import Settings
 
 SHOWN = 8  # prompts whose videos the page holds
-WARM_UP = 120  # frames, which fill a window of either model
 VIDEO_WIDTH, PAGE_WIDTH = 3840, 1920  # at most
 
 
@@ -74,9 +73,8 @@ class Comparison:
             request = plan.request._replace(settings=plan.for_prompt(settings, index))
             return record(self.host, request, plain, scratch / name, listener)
 
-        if index == 0:  # kernels are chosen on first use, which would slow the first row alone
-            brief = {"frames": min(plain.frames, WARM_UP), "prompt_at": []}
-            make(self.rivals.choices[0].model_copy(update=brief), "warm-up", None)
+        if index == 0:
+            make(warm_up(self.host.card, plain), "warm-up", None)
         reference = make(plan.reference, "plain")
         by_steps = {plain.steps: Measured(reference, self._measure(reference, reference))}
         cells = [

@@ -1,4 +1,4 @@
-"""What a comparison will run, checked before any weights load."""
+"""What a comparison or a benchmark will run, checked before any weights load."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from flowgen.cache.methods import METHODS
 from flowgen.errors import InputError
 from flowgen.host import Host
 from flowgen.settings.presets import find_preset
-from flowgen.settings.resolve import Options, resolve
+from flowgen.settings.resolve import SECTIONS, Options, resolve
 from flowgen.settings.schema import SEEDS, Settings
 
 MAX_POLICIES = 16
@@ -42,13 +42,11 @@ class Plan:
             chosen["speedup"] = None if policy.lower() == "none" else options.get("speedup")
             settings, warnings = resolve(host.card, prompts[0], chosen, self.request.inputs)
             name = "none, changed" if settings.policy == "none" else settings.policy
-            if (settings.cache, settings.kv) != (self.reference.cache, self.reference.kv):
+            if any(getattr(settings, s) != getattr(self.reference, s) for s in SECTIONS):
                 self.policies[name] = settings
             self.warnings += [f"{name}: {w}" for w in warnings if w not in self.request.warnings]
         if unused:
             raise InputError(f"None of the policies has a setting {min(unused)}.")
-        if not self.policies:
-            raise InputError("Every comparison runs `none`. Name another policy to set against it.")
 
         for number, prompt in enumerate(prompts[1:], start=2):
             try:

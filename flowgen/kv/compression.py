@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flowgen.engine.products import float32_product
+from flowgen.engine.operations import float32_product
 from flowgen.kv.settings import KVSettings
 
 POOL = 7  # a key counts as important as the best of this many neighbours

@@ -2,6 +2,8 @@
 
 import signal
 import subprocess
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -24,10 +26,14 @@ PREVIEW = (
     *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
     *("-movflags", "+empty_moov+default_base_moof+frag_every_frame"),
 )
+BACKLOG = 2**28  # bytes of frames that may wait for the encoder: a SkyReels window at 720p
 
 
 class Mp4Writer:
-    """imageio's own writer does not raise when ffmpeg fails while closing the file."""
+    """A thread feeds ffmpeg, so that encoding runs beside decoding and sampling.
+
+    imageio's own writer does not raise when ffmpeg fails while closing the file.
+    """
 
     def __init__(
         self,
@@ -53,27 +59,49 @@ class Mp4Writer:
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C must not reach it: its owner decides when it ends
         )
+        self.feeder = ThreadPoolExecutor(1, "mp4")
+        self.waiting: deque[tuple[Future[None], int]] = deque()  # each with its bytes
+        self.backlog = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.process.returncode is None:
+        running = self.process.returncode is None
+        if running:
             self.process.kill()
+        self.feeder.shutdown(cancel_futures=True)
+        if running:
             with suppress(OSError):
                 self.process.communicate()
 
     def write(self, frames: memoryview) -> None:
-        """Whole frames as `[T, H, W, 3]` bytes."""
-        assert self.process.stdin is not None
-        try:
-            self.process.stdin.write(frames)
-            self.process.stdin.flush()
-        except OSError as error:
-            self.finish()
-            raise self._failure("it stopped early") from error
+        """Whole frames as `[T, H, W, 3]` bytes. A failure shows in a later call, or in `finish`."""
+        self._drain(BACKLOG - frames.nbytes)
+        self.waiting.append((self.feeder.submit(self._feed, frames.tobytes()), frames.nbytes))
+        self.backlog += frames.nbytes
 
     def finish(self) -> None:
+        self._drain(-1)
+        self._close()
+
+    def _feed(self, frames: bytes) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.write(frames)
+        self.process.stdin.flush()
+
+    def _drain(self, allowed: int) -> None:
+        while self.waiting and (self.backlog > allowed or self.waiting[0][0].done()):
+            fed, size = self.waiting.popleft()
+            self.backlog -= size
+            try:
+                fed.result()
+            except OSError as error:
+                self.feeder.shutdown(cancel_futures=True)
+                self._close()
+                raise self._failure("it stopped early") from error
+
+    def _close(self) -> None:
         errors = self.process.communicate()[1].decode(errors="replace").strip()
         if errors or self.process.returncode:
             first = errors.partition("\n")[0].rpartition("] ")[2]

@@ -5,7 +5,7 @@ torch. A `Model` holds weights, and nothing that belongs to a run.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from flowgen.cache.budget import Budget
     from flowgen.engine.run import Run
+    from flowgen.models.text_encoder import TextEncoder
 
 S = TypeVar("S", bound=Settings)
 S_contra = TypeVar("S_contra", bound=Settings, contravariant=True)
@@ -85,8 +86,20 @@ class Dimensions(Protocol):
 
 
 class Model(Protocol[S_contra]):
+    @property
+    def blocks(self) -> "torch.nn.Module":
+        """The transformer's layers."""
+
+    @property
+    def text_encoder(self) -> "TextEncoder": ...
+
     def generate(self, settings: S_contra, run: "Run", given: Given = NOTHING) -> Iterator[Segment]:
         """Exactly `settings.frames` frames, with their work and time recorded in `run`."""
+
+
+class Peer(Protocol):
+    def sample(self, goes_on: Callable[[float], bool]) -> "Tensor":
+        """The latents. `goes_on` is told the share that is done after each iteration."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +108,7 @@ class Card(ABC, Generic[S]):
     # The values that the model can give these `cache.` settings. The first is its default.
     cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
     image_frames: ClassVar[int]  # that a start image becomes
+    scale_frame: ClassVar[tuple[int, int]]  # the width and height that suit its scale model
 
     name: str
     description: str
@@ -172,3 +186,17 @@ class Card(ABC, Generic[S]):
     @abstractmethod
     def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model[S]:
         """The weights of `offloaded` layers stay on the host."""
+
+    @abstractmethod
+    def write_random(
+        self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        """A checkpoint of its own shape, or of its scale model's. `device` makes the numbers."""
+
+    def check_peer(self, settings: S) -> str | None:
+        """Why diffusers cannot sample the same video, if it cannot."""
+        return "it does not have this model"
+
+    def peer(self, settings: S, device: "torch.device", dtype: "torch.dtype") -> Peer:
+        """diffusers' sampler with the same weights, for settings that pass `check_peer`."""
+        raise NotImplementedError

@@ -4,39 +4,68 @@ It has more weights than the smaller transformers and runs once for a video, so 
 only one block of the 24, 0.39 GB in bfloat16. The host maps the file, and may drop its pages.
 """
 
-from functools import partial
+from functools import cached_property, partial
+from importlib.metadata import version
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForTextEncoding
 
+from flowgen.engine.device import device_name
 from flowgen.errors import InputError
+from flowgen.models.embeddings import recall
 from flowgen.models.tensor_files import TensorFiles
+from flowgen.resume.recipe import weights_mark
+from flowgen.version import __version__
 
 TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
+BLOCK = "encoder.block.{}.layer.{}.weight"
+POSITIONS = "0.SelfAttention.relative_attention_bias"
 GROUP = 8  # prompts that share one reading of the weights
 
 
-def describe(kind: str, files: TensorFiles, table: str) -> Any:
-    """The encoder's config, from shapes alone: not every layout stores one."""
-    attention = "encoder.block.0.layer.0.SelfAttention"
-    vocabulary, width = files.shape(table, rank=2)
-    buckets, heads = files.shape(f"{attention}.relative_attention_bias.weight", rank=2)
-    norm = "encoder.block.{}.layer.0.layer_norm.weight"
-    return AutoConfig.for_model(
-        kind,
-        feed_forward_proj="gated-gelu",
-        vocab_size=vocabulary,
-        d_model=width,
-        d_kv=files.shape(f"{attention}.q.weight", rank=2)[0] // heads,
-        d_ff=files.shape("encoder.block.0.layer.1.DenseReluDense.wo.weight", rank=2)[1],
-        num_heads=heads,
-        num_layers=next(n for n in count() if norm.format(n) not in files.shapes),
-        relative_attention_num_buckets=buckets,
-    )
+class Config(NamedTuple):
+    """With transformers' names."""
+
+    vocab_size: int
+    d_model: int
+    d_kv: int
+    d_ff: int
+    num_heads: int
+    num_layers: int
+    relative_attention_num_buckets: int
+
+    @classmethod
+    def of(cls, files: TensorFiles, table: str) -> "Config":
+        """From shapes alone: not every layout stores a config."""
+        vocabulary, width = files.shape(table, rank=2)
+        buckets, heads = files.shape(BLOCK.format(0, POSITIONS), rank=2)
+        return cls(
+            vocab_size=vocabulary,
+            d_model=width,
+            d_kv=files.shape(BLOCK.format(0, "0.SelfAttention.q"), rank=2)[0] // heads,
+            d_ff=files.shape(BLOCK.format(0, "1.DenseReluDense.wo"), rank=2)[1],
+            num_heads=heads,
+            num_layers=next(
+                n for n in count() if BLOCK.format(n, "0.layer_norm") not in files.shapes
+            ),
+            relative_attention_num_buckets=buckets,
+        )
+
+    def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
+        """Of all tensors but the table."""
+        width, inner = self.d_model, self.d_kv * self.num_heads
+        block: dict[str, tuple[int, ...]] = {f"{n}.layer_norm": (width,) for n in range(2)}
+        block |= {f"0.SelfAttention.{name}": (inner, width) for name in "qkv"}
+        block |= {f"1.DenseReluDense.wi_{n}": (self.d_ff, width) for n in range(2)}
+        block |= {"0.SelfAttention.o": (width, inner), "1.DenseReluDense.wo": (width, self.d_ff)}
+        shapes = {BLOCK.format(n, k): s for n in range(self.num_layers) for k, s in block.items()}
+        positions = (self.relative_attention_num_buckets, self.num_heads)
+        for number in range(self.num_layers if kind == "umt5" else 1):
+            shapes[BLOCK.format(number, POSITIONS)] = positions
+        return shapes | {"encoder.final_layer_norm.weight": (width,)}
 
 
 class TextEncoder:
@@ -45,21 +74,35 @@ class TextEncoder:
     def __init__(
         self, kind: str, files: TensorFiles, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.files, self.device, self.dtype = files, device, dtype
-        self.table = TIED_TABLE if TIED_TABLE in self.files.shapes else TABLE
-        self.config = describe(kind, self.files, self.table)
-        with torch.device("meta"):
-            network = AutoModelForTextEncoding.from_config(self.config)
-        network.eval().requires_grad_(False).to(dtype)
-        absent = {TABLE, TIED_TABLE} - self.files.shapes.keys()  # either or both may be stored
-        self.files.check({n: t.shape for n, t in network.state_dict().items() if n not in absent})
+        self.kind, self.files, self.device, self.dtype = kind, files, device, dtype
+        self.table = TIED_TABLE if TIED_TABLE in files.shapes else TABLE
+        self.config = Config.of(files, self.table)
+        tables = {TABLE, TIED_TABLE} & files.shapes.keys()  # either or both may be stored
+        files.check(self.config.shapes(kind) | dict.fromkeys(tables, files.shapes[self.table]))
+        self.remembers = device.type != "meta"
 
-        _empty(network)
-        self.stack = network.encoder
+    @cached_property
+    def stack(self) -> Any:
+        """Built on first use, since transformers takes seconds to import."""
+        from transformers import AutoConfig, AutoModelForTextEncoding
+
+        sizes = self.config._asdict()
+        config = AutoConfig.for_model(self.kind, feed_forward_proj="gated-gelu", **sizes)
+        with torch.device("meta"):
+            network = AutoModelForTextEncoding.from_config(config)
+        _empty(network.eval().requires_grad_(False).to(self.dtype))
         for name, part in network.named_modules():
-            if part in (*self.stack.block, self.stack.final_layer_norm):
+            if part in (*network.encoder.block, network.encoder.final_layer_norm):
                 part.register_forward_pre_hook(partial(self._fill, name))
                 part.register_forward_hook(_empty, always_call=True)
+        return network.encoder
+
+    @cached_property
+    def _mark(self) -> tuple[object, ...]:
+        """All that shapes a result down to its rounding, besides the prompts."""
+        versions = (__version__, torch.__version__, version("transformers"))
+        weights = weights_mark(self.files.paths, dated=True)
+        return self.kind, weights, self.dtype, device_name(self.device), versions
 
     def check(self, pieces: int, width: int) -> None:
         """It must fit the tokenizer before it and the transformer after it."""
@@ -71,9 +114,16 @@ class TextEncoder:
             )
 
     def encode(self, prompts: list[list[int]]) -> list[Tensor]:
-        """`[tokens, text_dim]` on the host for each list of ids, without padding."""
+        """`[tokens, text_dim]` on the host for each list of ids, without padding.
+
+        A group is remembered whole: its longest prompt changes how the others are rounded.
+        """
         groups = (prompts[start : start + GROUP] for start in range(0, len(prompts), GROUP))
-        return [rows for group in groups for rows in self._encode(group)]
+        return [rows for group in groups for rows in self._recall(group)]
+
+    def _recall(self, prompts: list[list[int]]) -> list[Tensor]:
+        encode = partial(self._encode, prompts)
+        return recall((self._mark, prompts), encode) if self.remembers else encode()
 
     def _encode(self, prompts: list[list[int]]) -> list[Tensor]:
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)

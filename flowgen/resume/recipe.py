@@ -23,7 +23,8 @@ def shaping(settings: Settings) -> Recipe:
     values = flatten(settings)
     if values["speedup"]:
         values.pop("cache.threshold", None)  # which steering replaces
-    return {key: value for key, value in values.items() if key.partition(".")[0] not in PLACES}
+    kept = {key: value for key, value in values.items() if key.partition(".")[0] not in PLACES}
+    return kept | settings.engine.roundings
 
 
 def sampling(settings: Settings, given: Given) -> Recipe:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, SerializeAsAny, field_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from flowgen.cache.none import NoCacheSettings
 from flowgen.cache.policy import PolicySettings
@@ -32,7 +32,9 @@ class Span(Section):
 
 
 class EngineSettings(Section):
-    attention: Literal["auto", "flash", "cudnn", "efficient"] = "auto"
+    attention: Literal["auto", "fastest", "flash", "flash3", "cudnn", "efficient", "sage"] = "auto"
+    compile: bool = False
+    fp8: bool = False
     resume: bool = True  # save state as the run goes, and go on from it
     host_memory: float | None = Field(default=None, gt=0)  # GB, if less than what is free
     # The memory planner chooses those that are None.
@@ -40,6 +42,22 @@ class EngineSettings(Section):
     offload_kv: int | None = Field(default=None, ge=0, le=1000)  # layers
     offload_weights: int | None = Field(default=None, ge=0, le=1000)
     decode_tile: int | None = Field(default=None, ge=0, le=4096, multiple_of=64)  # pixels; 0 is off
+
+    @property
+    def roundings(self) -> dict[str, bool]:
+        """What it allows that changes the video by more than the dtype's own rounding."""
+        return {"fp8": self.fp8, "sage": self.attention in ("fastest", "sage")}
+
+    @property
+    def exact(self) -> Self:
+        attention = "auto" if self.roundings["sage"] else self.attention
+        return self.model_copy(update={"fp8": False, "attention": attention})
+
+    @model_validator(mode="after")
+    def _fp8_stays_on_the_device(self) -> Self:
+        if self.fp8 and self.offload_weights:
+            raise ValueError("fp8 weights cannot be offloaded; leave out one of the two")
+        return self
 
 
 class Settings(Section, ABC):
@@ -100,9 +118,8 @@ class Settings(Section, ABC):
 
     def without_savings(self) -> Self:
         """The run that `--policy none` makes with the same sampler values."""
-        return self.model_copy(
-            update={"cache": NoCacheSettings(), "kv": KVSettings(), "speedup": None}
-        )
+        plain = {"cache": NoCacheSettings(), "kv": KVSettings(), "engine": self.engine.exact}
+        return self.model_copy(update=plain | {"speedup": None})
 
     @field_validator("width", "height")
     @classmethod

@@ -1,18 +1,18 @@
 """Muon for matrices and convolutions, Adam for the rest, on a warm-up, hold and decay schedule."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
+
+from flowgen.engine.fused import Fused
 
 
 class Optimiser:
     """torch's own Muon takes only two-dimensional weights, and the VAE is all convolutions."""
 
-    def __init__(
-        self, parameters: Iterable[nn.Parameter], steps: int, rate: float, decay: float
-    ) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, networks: nn.Module, steps: int, rate: float, decay: float) -> None:
+        self.parameters = list(networks.parameters())
+        fused = (module for module in networks.modules() if isinstance(module, Fused))
+        self.parts = {module.weight: list(module.parts.values()) for module in fused}
         self.steps, self.rate, self.decay = steps, rate, decay
         self.momenta = {
             p: torch.zeros_like(p) for p in self.parameters if p.ndim > 1 and min(p.shape[:2]) >= 8
@@ -31,12 +31,11 @@ class Optimiser:
                 if weight.grad is None:
                     continue
                 momentum.lerp_(weight.grad, 0.07)
-                update = _orthogonalise(weight.grad.lerp(momentum, 0.93).flatten(1))
+                direction = weight.grad.lerp(momentum, 0.93).flatten(1)
+                parts = direction.split(self.parts.get(weight, len(weight)))
                 # This scale gives the update the root mean square of a typical Adam step.
-                scale = 0.2 * max(update.shape) ** 0.5
-                weight.mul_(1 - rate * self.decay).sub_(
-                    update.view(weight.shape), alpha=rate * scale
-                )
+                update = torch.cat([_orthogonalise(p) * 0.2 * max(p.shape) ** 0.5 for p in parts])
+                weight.mul_(1 - rate * self.decay).sub_(update.view(weight.shape), alpha=rate)
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from flowgen.cache.policy import Iteration
 from flowgen.cache.signals import hidden_motion, scale_per_frame
+from flowgen.engine.fused import joining
 from flowgen.engine.run import Run
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.sampler import WindowSampler
@@ -44,7 +45,8 @@ def data(golden, device):
     sizes = {"dim": 48, "ffn_dim": 64, "freq_dim": 32, "text_dim": 16, "text_len": 8}
     config = TransformerConfig(**sizes, heads=2, layers=2, fps_branch=True, eps=1e-6)
     transformer = Transformer(config).requires_grad_(False).to(device)
-    transformer.load_state_dict(read("tiny_weights"))
+    joined = joining(transformer, read("tiny_weights").__getitem__)
+    transformer.load_state_dict({name: joined(name) for name in transformer.state_dict()})
     return SimpleNamespace(
         transformer=transformer,
         inputs=read("tiny_inputs"),

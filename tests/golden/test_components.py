@@ -83,7 +83,11 @@ def test_forward_in_bfloat16_follows_the_precision_rules(skyreels, tiny_card, de
     dtypes = {name: tensor.dtype for name, tensor in transformer.state_dict().items()}
     for name in ("time_projection.1.weight", "fps_embedding.weight", "head.head.weight"):
         assert dtypes[name] == torch.float32
-    for name in ("blocks.0.ffn.0.weight", "blocks.0.self_attn.q.weight", "patch_embedding.weight"):
+    for name in (
+        "blocks.0.ffn.0.weight",
+        "blocks.0.self_attn.qkv.weight",
+        "patch_embedding.weight",
+    ):
         assert dtypes[name] == torch.bfloat16
     assert all(torch.equal(t, t.bfloat16().to(t.dtype)) for t in transformer.parameters())
     velocity, expected = run_forward(skyreels, transformer, "full_per_frame", device)

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from flowgen.engine.fused import stored_apart
 from flowgen.models import tensor_files
 from flowgen.models.registry import MODELS
 from flowgen.models.skyreels.config import LARGE, SMALL
@@ -18,7 +19,7 @@ SIZES = [("transformer-1.3b", SMALL, "skyreels"), ("transformer-14b", LARGE, "sk
 @pytest.mark.parametrize(("name", "config", "presets"), SIZES)
 def test_transformer(manifests, name, config, presets):
     with torch.device("meta"):
-        shapes = {key: list(t.shape) for key, t in Transformer(config).state_dict().items()}
+        shapes = {key: list(t.shape) for key, t in stored_apart(Transformer(config)).items()}
     assert shapes == manifests[name]["original"]["tensors"]
     renamed = {transformer_name(key): shape for key, shape in shapes.items()}
     assert renamed == manifests[name]["diffusers"]["tensors"]

@@ -10,7 +10,15 @@ from flowgen.models.contract import Card, Forecast, Model, Need
 from flowgen.models.geometry import TIME_STRIDE
 from flowgen.models.magi import checks
 from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
-from flowgen.models.magi.config import CHUNK, LARGE, MINI, SMALL, TransformerConfig
+from flowgen.models.magi.config import (
+    CHUNK,
+    LARGE,
+    MINI,
+    MINI_WEIGHTS,
+    SCALE_FRAME,
+    SMALL,
+    TransformerConfig,
+)
 from flowgen.models.magi.cost import Cost
 from flowgen.models.magi.footprint import footprint
 from flowgen.models.magi.schedule import Schedule
@@ -34,6 +42,7 @@ class MagiCard(Card[MagiSettings]):
         "motion_source": ("latent",),
     }
     image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
+    scale_frame = SCALE_FRAME
 
     published: TransformerConfig
     variant: str  # its folder on the hub
@@ -159,6 +168,14 @@ class MagiCard(Card[MagiSettings]):
         assert self.checkpoint is not None, "call with_weights first"
         return Magi.load(self.checkpoint, device, dtype, offloaded)
 
+    def write_random(
+        self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        from flowgen.models.magi.synthetic import FULL, SCALED, write_random
+
+        size = SCALED if scale else FULL._replace(transformer=self.published)
+        write_random(folder, size._replace(variant=self.variant), device, dtype)
+
 
 def _card(name: str, variant: str, width: int, steps: int) -> MagiCard:
     size, _, kind = variant.partition("_")
@@ -185,7 +202,7 @@ CARDS.append(
         CARDS[0],
         name="magi-mini",
         description="A bundled toy that draws moving shapes, 128x128",
-        source=Path(__file__).parents[2] / "weights" / "magi-mini",
+        source=MINI_WEIGHTS,
         published=MINI,
         defaults={**CARDS[0].defaults, "width": 128, "height": 128},
     )

@@ -1,6 +1,7 @@
 """The transformer's dimensions, and the fixed geometry of MAGI's chunks."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 CHUNK = 6  # latent frames
 TILE_FRAMES = 3  # latent frames that the VAE takes at a time
@@ -64,3 +65,9 @@ LARGE = replace(
 MINI = TransformerConfig(
     layers=5, dim=128, ffn_dim=384, heads=4, kv_heads=2, cond_dim=32, text_dim=64
 )
+MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "magi-mini"
+# An eighth of SMALL's width, on an eighth of its tokens, keeps its ratio of attention to the rest.
+SCALE = TransformerConfig(
+    layers=2, dim=384, ffn_dim=1536, heads=3, kv_heads=1, cond_dim=96, text_dim=256
+)
+SCALE_FRAME = (256, 256)

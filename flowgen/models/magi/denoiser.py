@@ -2,7 +2,6 @@
 
 from functools import lru_cache, partial
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from flowgen.engine.run import Run
@@ -25,7 +24,7 @@ class Denoiser:
         run: Run,
     ) -> None:
         self.transformer, self.conditioning, self.kernels = transformer, conditioning, run.kernels
-        self.slices = run.savings.ffn_slices
+        self.execution, self.compression = run.execution, run.compression
         self.settings = settings = schedule.settings
         config = transformer.config
         heads = (config.layers, settings.branches, config.kv_heads, config.head_dim)
@@ -48,7 +47,7 @@ class Denoiser:
         gates, text = self.conditioning.gates(job), self.conditioning.text(job)
         attend = partial(self._attend, job)
         with self.kernels.use(varying_shape=job.tokens is not None):
-            x = self.transformer(x, gates, rotation, text, attend, job.keys_only, self.slices)
+            x = self.transformer(x, gates, rotation, text, attend, job.keys_only, self.execution)
         return self.transformer.velocity(x)[0] if job.weight else None
 
     def rearrange(self, change: Eviction | Share) -> None:
@@ -58,8 +57,10 @@ class Denoiser:
         elif self.settings.kv.budget is None:
             store.forget(change)
         else:
-            for layer in range(len(store.layers)):
-                store.compress(layer, change, self.queries.pop(layer), self.settings.kv, branches=1)
+            with self.compression:
+                for layer in range(len(store.layers)):
+                    judges = self.queries.pop(layer)
+                    store.compress(layer, change, judges, self.settings.kv, branches=1)
 
     def _attend(
         self,
@@ -82,4 +83,4 @@ class Denoiser:
             count = self.settings.kv.queries(size, self.settings.frame_tokens)
             kept = queries.unflatten(2, (size, -1))[:, :, -count:]
             self.queries[layer] = kept if count == size else kept.clone()  # a view holds them all
-        return F.scaled_dot_product_attention(queries, keys, values)
+        return self.kernels.attend(queries, keys, values)

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import Attend
-from flowgen.engine.layers import in_slices
-from flowgen.engine.products import float32_product
+from flowgen.engine.fused import Fused
+from flowgen.engine.layers import PLAIN, Execution, in_slices
+from flowgen.engine.operations import float32_product, gelu_of
 from flowgen.models.magi.config import TransformerConfig
 from flowgen.models.magi.rotary import rotate
 
@@ -36,8 +37,8 @@ class Layer(nn.Module):
         dim, eps = config.dim, config.eps
         self.gates = nn.Linear(config.cond_dim, 2 * dim)
         self.attention_norm, self.mlp_norm = (nn.LayerNorm(dim, eps) for _ in range(2))
-        self.q, self.text_q = (nn.Linear(dim, dim, bias=False) for _ in range(2))
-        self.k, self.v = (nn.Linear(dim, config.kv_dim, bias=False) for _ in range(2))
+        widths = {"q": dim, "text_q": dim, "k": config.kv_dim, "v": config.kv_dim}
+        self.qkv = Fused(dim, widths, bias=False)
         self.text_kv = nn.Linear(dim, 2 * config.kv_dim, bias=False)
         self.q_norm, self.k_norm, self.text_q_norm, self.text_k_norm = (
             OffsetNorm(config.head_dim, eps) for _ in range(4)
@@ -55,19 +56,20 @@ class Layer(nn.Module):
         text: Sequence[Any],
         attend: Attend,
         keys_only: bool = False,
-        slices: int = 1,
+        execution: Execution = PLAIN,
     ) -> Tensor:
         """`gates` is `[B, 2, D]`, and `text` the keys and values that `text_keys` made."""
-        y = self.attention_norm(x)
-        queries = None if keys_only else self.heads(self.q(y), self.q_norm, rotation)
-        keys, values = self.heads(self.k(y), self.k_norm, rotation), self.heads(self.v(y))
-        if (attended := attend(queries, keys, values)) is None:
+        if keys_only:
+            k, v = self.qkv.apart(self.attention_norm(x), slice(2, None))
+            attend(None, self.heads(k, self.k_norm, rotation), self.heads(v))
             return x
-        read = F.scaled_dot_product_attention(self.heads(self.text_q(y), self.text_q_norm), *text)
-        del y, queries, keys, values  # what follows is the layer's peak of memory
-        x = self._add_attentions(x, attended, read, gates)
+        call = execution.call
+        text_queries, *own = call(Layer._project, self, x, rotation)
+        attended, read = attend(*own), F.scaled_dot_product_attention(text_queries, *text)
+        del text_queries, own  # what follows is the layer's peak of memory
+        x = call(Layer._add_attentions, self, x, attended, read, gates[:, :1])
         del attended, read
-        return self._add_feed_forward(x, gates, slices)
+        return call(Layer._add_feed_forward, self, x, gates[:, 1:], execution.slices)
 
     def text_keys(self, text: Tensor) -> Tensor:
         """Projected text `[B, rows, D]` to its keys and values, `[2, B, G, rows, d]`."""
@@ -86,7 +88,17 @@ class Layer(nn.Module):
             heads = rotate(heads, rotation)
         return heads.to(x.dtype).transpose(1, 2).flatten(2, 3)
 
-    def _add_attentions(self, x: Tensor, attended: Tensor, read: Tensor, gates: Tensor) -> Tensor:
+    def _project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries for the text, and then the queries, keys and values for the video."""
+        q, text_q, k, v = self.qkv.apart(self.attention_norm(x))
+        return (
+            self.heads(text_q, self.text_q_norm),
+            self.heads(q, self.q_norm, rotation),
+            self.heads(k, self.k_norm, rotation),
+            self.heads(v),
+        )
+
+    def _add_attentions(self, x: Tensor, attended: Tensor, read: Tensor, gate: Tensor) -> Tensor:
         """Like the feed-forward, their sum is gated before it is normalised."""
         batch, tokens, _ = x.shape
         halves = (
@@ -95,18 +107,15 @@ class Layer(nn.Module):
         )
         update = torch.cat(list(halves), dim=3).view(1, batch * tokens, -1)
         update = float32_product(update, self.out.weight.T[None]).view(x.shape)
-        update = self.attention_post_norm(gates[:, :1] * update)
+        update = self.attention_post_norm(gate * update)
         return (x + update).to(x.dtype)
 
-    def _add_feed_forward(self, x: Tensor, gates: Tensor, slices: int) -> Tensor:
-        update = self.mlp_post_norm(gates[:, 1:] * in_slices(self._feed_forward, x, slices))
+    def _add_feed_forward(self, x: Tensor, gate: Tensor, slices: int) -> Tensor:
+        update = self.mlp_post_norm(gate * in_slices(self._feed_forward, x, slices))
         return (x + update).to(x.dtype)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden = self.fc1(self.mlp_norm(x))
-        if self.config.gated:
-            switch, hidden = hidden.chunk(2, dim=-1)
-            hidden = F.silu(switch) * hidden
-        else:
-            hidden = F.gelu(hidden)
-        return self.fc2(hidden)
+        if not self.config.gated:
+            return self.fc2(gelu_of(self.fc1, self.mlp_norm(x), "none"))
+        switch, hidden = self.fc1(self.mlp_norm(x)).chunk(2, dim=-1)
+        return self.fc2(F.silu(switch) * hidden)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowgen.engine.fused import joining, stored_apart
 from flowgen.engine.transfers import HOST
 from flowgen.errors import InputError
 from flowgen.models.magi.checkpoint import Checkpoint
@@ -19,14 +20,15 @@ def load_transformer(
 ) -> Transformer:
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).cast(dtype).requires_grad_(False)
-    files, empty = checkpoint.transformer, transformer.state_dict()
+    files, empty = checkpoint.transformer, stored_apart(transformer)
     files.check({stored_name(name): tensor.shape for name, tensor in empty.items()})
 
-    def read(name: str, device: torch.device = HOST) -> Tensor:
+    def read_part(name: str, device: torch.device = HOST) -> Tensor:
         return files.read(stored_name(name), empty[name].dtype, device)
 
+    read, names = joining(transformer, read_part), transformer.state_dict()
     hosted = transformer.blocks.offload(offloaded, read, device)
-    tensors = {name: read(name, device) for name in empty if name not in hosted}
+    tensors = {name: read(name, device) for name in names if name not in hosted}
     transformer.load_state_dict(tensors, strict=False, assign=True)
     return transformer
 

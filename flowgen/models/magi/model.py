@@ -55,6 +55,10 @@ class Magi:
         transformer = load_transformer(checkpoint, device, dtype, offloaded)
         return cls(tokenizer, encoder, special, vae, transformer)
 
+    @property
+    def blocks(self) -> torch.nn.Module:
+        return self.transformer.blocks
+
     def encode(self, prompts: Iterable[str]) -> list[Tensor]:
         """`[tokens, text_dim]` for each."""
         return self.text_encoder.encode([self.tokenizer.ids(prompt) for prompt in prompts])

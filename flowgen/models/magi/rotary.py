@@ -26,4 +26,5 @@ def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     cos, sin = rotation[..., None, None, :]
     pairs = cos.shape[-1]
     first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
-    return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], dim=-1)
+    turned = (first * cos).addcmul_(second, sin, value=-1), (first * sin).addcmul_(second, cos)
+    return torch.cat([*turned, rest], dim=-1)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flowgen.errors import RunError
 from flowgen.models.magi.settings import SamplerSettings
+from flowgen.paths import assets
 
 NAME = "special_tokens.npz"
 # These weights are published with the code (Apache-2.0), not on the hub.
@@ -51,7 +52,7 @@ def fetch_special_tokens() -> Path:
 
     from huggingface_hub import constants
 
-    path = Path(constants.HF_ASSETS_CACHE) / "flowgen" / NAME
+    path = assets() / NAME
     if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == SHA256:
         return path
     try:

@@ -12,11 +12,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import AttendAt
-from flowgen.engine.layers import Blocks
+from flowgen.engine.fused import Fused
+from flowgen.engine.layers import PLAIN, Blocks, Execution
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.magi.config import FREQUENCIES, TransformerConfig
 from flowgen.models.magi.layer import Layer, OffsetNorm
 from flowgen.models.patches import to_patches
+
+
+def _rates() -> Tensor:
+    """The sinusoid's frequencies, the same on every processor.
+
+    The last bit of a float32 `exp` is not, and the reference's velocity moves by 1e-4 with it.
+    These are the values of MKL's generic code, as in the reference outputs that the tests hold:
+    the nearest float32, but for two near ties that fall the other way.
+    """
+    half, ties = FREQUENCIES // 2, [12, 106]
+    exact = (-math.log(10000) * torch.arange(half, dtype=torch.float32) / half).double().exp()
+    rates = exact.float()
+    rates[ties] = rates.nextafter((exact > rates).float())[ties]
+    return rates
 
 
 class Transformer(nn.Module):
@@ -42,22 +57,21 @@ class Transformer(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.layers[0].q.weight.dtype
+        return self.layers[0].out.weight.dtype
 
     def cast(self, dtype: torch.dtype) -> "Transformer":
         """As the reference does: the layers' matrices and input norms. The rest stays float32."""
         for part in self.blocks.modules():
-            if type(part) in (nn.Linear, nn.LayerNorm):
+            if type(part) in (nn.Linear, Fused, nn.LayerNorm):
                 part.to(dtype)
         return self
 
     def condition(self, times: Tensor, codes: Tensor | None, rows: list[int]) -> Tensor:
         """`[K, cond_dim]` for K times, step-size codes and rows of the null caption."""
-        half = FREQUENCIES // 2
-        # On the CPU in the reference's order: angles reach 32,000, where the last bit shows.
-        rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32) / half)
+        rates = _rates()
 
         def embed(values: Tensor) -> Tensor:
+            # On the CPU in the reference's order: angles reach 32,000, where the last bit shows.
             angles = values[:, None].float() * rates * 1000
             sinusoid = torch.cat([angles.cos(), angles.sin()], dim=1).to(self.dtype)
             return self.time(sinusoid.to(self.bands))
@@ -89,13 +103,14 @@ class Transformer(nn.Module):
         text: Tensor | Sequence[Sequence[Tensor]],
         attend: AttendAt,
         keys_only: bool = False,
-        slices: int = 1,
+        execution: Execution = PLAIN,
     ) -> Tensor:
         """Tokens through all layers, or with `keys_only` as far as the last keys and values."""
         x = x.to(self.dtype)
         for index, block in enumerate(self.blocks.in_turn()):
             stops = keys_only and index == self.config.layers - 1
-            x = block(x, gates[index], rotation, text[index], partial(attend, index), stops, slices)
+            own = partial(attend, index)
+            x = block(x, gates[index], rotation, text[index], own, stops, execution)
         return x
 
     def velocity(self, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flowgen.engine.operations import gelu_of
 from flowgen.models.geometry import LATENT_CHANNELS
 from flowgen.models.magi.vae_config import VaeConfig
 
@@ -20,8 +21,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (3, self.heads, -1))
         # Not a layer norm: the epsilon is outside the root. Values are standardised too.
-        deviation, mean = torch.std_mean(heads, dim=-1, correction=0, keepdim=True)
-        queries, keys, values = ((heads - mean) / (deviation + 1e-5)).permute(2, 0, 3, 1, 4)
+        heads = heads - heads.mean(-1, keepdim=True)
+        deviation = torch.linalg.vector_norm(heads, dim=-1, keepdim=True) * heads.shape[-1] ** -0.5
+        queries, keys, values = (heads / (deviation + 1e-5)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(queries, keys, values)
         return self.proj(attended.transpose(1, 2).flatten(2))
 
@@ -36,7 +38,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(x) if self.attn else x
-        return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
+        return x + self.mlp["fc2"](gelu_of(self.mlp["fc1"], self.norm2(x), "none"))
 
 
 class Trunk(nn.Module):

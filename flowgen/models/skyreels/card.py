@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from flowgen.engine.memory import Footprint, Savings
 from flowgen.errors import InputError
-from flowgen.models.contract import Card, Forecast, Model, Need, trimmed
+from flowgen.models.contract import Card, Forecast, Model, Need, Peer, trimmed
 from flowgen.models.skyreels import checkpoint as layout
-from flowgen.models.skyreels.config import LARGE, MINI, SMALL, TransformerConfig
+from flowgen.models.skyreels.config import (
+    LARGE,
+    MINI,
+    MINI_WEIGHTS,
+    SCALE_FRAME,
+    SMALL,
+    TransformerConfig,
+)
 from flowgen.models.skyreels.cost import Cost
-from flowgen.models.skyreels.footprint import VaeSize, footprint
+from flowgen.models.skyreels.footprint import footprint
 from flowgen.models.skyreels.forecast import forecast
 from flowgen.models.skyreels.schedule import (
     chunk_frames,
@@ -21,6 +28,7 @@ from flowgen.models.skyreels.schedule import (
     plan_windows,
 )
 from flowgen.models.skyreels.settings import SkyReelsSettings
+from flowgen.models.skyreels.vae_config import VaeConfig
 from flowgen.models.toy import check_toy
 
 if TYPE_CHECKING:
@@ -48,6 +56,7 @@ class SkyReelsCard(Card[SkyReelsSettings]):
         "nearly_clean": ("keep",),
     }
     image_frames = 1
+    scale_frame = SCALE_FRAME
 
     published: TransformerConfig
     checkpoint: layout.Checkpoint | None = None
@@ -121,7 +130,7 @@ class SkyReelsCard(Card[SkyReelsSettings]):
     def footprint(
         self, settings: SkyReelsSettings, itemsize: int, savings: Savings, on_cpu: bool
     ) -> Footprint:
-        vae = VaeSize.of(self.checkpoint.vae_config if self.checkpoint else None)
+        vae = (self.checkpoint and self.checkpoint.vae_config) or VaeConfig()
         return footprint(self.config, vae, settings, itemsize, savings, on_cpu)
 
     def lighter(self, settings: SkyReelsSettings) -> Iterator[tuple[str, SkyReelsSettings]]:
@@ -170,6 +179,32 @@ class SkyReelsCard(Card[SkyReelsSettings]):
 
         assert self.checkpoint is not None, "call with_weights first"
         return SkyReels.load(self.checkpoint, device, dtype, offloaded)
+
+    def write_random(
+        self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        from flowgen.models.skyreels.synthetic import FULL, SCALED, write_random
+
+        size = SCALED if scale else FULL._replace(transformer=self.published)
+        write_random(folder, size, device, dtype)
+
+    def peer(
+        self, settings: SkyReelsSettings, device: "torch.device", dtype: "torch.dtype"
+    ) -> Peer:
+        from flowgen.models.skyreels.peer import Diffusers
+
+        assert self.checkpoint is not None, "call with_weights first"
+        return Diffusers(self.checkpoint, settings, device, dtype)
+
+    def check_peer(self, settings: SkyReelsSettings) -> str | None:
+        if settings.image or settings.end_image or settings.video or settings.prompt_at:
+            return "it is run from one prompt alone"
+        if len(windows := plan_windows(settings)) > 1:
+            longest = pixel_frames(windows[0].frames)
+            return f"it joins windows in another way, so it takes at most --frames {longest}"
+        if not settings.causal or settings.sampler.causal_block_size == 1:
+            return "it is run with block_causal attention, on chunks of two frames or more"
+        return None
 
 
 def _check_attention(settings: SkyReelsSettings) -> None:
@@ -224,7 +259,7 @@ CARDS = [
     SkyReelsCard(
         name="skyreels-mini",
         description="A bundled toy that draws moving shapes, 128x128",
-        source=Path(__file__).parents[2] / "weights" / "skyreels-mini",
+        source=MINI_WEIGHTS,
         published=MINI,
         defaults=_540P | {"width": 128, "height": 128, "guidance": 3, "negative": ""},
     ),

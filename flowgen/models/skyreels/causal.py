@@ -1,97 +1,143 @@
-"""Runs the Wan VAE's layers over a video that arrives a few frames at a time.
+"""The Wan VAE's layers, for a video that arrives a few frames at a time.
 
-diffusers' modules supply the weights. Its own loop keeps the whole video and widens every
-activation to float32. Here frames are `[T, H, W, C]` in the weights' dtype, the layout in which
-convolutions and norms are fastest, and only two frames before each convolution are kept.
+Frames are `[T, H, W, C]` in the weights' dtype, the layout in which convolutions and norms are
+fastest, and only two frames before each convolution are kept. Tensors have diffusers' names.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
+from flowgen.engine.operations import rms_norm
+
 EPSILON = 1e-20  # the model has none, but guards against a zero vector
+
+Step = Callable[[Tensor, "CausalStream"], Tensor]
 
 
 class CausalStream:
     """The first call takes one frame, and each later one a latent frame's worth."""
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
+    def __init__(self, layers: Iterable[Step]) -> None:
         self.layers = list(layers)
         self.history: dict[nn.Module, Tensor] = {}
         self.started = False
 
     def __call__(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = self._apply(layer, x)
+            x = layer(x, self)
         self.started = True
         return x
 
-    def _apply(self, layer: nn.Module, x: Tensor) -> Tensor:
-        if isinstance(layer, wan.WanResidualBlock):
-            y = self._convolve(layer.conv1, _activate(layer.norm1, x))
-            y = _activate(layer.norm2, y)
-            return self._convolve(layer.conv2, y).add_(self._apply(layer.conv_shortcut, x))
-        if isinstance(layer, wan.WanCausalConv3d):
-            return self._convolve(layer, x)
-        if isinstance(layer, wan.WanRMS_norm):
-            return _activate(layer, x)
-        if isinstance(layer, wan.WanResample):
-            return self._resample(layer, x)
-        if isinstance(layer, wan.WanAttentionBlock):
-            return _attend(layer, x)
-        return layer(x)
 
-    def _convolve(self, layer: nn.Conv3d, x: Tensor) -> Tensor:
-        taps, stride = layer.kernel_size[0], layer.stride[0]
+class Convolution(nn.Conv3d):
+    def forward(  # type: ignore[override]
+        self, x: Tensor, stream: CausalStream, norm: "Norm | None" = None
+    ) -> Tensor:
+        """With `norm`, of the normalised and activated `x`, which is made behind the history."""
+        taps, stride, side = self.kernel_size[0], self.stride[0], self.kernel_size[1] // 2
         if taps == 1:
-            return F.linear(x, layer.weight.flatten(1), layer.bias)
-        if layer not in self.history:
-            self.history[layer] = x.new_zeros(taps - 1, *x.shape[1:])
-        x = torch.cat([self.history[layer], x])
-        self.history[layer].copy_(x[stride - taps :])
-        side = layer.kernel_size[1] // 2
+            return F.linear(x, self.weight.flatten(1), self.bias)
+        if self not in stream.history:
+            stream.history[self] = x.new_zeros(taps - 1, *x.shape[1:])
+        history, new = stream.history[self], x
+        x = new.new_empty(len(history) + len(new), *new.shape[1:])
+        x[: len(history)] = history
+        if norm is None:
+            x[len(history) :] = new
+        else:
+            torch.ops.aten.silu.out(norm(new), out=x[len(history) :])
+        history.copy_(x[stride - taps :])
         if not x.is_cpu:
             clip = x.permute(3, 0, 1, 2)[None]
-            y = F.conv3d(clip, layer.weight, layer.bias, layer.stride, (0, side, side))
+            y = F.conv3d(clip, self.weight, self.bias, self.stride, (0, side, side))
             return y[0].permute(1, 2, 3, 0)
         # On a CPU, torch's three-dimensional convolution of one clip is many times slower.
         frames, span = x.permute(0, 3, 1, 2), len(x) - taps + 1
-        y = F.conv2d(frames[:span:stride], layer.weight[:, :, 0], layer.bias, padding=side)
+        y = F.conv2d(frames[:span:stride], self.weight[:, :, 0], self.bias, padding=side)
         for tap in range(1, taps):
-            y += F.conv2d(frames[tap : tap + span : stride], layer.weight[:, :, tap], padding=side)
+            y += F.conv2d(frames[tap : tap + span : stride], self.weight[:, :, tap], padding=side)
         return y.permute(0, 2, 3, 1)
 
-    def _resample(self, layer: wan.WanResample, x: Tensor) -> Tensor:
-        """A video's first frame is never resampled in time."""
-        if layer.mode == "upsample3d" and self.started:
-            x = self._convolve(layer.time_conv, x).unflatten(3, (2, -1)).movedim(3, 1).flatten(0, 1)
-        frames = x.permute(0, 3, 1, 2)
-        if layer.mode.startswith("up"):
-            frames = F.interpolate(frames, scale_factor=2)
-        else:
-            frames = F.pad(frames, (0, 1, 0, 1))
-        x = layer.resample[1](frames).permute(0, 2, 3, 1)
-        if layer.mode == "downsample3d" and self.started:
-            return self._convolve(layer.time_conv, x)
-        if layer.mode == "downsample3d":
-            self.history[layer.time_conv] = x.clone()
+
+class Norm(nn.Module):
+    """`axes` follow the channels in the stored gain."""
+
+    def __init__(self, width: int, axes: int = 3) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(width, *[1] * axes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.gamma.flatten(), EPSILON)
+
+
+class Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = Norm(before), Convolution(before, after, 3)
+        self.norm2, self.conv2 = Norm(after), Convolution(after, after, 3)
+        self.conv_shortcut = Convolution(before, after, 1) if before != after else None
+
+    def forward(self, x: Tensor, stream: CausalStream) -> Tensor:
+        y = self.conv2(self.conv1(x, stream, self.norm1), stream, self.norm2)
+        return y.add_(self.conv_shortcut(x, stream) if self.conv_shortcut else x)
+
+
+class Attention(nn.Module):
+    """One head over each frame."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = Norm(width, axes=2)
+        self.to_qkv, self.proj = nn.Conv2d(width, 3 * width, 1), nn.Conv2d(width, width, 1)
+
+    def forward(self, x: Tensor, _: object) -> Tensor:
+        tokens = self.norm(x).flatten(1, 2)[:, None]
+        q, k, v = F.linear(tokens, self.to_qkv.weight.flatten(1), self.to_qkv.bias).chunk(3, dim=-1)
+        attended = F.scaled_dot_product_attention(q, k, v).reshape(x.shape)
+        return x + F.linear(attended, self.proj.weight.flatten(1), self.proj.bias)
+
+
+class Downsample(nn.Module):
+    """A video's first frame is never resampled in time, here or on the way up."""
+
+    def __init__(self, width: int, in_time: bool) -> None:
+        super().__init__()
+        self.resample = nn.ModuleDict({"1": nn.Conv2d(width, width, 3, stride=2)})
+        self.time_conv = Convolution(width, width, (3, 1, 1), (2, 1, 1)) if in_time else None
+
+    def forward(self, x: Tensor, stream: CausalStream) -> Tensor:
+        x = self.resample["1"](F.pad(x.permute(0, 3, 1, 2), (0, 1, 0, 1))).permute(0, 2, 3, 1)
+        if self.time_conv and stream.started:
+            return self.time_conv(x, stream)
+        if self.time_conv:
+            stream.history[self.time_conv] = x.clone()
         return x
 
 
-def _normalise(norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], norm.gamma.flatten(), EPSILON)
+class Upsample(nn.Module):
+    def __init__(self, width: int, in_time: bool) -> None:
+        super().__init__()
+        self.resample = nn.ModuleDict({"1": nn.Conv2d(width, width // 2, 3, padding=1)})
+        self.time_conv = Convolution(width, 2 * width, (3, 1, 1)) if in_time else None
 
+    def forward(self, x: Tensor, stream: CausalStream) -> Tensor:
+        if self.time_conv and stream.started:
+            x = self.time_conv(x, stream).unflatten(3, (2, -1)).movedim(3, 1).flatten(0, 1)
+        frames, bias = x.permute(0, 3, 1, 2), self.resample["1"].get_parameter("bias")
+        return F.conv_transpose2d(frames, self.kernel, bias, stride=2, padding=1).permute(
+            0, 2, 3, 1
+        )
 
-def _activate(norm: wan.WanRMS_norm, x: Tensor) -> Tensor:
-    return F.silu(_normalise(norm, x), inplace=True)
-
-
-def _attend(layer: wan.WanAttentionBlock, x: Tensor) -> Tensor:
-    """One head over each frame."""
-    tokens = _normalise(layer.norm, x).flatten(1, 2)[:, None]
-    q, k, v = F.linear(tokens, layer.to_qkv.weight.flatten(1), layer.to_qkv.bias).chunk(3, dim=-1)
-    attended = F.scaled_dot_product_attention(q, k, v).reshape(x.shape)
-    return x + F.linear(attended, layer.proj.weight.flatten(1), layer.proj.bias)
+    @cached_property
+    def kernel(self) -> Tensor:
+        """The model doubles each pixel and then takes 3x3 taps, of which pairs meet the same
+        pixel. Their sums make a transposed convolution with 4 products in place of 9.
+        """
+        taps = self.resample["1"].get_parameter("weight")
+        sums = F.avg_pool2d(F.pad(taps.float(), (1, 1, 1, 1)), 2, stride=1) * 4
+        kernel = sums.flip(2, 3).transpose(0, 1).to(taps.dtype)
+        return kernel.contiguous(memory_format=torch.channels_last)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
@@ -11,6 +10,7 @@ from flowgen.models.config_files import read_config, read_json, required
 from flowgen.models.geometry import LATENT_CHANNELS
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.names import transformer_name
+from flowgen.models.skyreels.vae_config import VaeConfig
 from flowgen.models.tensor_files import TensorFiles, find_shards
 
 ORIGINAL_VAE = "Wan2.1_VAE.pth"
@@ -37,7 +37,7 @@ class Checkpoint:
     text_encoder: list[Path]
     tokenizer: Path
     vae: list[Path]
-    vae_config: dict[str, Any] | None
+    vae_config: VaeConfig | None
     warnings: list[str]
 
     def stored_name(self, name: str) -> str:
@@ -84,7 +84,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     else:
         tokenizer = required(folder / "tokenizer" / "tokenizer.json")
         text_encoder = find_shards(folder / "text_encoder")
-        vae, vae_config = find_shards(folder / "vae"), read_json(folder / "vae" / "config.json")
+        vae = find_shards(folder / "vae")
+        vae_config = read_config(folder / "vae" / "config.json", VaeConfig, "a Wan 2.1 VAE")
     return Checkpoint(
         original=original,
         config=config,

@@ -1,6 +1,7 @@
 """The transformer's dimensions."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from flowgen.models.geometry import PATCH_VALUES
 
@@ -51,3 +52,7 @@ def _config(
 SMALL = _config(dim=1536, heads=12, ffn_dim=8960, layers=30, text_dim=4096, fps_branch=True)
 LARGE = _config(dim=5120, heads=40, ffn_dim=13824, layers=40, text_dim=4096, fps_branch=False)
 MINI = _config(dim=128, heads=4, ffn_dim=384, layers=5, text_dim=64, fps_branch=True)
+MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "skyreels-mini"
+# A sixth of SMALL's width, on a sixth of its tokens, keeps its ratio of attention to the rest.
+SCALE = _config(dim=256, heads=2, ffn_dim=1536, layers=2, text_dim=256, fps_branch=True)
+SCALE_FRAME = (320, 272)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from flowgen.cache.predictor import LastResidual
@@ -86,7 +85,7 @@ class Denoiser:
                 self._text(self.spans[frames], branches),
                 partial(self._attend, job, access),
                 keep,
-                video.run.savings.ffn_slices,
+                video.run.execution,
             )
         if job.outputs:
             self.predictor.record(branches, outputs, job.tokens, hidden.float() - x[:, keep])
@@ -122,8 +121,9 @@ class Denoiser:
             if job.eviction and queries is not None:
                 count = settings.kv.queries(queries.shape[2], settings.frame_tokens)
                 judges = queries[:, :, -count:, None]
-                self.store.compress(layer, job.eviction, judges, settings.kv, settings.branches)
+                with self.video.run.compression:
+                    self.store.compress(layer, job.eviction, judges, settings.kv, settings.branches)
             self.store.write(layer, access, keys, values)
             if queries is not None:
                 keys, values = self.store.read(layer, access, keys, values)
-        return None if queries is None else F.scaled_dot_product_attention(queries, keys, values)
+        return None if queries is None else self.video.run.kernels.attend(queries, keys, values)

@@ -4,31 +4,18 @@ Each term counts tensors that are alive together. `scripts/trace_memory.py` chec
 against the real code.
 """
 
-from typing import Any, NamedTuple
-
 from flowgen.engine.memory import Footprint, Savings, text_encoder_bytes
 from flowgen.models.geometry import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.schedule import Window, plan_windows
 from flowgen.models.skyreels.settings import SkyReelsSettings
 from flowgen.models.skyreels.tiles import reach, tiles
-
-
-class VaeSize(NamedTuple):
-    width: int  # channels at the picture's own size
-    blocks: int  # at each of the decoder's sizes
-
-    @classmethod
-    def of(cls, config: dict[str, Any] | None) -> "VaeSize":
-        """A config that makes no sense is refused when the VAE loads."""
-        given = {key: value for key, value in (config or {}).items() if isinstance(value, int)}
-        width = given.get("decoder_base_dim", given.get("base_dim", 96))
-        return cls(width, given.get("num_res_blocks", 2) + 1)
+from flowgen.models.skyreels.vae_config import VaeConfig
 
 
 def footprint(
     config: TransformerConfig,
-    vae: VaeSize,
+    vae: VaeConfig,
     settings: SkyReelsSettings,
     itemsize: int,
     savings: Savings,
@@ -83,7 +70,7 @@ def _denoising(
     return held + max(feed_forward, attention)
 
 
-def _decoding(vae: VaeSize, settings: SkyReelsSettings, window: Window, tile: int) -> int:
+def _decoding(vae: VaeConfig, settings: SkyReelsSettings, window: Window, tile: int) -> int:
     """In numbers. The encoder takes less."""
     size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
     cut = tiles(*size, tile // SPACE_STRIDE, reach(vae.blocks))

@@ -11,9 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import Attend
-from flowgen.engine.layers import in_slices
+from flowgen.engine.fused import Fused
+from flowgen.engine.layers import PLAIN, Execution, in_slices
+from flowgen.engine.operations import gelu_of, rms_norm
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.rotary import rotate
+
+ALL = slice(None)
 
 
 class TextKeys(NamedTuple):
@@ -31,7 +35,7 @@ Text = TextKeys | list[TextKeys]
 def read_text(queries: Tensor, text: Text, keep: slice) -> Tensor:
     parts = [text] if isinstance(text, TextKeys) else text[keep]
     if len(queries) < len(parts[0].keys):
-        queries = queries.repeat(len(parts[0].keys), 1, 1, 1)
+        queries = queries.transpose(1, 2).repeat(len(parts[0].keys), 1, 1, 1).transpose(1, 2)
     read = [
         F.scaled_dot_product_attention(own, *part)
         for own, part in zip(queries.chunk(len(parts), dim=2), parts, strict=True)
@@ -47,28 +51,38 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
 
 
 class Attention(nn.Module):
-    """The projections around an attention. Queries and keys are normalised across all heads."""
+    """What both attentions have. Queries and keys are normalised across all heads."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.heads = config.heads
-        self.q, self.k, self.v, self.o = (nn.Linear(config.dim, config.dim) for _ in range(4))
+        self.config, self.o = config, nn.Linear(config.dim, config.dim)
         self.norm_q, self.norm_k = (nn.RMSNorm(config.dim, config.eps) for _ in range(2))
 
-    def queries(self, x: Tensor, rotation: Tensor | None = None) -> Tensor:
-        return self._split(self.norm_q(self.q(x).float()), rotation)
-
-    def keys_and_values(self, x: Tensor, rotation: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return self._split(self.norm_k(self.k(x).float()), rotation), self._split(self.v(x), None)
+    def heads(
+        self, x: Tensor, norm: nn.RMSNorm | None = None, rotation: Tensor | None = None
+    ) -> Tensor:
+        """A projection to `[B, heads, tokens, head_dim]`."""
+        y = x if norm is None else rms_norm(x.float(), norm.weight, self.config.eps)
+        y = y if rotation is None else rotate(y, rotation)
+        return y.to(x.dtype).flatten(1, -2).unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
 
     def output(self, attended: Tensor, frames: int) -> Tensor:
         return self.o(attended.transpose(1, 2).flatten(2)).unflatten(1, (frames, -1))
 
-    def _split(self, x: Tensor, rotation: Tensor | None) -> Tensor:
-        if rotation is not None:
-            x = rotate(x, rotation)
-        x = x.to(self.q.weight.dtype).flatten(1, -2)
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+class SelfAttention(Attention):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config)
+        self.qkv = Fused(config.dim, dict.fromkeys("qkv", config.dim))
+
+
+class CrossAttention(Attention):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__(config)
+        self.q, self.k, self.v = (nn.Linear(config.dim, config.dim) for _ in range(3))
+
+    def keys_and_values(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        return self.heads(self.k(text), self.norm_k), self.heads(self.v(text))
 
 
 class Layer(nn.Module):
@@ -76,14 +90,11 @@ class Layer(nn.Module):
         super().__init__()
         self.eps = config.eps
         self.modulation = nn.Parameter(torch.zeros(1, 6, config.dim))
-        self.self_attn = Attention(config)
+        self.self_attn = SelfAttention(config)
         self.norm3 = nn.LayerNorm(config.dim, config.eps)
-        self.cross_attn = Attention(config)
-        self.ffn = nn.Sequential(
-            nn.Linear(config.dim, config.ffn_dim),
-            nn.GELU(approximate="tanh"),
-            nn.Linear(config.ffn_dim, config.dim),
-        )
+        self.cross_attn = CrossAttention(config)
+        up, down = nn.Linear(config.dim, config.ffn_dim), nn.Linear(config.ffn_dim, config.dim)
+        self.ffn = nn.ModuleDict({"0": up, "2": down})
 
     def forward(
         self,
@@ -92,33 +103,68 @@ class Layer(nn.Module):
         rotation: Tensor,
         text: Text,
         attend: Attend,
-        keep: slice = slice(None),
-        slices: int = 1,
+        keep: slice = ALL,
+        execution: Execution = PLAIN,
     ) -> Tensor:
         """The tokens of the frames in `keep`; the other frames only supply keys and values.
 
         `modulation` is `[1 or B, 1 or F, 6, D]`. An `x` of one branch is shared by all branches
         of `text` up to the cross-attention, where they first differ.
         """
-        dtype = x.dtype
+        call = execution.call
         rows = (self.modulation + modulation)[:, :, :, None]
-        x = x.float()
-        y = modulate(x, rows[:, :, 0], rows[:, :, 1], self.eps).to(dtype)
-        keys, values = self.self_attn.keys_and_values(y, rotation)
-
-        x, y, rotation = x[:, keep], y[:, keep], rotation[keep]
-        frames = x.shape[1]
-        attended = attend(self.self_attn.queries(y, rotation) if frames else None, keys, values)
+        shift, scale = rows[:, :, 0], rows[:, :, 1]
+        frames = x[:, keep].shape[1]
+        if frames == x.shape[1]:
+            if rows.shape[1] == 1:  # as one frame, like a token step, so that both compile alike
+                x, rotation = x.flatten(1, 2)[:, None].contiguous(), rotation.flatten(0, 1)[None]
+            attended = attend(*call(Layer._project, self, x, shift, scale, rotation))
+        else:
+            attended = attend(*self._project_kept(x, shift, scale, rotation, keep))
+            x, rows = x[:, keep], rows[:, keep] if rows.shape[1] > 1 else rows
         if attended is None:
-            return x.to(dtype)
-        _, _, gate, shift, scale, ffn_gate = (rows[:, keep] if rows.shape[1] > 1 else rows).unbind(
-            2
-        )
-        x = torch.addcmul(x, gate, self.self_attn.output(attended, frames))
+            return x
+        gate, shift, scale, ffn_gate = rows.unbind(2)[2:]
+        x, queries = call(Layer._add_attention, self, x, attended, gate)
+        del attended
+        read = read_text(queries, text, keep)
+        x, y = call(Layer._add_text, self, x, read, shift, scale)
+        del queries, read  # the feed-forward is the layer's peak of memory
+        x = call(Layer._add_feed_forward, self, x, y, ffn_gate, execution.slices)
+        return x.view(len(x), frames, -1, x.shape[-1])
 
-        attended = read_text(self.cross_attn.queries(self.norm3(x).to(dtype)), text, keep)
-        x = x + self.cross_attn.output(attended, frames)
-        del keys, values, attended  # the feed-forward is the layer's peak of memory
+    def _project(
+        self, x: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        own = self.self_attn
+        q, k, v = own.qkv.apart(modulate(x.float(), shift, scale, self.eps).to(x.dtype))
+        return own.heads(q, own.norm_q, rotation), own.heads(k, own.norm_k, rotation), own.heads(v)
 
-        y = modulate(x, shift, scale, self.eps).to(dtype)
-        return torch.addcmul(x, ffn_gate, in_slices(self.ffn, y, slices)).to(dtype)
+    def _project_kept(
+        self, x: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor, keep: slice
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        own, y = self.self_attn, modulate(x.float(), shift, scale, self.eps).to(x.dtype)
+        k, v = own.qkv.apart(y, slice(1, None))
+        queries = None
+        if y[:, keep].numel():
+            (q,) = own.qkv.apart(y[:, keep], slice(1))
+            queries = own.heads(q, own.norm_q, rotation[keep])
+        return queries, own.heads(k, own.norm_k, rotation), own.heads(v)
+
+    def _add_attention(self, x: Tensor, attended: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+        """Also gives the queries for the text."""
+        x, cross = x.addcmul(gate, self.self_attn.output(attended, x.shape[1])), self.cross_attn
+        return x, cross.heads(cross.q(self.norm3(x).to(attended.dtype)), cross.norm_q)
+
+    def _add_text(
+        self, x: Tensor, read: Tensor, shift: Tensor, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Also gives the feed-forward's input."""
+        x = x + self.cross_attn.output(read, x.shape[1])
+        return x, modulate(x, shift, scale, self.eps).to(read.dtype)
+
+    def _add_feed_forward(self, x: Tensor, y: Tensor, gate: Tensor, slices: int) -> Tensor:
+        return x.addcmul(gate, in_slices(self._feed_forward, y, slices)).to(y.dtype)
+
+    def _feed_forward(self, y: Tensor) -> Tensor:
+        return self.ffn["2"](gelu_of(self.ffn["0"], y, "tanh"))

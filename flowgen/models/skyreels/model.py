@@ -11,15 +11,13 @@ from flowgen.engine.transfers import HOST
 from flowgen.models.contract import NOTHING, Given, Segment
 from flowgen.models.pixels import to_frames, to_pixels
 from flowgen.models.skyreels.checkpoint import Checkpoint
-from flowgen.models.skyreels.loading import load_transformer
-from flowgen.models.skyreels.names import text_encoder_name
+from flowgen.models.skyreels.loading import load_text, load_transformer
 from flowgen.models.skyreels.sampling import Sampling
 from flowgen.models.skyreels.schedule import latent_frames, plan_windows
 from flowgen.models.skyreels.settings import SkyReelsSettings
 from flowgen.models.skyreels.tokenizer import Tokenizer
 from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.skyreels.vae import Vae
-from flowgen.models.tensor_files import TensorFiles
 from flowgen.models.text_encoder import TextEncoder
 
 
@@ -35,15 +33,14 @@ class SkyReels:
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
     ) -> "SkyReels":
         """The small parts come first, so that a fault in them shows before the long read."""
-        tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.config.text_len)
-        files = TensorFiles(
-            checkpoint.text_encoder, text_encoder_name if checkpoint.original else str
-        )
-        encoder = TextEncoder("umt5", files, device, dtype)
-        encoder.check(tokenizer.backend.get_vocab_size(), checkpoint.config.text_dim)
+        tokenizer, encoder = load_text(checkpoint, device, dtype)
         vae = Vae(checkpoint.vae, checkpoint.vae_config, device, dtype)
         transformer = load_transformer(checkpoint, device, dtype, offloaded=offloaded)
         return cls(tokenizer, encoder, vae, transformer)
+
+    @property
+    def blocks(self) -> torch.nn.Module:
+        return self.transformer.blocks
 
     def encode(self, texts: Iterable[str]) -> list[Tensor]:
         """`[tokens, text_dim]` for each text."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def rotary_table(frames: int, rows: int, columns: int, head_dim: int) -> Tensor:
-    """Unit complex numbers `[frames, rows * columns, head_dim / 2]`, one per channel pair."""
+    """`[frames, rows * columns, head_dim]`: a cosine and a sine for each channel pair."""
     spatial = head_dim // 6
     pairs = (head_dim // 2 - 2 * spatial, spatial, spatial)
     axes = (torch.arange(size, dtype=torch.float64) for size in (frames, rows, columns))
@@ -16,10 +16,15 @@ def rotary_table(frames: int, rows: int, columns: int, head_dim: int) -> Tensor:
         ],
         dim=-1,
     )
-    return torch.complex(angles.cos().float(), angles.sin().float()).flatten(1, 2)
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).float().flatten(-2).flatten(1, 2)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn adjacent channel pairs of float32 `[B, F, S, D]` by a table `[F, S, head_dim / 2]`."""
-    pairs = torch.view_as_complex(x.unflatten(-1, (-1, rotation.shape[-1], 2)))
-    return torch.view_as_real(pairs * rotation[:, :, None]).flatten(-3)
+    """Turn adjacent channel pairs of float32 `[B, F, S, D]` by a table `[F, S, head_dim]`."""
+    pairs = x.unflatten(-1, (-1, rotation.shape[-1] // 2, 2))
+    turns = rotation.unflatten(-1, (1, -1, 2))
+    if torch.compiler.is_compiling():  # it cannot fuse complex numbers with their neighbours
+        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-3)
+    turned = torch.view_as_complex(pairs) * torch.view_as_complex(turns)
+    return torch.view_as_real(turned).flatten(-3)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from flowgen.engine.attention import AttendAt
-from flowgen.engine.layers import Blocks
+from flowgen.engine.layers import PLAIN, Blocks, Execution
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.patches import from_patches, to_patches
 from flowgen.models.skyreels.config import TransformerConfig
@@ -110,12 +110,12 @@ class Transformer(nn.Module):
         text: Sequence[Text],
         attend: AttendAt,
         keep: slice = slice(None),
-        slices: int = 1,
+        execution: Execution = PLAIN,
     ) -> Tensor:
         """Tokens through all layers. Frames outside `keep` stop at the last keys and values."""
         for index, block in enumerate(self.blocks.in_turn()):
             kept = keep if index == self.config.layers - 1 else slice(None)
-            x = block(x, modulation, rotation, text[index], partial(attend, index), kept, slices)
+            x = block(x, modulation, rotation, text[index], partial(attend, index), kept, execution)
         return x
 
     def velocity(self, x: Tensor, embedding: Tensor, rows: int) -> Tensor:

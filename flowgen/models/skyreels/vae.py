@@ -1,24 +1,23 @@
-"""The Wan 2.1 VAE from diffusers, between normalised latents and pixels in [-1, 1]."""
+"""The Wan 2.1 VAE, between normalised latents and pixels in [-1, 1]."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
-from diffusers import AutoencoderKLWan
-from torch import Tensor, nn
+from torch import Tensor
 
-from flowgen.errors import InputError
 from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.skyreels.causal import CausalStream
 from flowgen.models.skyreels.names import vae_name
 from flowgen.models.skyreels.tiles import reach, tiles
+from flowgen.models.skyreels.vae_config import VaeConfig
+from flowgen.models.skyreels.wan import Wan
 from flowgen.models.tensor_files import TensorFiles
 
 
 class Vae:
-    """`config` is None in the original layout, whose VAE is diffusers' default at some width.
+    """`config` is None in the original layout, whose VAE is the published one at some width.
 
     Attention sees whole frames, but only at the latents' size. The rest is convolutions, so tiles
     with a wide enough margin leave the result alone. `tile` is their side in pixels, or 0.
@@ -27,50 +26,36 @@ class Vae:
     def __init__(
         self,
         paths: list[Path],
-        config: dict[str, Any] | None,
+        config: VaeConfig | None,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         files = TensorFiles(paths, vae_name if config is None else str)
-        if config is None:
-            config = {"base_dim": files.shape("encoder.conv_in.weight", rank=5)[0]}
-        try:
-            with torch.device("meta"):
-                self.network = AutoencoderKLWan.from_config(config).eval().requires_grad_(False)
-            stored, shape = self.network.config, (2, LATENT_CHANNELS)
-            statistics = torch.tensor([stored.latents_mean, stored.latents_std]).view(shape)
-            if stored.patch_size or tuple(stored.temperal_downsample) != (False, True, True):
-                raise ValueError("it does not compress 8 times in space and 4 times in time")
-            if stored.is_residual or stored.attn_scales:
-                raise ValueError("it has other layers")
-        except Exception as error:  # diffusers does not check a config before using it
-            raise InputError(
-                f"The config beside {files.place} is not a Wan 2.1 VAE's ({error}). Use the one "
-                "that came with the checkpoint."
-            ) from error
+        config = config or VaeConfig(base_dim=files.shape("encoder.conv_in.weight", rank=5)[0])
+        with torch.device("meta"):
+            self.network = Wan(config).requires_grad_(False)
         files.check({name: tensor.shape for name, tensor in self.network.state_dict().items()})
         # Upstream's convolutions are bfloat16 on a GPU. A CPU's would be slower.
         self.dtype = torch.float32 if device.type == "cpu" else dtype
         tensors = {name: _arranged(files.read(name, self.dtype, device)) for name in files.shapes}
         self.network.load_state_dict(tensors, assign=True)
-        self.mean, self.std = statistics.to(device)
-        self.margin = reach(stored.num_res_blocks + 1)
+        self.mean, self.std = torch.tensor([config.latents_mean, config.latents_std]).to(device)
+        self.margin = reach(config.blocks)
 
     def encode(self, pixels: Tensor, tile: int = 0) -> Tensor:
         """`[3, 4F - 3, H, W]`, on any device, to the posterior mean `[16, F, h, w]`."""
-        encoder, frames = self.network.encoder, pixels.permute(1, 2, 3, 0)
+        network, frames = self.network, pixels.permute(1, 2, 3, 0)
         size = (frames.shape[1] // SPACE_STRIDE, frames.shape[2] // SPACE_STRIDE)
-        shape = (len(frames) // TIME_STRIDE + 1, *size, encoder.conv_out.in_channels)
+        shape = (len(frames) // TIME_STRIDE + 1, *size, network.encoder.conv_out.in_channels)
         cells = self.mean.new_empty(shape, dtype=self.dtype)
         with self._arithmetic():
             for rows, columns in tiles(*size, tile // SPACE_STRIDE, self.margin):
-                stream = CausalStream([encoder.conv_in, *encoder.down_blocks])
+                stream = CausalStream(network.from_pixels)
                 part = frames[:, rows.read(SPACE_STRIDE), columns.read(SPACE_STRIDE)]
                 for index, cell in enumerate(cells):
                     made = stream(part[_frames_of(index)].to(cells).contiguous())
                     cell[rows.place(), columns.place()] = made[0, rows.kept(), columns.kept()]
-            ends = (encoder.norm_out, encoder.conv_out, self.network.quant_conv)
-            stream = CausalStream([*_middle(encoder), *ends])
+            stream = CausalStream(network.to_latents)
             latents = torch.cat([stream(cell)[..., :LATENT_CHANNELS] for cell in cells.split(1)])
         return ((latents.float() - self.mean) / self.std).permute(3, 0, 1, 2).contiguous()
 
@@ -80,11 +65,7 @@ class Vae:
 
     def stream(self, latents: Tensor, tile: int = 0) -> Iterator[Tensor]:
         """The pixels of one latent frame after another."""
-        decoder = self.network.decoder
-        first = CausalStream([self.network.post_quant_conv, decoder.conv_in, *_middle(decoder)])
-        parts = (part for block in decoder.up_blocks for part in (block.resnets, block.upsamplers))
-        rest = [*(layer for part in parts for layer in part or ()), decoder.norm_out]
-        rest.append(decoder.conv_out)
+        first, rest = CausalStream(self.network.from_latents), self.network.to_pixels
         frames = (latents.permute(1, 2, 3, 0) * self.std + self.mean).to(self.dtype).contiguous()
 
         def through(stream: CausalStream, x: Tensor) -> Tensor:
@@ -122,10 +103,6 @@ class Vae:
 
 def _frames_of(latent: int) -> slice:
     return slice(max(TIME_STRIDE * (latent - 1) + 1, 0), TIME_STRIDE * latent + 1)
-
-
-def _middle(half: Any) -> list[nn.Module]:
-    return [half.mid_block.resnets[0], half.mid_block.attentions[0], half.mid_block.resnets[1]]
 
 
 def _arranged(weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from torch import Tensor, nn
 from transformers import T5Config, T5EncoderModel
 
+from flowgen.engine.fused import stored_apart
 from flowgen.models.magi.config import CHUNK, FREQUENCIES, MINI, NULL_ROWS, PROMPTED
 from flowgen.models.magi.names import stored_name
 from flowgen.models.magi.rotary import rotary_table
@@ -63,7 +64,7 @@ class Networks(nn.Module):
         return padded, torch.arange(padded.shape[1]) < torch.tensor([[len(t)] for t in texts])
 
     def save(self, folder: Path) -> None:
-        halved = {stored_name(n): t.half() for n, t in self.transformer.state_dict().items()}
+        halved = {stored_name(n): t.half() for n, t in stored_apart(self.transformer).items()}
         weights = folder / "transformer" / "inference_weight.distill"
         weights.mkdir(parents=True, exist_ok=True)
         save_file(halved, weights / "model.safetensors")
@@ -159,7 +160,7 @@ def train_transformer(folder: Path, clips: list[Clip], steps: int, seed: int) ->
     average = copy.deepcopy(networks).requires_grad_(False)
     # The fast sinusoids would make neighbouring steps unlike each other.
     slow = (torch.arange(FREQUENCIES) % (FREQUENCIES // 2) >= 40).float()
-    optimiser = Optimiser(networks.parameters(), steps, rate=3e-3, decay=0.02)
+    optimiser = Optimiser(networks, steps, rate=3e-3, decay=0.02)
     progress = Progress("transformer", as_loss)
     for step in range(steps):
         loss = batch_loss(networks, draw_batch(rng, clips, step / steps), rng, step / steps)

@@ -65,7 +65,7 @@ def draw_clip(rng: random.Random) -> Tensor:
 def train_vae(folder: Path, steps: int, seed: int) -> nn.ModuleDict:
     torch.manual_seed(seed)
     rng, vae = random.Random(seed), make_vae()
-    optimiser = Optimiser(vae.parameters(), steps, rate=2e-3, decay=0.02)
+    optimiser = Optimiser(vae, steps, rate=2e-3, decay=0.02)
     progress = Progress("vae", as_psnr)
     for step in range(steps):
         clips = torch.stack([draw_clip(rng) for _ in range(10)])

@@ -12,9 +12,11 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 
+from flowgen.engine.fused import stored_apart
 from flowgen.models.skyreels.config import MINI
 from flowgen.models.skyreels.layer import TextKeys
 from flowgen.models.skyreels.rotary import rotary_table
+from flowgen.models.skyreels.synthetic import save_transformer, slow_frequencies
 from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.toy import WORDS
 from scripts.mini.optimiser import Optimiser, update_average
@@ -22,7 +24,6 @@ from scripts.mini.progress import Progress, as_loss
 from scripts.mini.scenes import Subject
 from scripts.mini.skyreels.dataset import LONG_EVERY, SHORT
 from scripts.mini.tracking import GRID, REACH, heading, tracking_loss
-from scripts.synthetic import save_transformer, slow_frequencies
 
 CHUNK = 5
 
@@ -161,7 +162,7 @@ def train_transformer(
     transformer, encoder = make_networks(tokenizer.get_vocab_size())
     networks = nn.ModuleList([transformer, encoder])
     average = copy.deepcopy(networks).requires_grad_(False)
-    optimiser = Optimiser(networks.parameters(), steps, rate=3e-3, decay=0.02)
+    optimiser = Optimiser(networks, steps, rate=3e-3, decay=0.02)
     progress = Progress("transformer", as_loss)
     for step in range(steps):
         batch = draw_batch(rng, clips, subjects, step / steps)
@@ -173,5 +174,5 @@ def train_transformer(
         update_average(average, networks, step)
         if (step + 1) % 500 == 0 or step + 1 == steps:
             halved: Any = copy.deepcopy(average).half()
-            save_transformer(halved[0], folder / "transformer")
+            save_transformer(MINI, stored_apart(halved[0]).items(), folder / "transformer")
             halved[1].save_pretrained(folder / "text_encoder")

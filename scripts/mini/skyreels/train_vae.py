@@ -77,7 +77,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> None:
     rng = random.Random(seed)
     vae: Any = AutoencoderKLWan(base_dim=8, decoder_base_dim=16, num_res_blocks=1)
     initialise(vae)
-    optimiser = Optimiser(vae.parameters(), steps, rate=2.5e-3, decay=0.02)
+    optimiser = Optimiser(vae, steps, rate=2.5e-3, decay=0.02)
     progress = Progress("vae", as_psnr)
     for step in range(steps):
         batch, frames, size = CROPS[step % len(CROPS)]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from flowgen.engine.fused import stored_apart
 from flowgen.models import tensor_files
 from flowgen.models.magi.checkpoint import weights_folder
 from flowgen.models.magi.names import stored_name
@@ -51,7 +52,7 @@ def test_loading_at_full_size(magi, tmp_path, monkeypatch, name):
     assert card.parameters == dit["parameter_count"]
     assert card.config.rescale == dit["model_config"]["x_rescale_factor"]
     model = card.load(torch.device("meta"), torch.bfloat16)
-    for key, tensor in model.transformer.state_dict().items():
+    for key, tensor in stored_apart(model.transformer).items():
         shape, dtype = dit["tensors"][stored_name(key)]
         # The text attention's two norms are float32 here, and bfloat16 in the reference.
         wanted = torch.float32 if "layernorm_xattn" in stored_name(key) else DTYPES[dtype]

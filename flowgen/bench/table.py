@@ -1,0 +1,69 @@
+"""A benchmark as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from flowgen.tables import aligned
+
+WEIGHTS = {"real": "", "random": " with random weights", "scale": "'s scale model"}
+
+
+def text(result: dict[str, Any]) -> str:
+    return "\n".join(_lines(result))
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    rows, rate, machine = result["rows"], result["matrix_tflops_per_s"], result["hardware"]
+    video = "{frames} frames of {width}x{height}, {steps} steps".format(**result["settings"])
+    yield f"{result['model']}{WEIGHTS[result['weights']]}: {video}"
+    yield "{device_name}, {dtype}, {attention} attention".format(**machine) + (
+        ", compiled" if machine["compiled"] else ""
+    )
+    yield "Matrix rate: {median:.3g} TFLOP/s ({min:.3g} to {max:.3g})".format(**rate)
+    yield f"Loading: {result['load_s']:.1f} s. Repeats: {result['repeats']}; times are medians."
+    for cells in (_sampling, _stages):
+        table = [cells(row) for row in rows]
+        yield ""
+        yield from aligned([list(table[0]), *(list(line.values()) for line in table)])
+    if (difference := result["peer_difference"]) is not None:
+        yield f"\ndiffusers' latents differ from none's by {difference:.1e} of their norm."
+    for row in rows:
+        if row["profile"]:
+            shares = [[name[:70], f"{share:.1%}"] for name, share in row["profile"].items()]
+            yield ""
+            yield from aligned([[f"Sampling under {row['policy']}", "Share"], *shares])
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
+
+
+def _sampling(row: dict[str, Any]) -> dict[str, str]:
+    seconds = row["latency_s"]["denoise"]
+    return {
+        "Policy": row["policy"],
+        "Sampling s": f"{seconds['median']:.2f}",
+        "Range": "{min:.2f}-{max:.2f}".format(**seconds) if len(seconds["runs"]) > 1 else "",
+        "Fewer FLOPs": _shown(row["fewer_flops"], "{:.2f}x"),
+        "Faster": _shown(row["faster"], "{:.2f}x"),
+        "Faster/fewer": _shown(row["faster_over_fewer"], "{:.2f}"),
+        "Vs diffusers": _shown(row["faster_than_peer"], "{:.2f}x"),
+        "TFLOP/s": _shown(row["tflops_per_s"], "{:.3g}"),
+        "Of rate": _shown(row["of_matrix_rate"], "{:.0%}"),
+    }
+
+
+def _stages(row: dict[str, Any]) -> dict[str, str]:
+    seconds = {stage: own["median"] for stage, own in row["latency_s"].items()}
+    peaks = row["peak_memory_gb"]
+    return {
+        "Policy": row["policy"],
+        **{
+            f"{stage.capitalize()} s": _shown(seconds.get(stage), "{:.2f}")
+            for stage in ("text", "decode", "write", "total")
+        },
+        "Compression": _shown(row["compression_share"], "{:.2%}"),
+        "GPU GB": _shown(peaks["device"], "{:.2f}"),
+        "Forecast": _shown(peaks.get("device_forecast"), "{:.2f}"),
+        "Host GB": _shown(peaks["host"], "{:.2f}"),
+    }

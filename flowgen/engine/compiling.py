@@ -1,0 +1,57 @@
+"""`torch.compile` for the stages of a layer that lie between its attentions.
+
+A stage never sees the history, and its token axis is symbolic, so neither length makes a new
+graph. Weights are inputs of the graph, so all layers share it.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flowgen.errors import is_out_of_memory
+
+# Round where the plain code does, and choose no kernel by timing, so that a run can be repeated.
+OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "deterministic": True}
+TOKEN_AXIS = -2  # of every tensor that a stage takes
+GRAPHS = 64  # for a stage: one or two branches, in each model, dtype and slicing of a process
+
+
+def call(stage: Callable[..., Any], *arguments: Any) -> Any:
+    return stage(*arguments)
+
+
+class Compiler:
+    """Takes the place of `call`. Where torch cannot compile, it says so once and goes on."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.warn, self.works = warn, True
+
+    def __call__(self, stage: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.works:
+            return stage(*arguments)
+        try:
+            with torch._dynamo.config.patch(recompile_limit=GRAPHS):
+                return _compiled(stage)(*map(_symbolic, arguments))
+        except Exception as error:  # a missing compiler, Triton or header each raise their own
+            if is_out_of_memory(error):
+                raise
+            result, self.works = stage(*arguments), False
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            self.warn(f"torch.compile failed, so the run goes on without it: {cause}.")
+            return result
+
+
+@cache
+def _compiled(stage: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(stage, fullgraph=True, options=OPTIONS)
+
+
+def _symbolic(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        argument = argument.detach()  # a mark must not stay on the caller's tensor
+        if argument.shape[TOKEN_AXIS] > 1:
+            torch._dynamo.maybe_mark_dynamic(argument, argument.ndim + TOKEN_AXIS)
+    return argument

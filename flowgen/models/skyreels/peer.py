@@ -1,0 +1,94 @@
+"""diffusers' SkyReels pipeline with our weights, text, noise and noise levels, for `bench`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import (
+    SkyReelsV2DiffusionForcingPipeline,
+    SkyReelsV2Transformer3DModel,
+    UniPCMultistepScheduler,
+)
+from torch import Tensor
+
+from flowgen.engine.fused import stored_apart
+from flowgen.models.skyreels.checkpoint import Checkpoint
+from flowgen.models.skyreels.loading import load_text
+from flowgen.models.skyreels.names import transformer_name
+from flowgen.models.skyreels.schedule import generated_frames, noise_levels
+from flowgen.models.skyreels.settings import SkyReelsSettings
+from flowgen.models.skyreels.synthetic import diffusers_config
+from flowgen.models.skyreels.transformer import Transformer
+
+
+class _Scheduler(UniPCMultistepScheduler):  # type: ignore[misc]
+    """On the noise levels of SkyReels' own code, which cost the same as diffusers'."""
+
+    def set_timesteps(self, steps: int, device: torch.device) -> None:
+        super().set_timesteps(steps, device)
+        sigmas, timesteps = noise_levels(steps, self.config.flow_shift)
+        self.sigmas, self.timesteps = torch.tensor(sigmas), torch.tensor(timesteps, device=device)
+
+
+class Diffusers:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: SkyReelsSettings,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.settings, length = settings, checkpoint.config.text_len
+        tokenizer, encoder = load_text(checkpoint, device, dtype)
+        encoder.remembers = False
+        texts = encoder.encode([tokenizer.ids(text) for text in settings.texts.values()])
+        self.texts = [F.pad(rows, (0, 0, 0, length - len(rows)))[None].to(device) for rows in texts]
+        scheduler = _Scheduler(
+            prediction_type="flow_prediction",
+            use_flow_sigmas=True,
+            flow_shift=settings.sampler.shift,
+        )
+        transformer = _load(checkpoint, device, dtype)
+        self.pipeline = SkyReelsV2DiffusionForcingPipeline(None, None, transformer, None, scheduler)
+        self.pipeline.set_progress_bar_config(disable=True)
+
+    def sample(self, goes_on: Callable[[float], bool]) -> Tensor:
+        def after(pipeline: Any, index: int, *_: object) -> dict[str, Tensor]:
+            pipeline._interrupt = not goes_on((index + 1) / pipeline.num_timesteps)
+            return {}
+
+        settings = self.settings
+        return self.pipeline(
+            prompt=None,
+            prompt_embeds=self.texts[0],
+            negative_prompt_embeds=self.texts[-1],
+            width=settings.width,
+            height=settings.height,
+            num_frames=generated_frames(settings),
+            base_num_frames=generated_frames(settings),
+            fps=settings.fps,
+            num_inference_steps=settings.steps,
+            guidance_scale=settings.guidance,
+            ar_step=min(settings.sampler.ar_step, settings.steps),
+            causal_block_size=settings.sampler.causal_block_size,
+            generator=torch.Generator().manual_seed(settings.seed),
+            output_type="latent",
+            callback_on_step_end=after,
+        ).frames[0]
+
+
+def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    """What `from_pretrained` gives, from either layout."""
+    with torch.device("meta"):
+        network = SkyReelsV2Transformer3DModel.from_config(diffusers_config(checkpoint.config))
+        names = stored_apart(Transformer(checkpoint.config))
+    rope, wide = network.rope, set(network._keep_in_fp32_modules)
+    network.rope = type(rope)(rope.attention_head_dim, rope.patch_size, rope.max_seq_len).to(device)
+    tensors = {}
+    for name in names:
+        theirs = transformer_name(name)
+        kind = torch.float32 if wide.intersection(theirs.split(".")) else dtype
+        tensors[theirs] = checkpoint.transformer.read(checkpoint.stored_name(name), kind, device)
+    network.load_state_dict(tensors, assign=True)
+    return network.eval()

@@ -1,0 +1,97 @@
+"""SkyReels checkpoints that we make ourselves, in the Diffusers layout."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import UMT5Config, UMT5EncoderModel
+
+from flowgen.cache.signals import relative_change
+from flowgen.engine.fused import stored_apart
+from flowgen.models.geometry import LATENT_CHANNELS, PATCH
+from flowgen.models.skyreels.config import MINI_WEIGHTS, SCALE, SMALL, TransformerConfig
+from flowgen.models.skyreels.names import transformer_name
+from flowgen.models.skyreels.schedule import noise_levels
+from flowgen.models.skyreels.transformer import TIME_NETWORKS, Transformer
+from flowgen.models.skyreels.vae_config import VaeConfig
+from flowgen.models.skyreels.wan import Wan
+from flowgen.models.synthetic import TINY_TEXT_ENCODER, WEIGHTS, XXL, Dice, Named, save_shards
+
+
+class Size(NamedTuple):
+    transformer: TransformerConfig
+    text_encoder: dict[str, int]
+    vae: VaeConfig
+
+
+FULL = Size(SMALL, XXL | {"vocab_size": 256384}, VaeConfig())
+SCALED = Size(SCALE, TINY_TEXT_ENCODER, VaeConfig(base_dim=4))
+
+
+@torch.no_grad()
+def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dtype) -> None:
+    """The tokenizer is the mini model's, which gives one token a word."""
+    dice, config = Dice(device), size.transformer
+    with torch.device("meta"):
+        transformer = Transformer(config)
+        encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
+        vae = Wan(size.vae)
+
+    shapes = stored_apart(transformer).items()
+    time = dict(dice.fill((s for s in shapes if s[0].startswith(TIME_NETWORKS)), torch.float32))
+    if device.type != "meta":
+        transformer.load_state_dict(time, strict=False, assign=True)
+        _smooth_time(transformer)
+    tensors = ((n, time[n].to(dtype) if n in time else t) for n, t in dice.fill(shapes, dtype))
+    save_transformer(config, tensors, folder / "transformer")
+    dice.write(encoder, dtype, folder / "text_encoder" / "model.safetensors")
+    dice.write(vae, torch.float32, folder / "vae" / WEIGHTS)
+    (folder / "vae" / "config.json").write_text(size.vae.model_dump_json())
+    tokenizer = Path("tokenizer", "tokenizer.json")
+    (folder / tokenizer.parent).mkdir(exist_ok=True)
+    shutil.copyfile(MINI_WEIGHTS / tokenizer, folder / tokenizer)
+
+
+def slow_frequencies(config: TransformerConfig) -> Tensor:
+    """A mask `[freq_dim]` of the sinusoids that turn by under a radian in 200 timesteps.
+
+    A time embedding that reads only these changes smoothly from step to step, as the caches'
+    signal assumes.
+    """
+    half = config.freq_dim // 2
+    return (10000 ** (-torch.arange(half) / half) < 1 / 200).repeat(2).float()
+
+
+def _smooth_time(transformer: Transformer) -> None:
+    """Fit the published schedule's signal into the range of the 1.3B polynomial, up to 0.1."""
+    weight = transformer.time_embedding.get_parameter("0.weight")
+    weight.mul_(slow_frequencies(transformer.config))
+    last_two = torch.tensor(noise_levels(50, 8)[1][-2:])  # the largest step
+    for _ in range(20):
+        before, now = transformer.time(last_two, fps=24)[1]
+        weight.mul_(0.095 / relative_change(now, before))
+
+
+def diffusers_config(config: TransformerConfig) -> dict[str, Any]:
+    return {
+        "_class_name": "SkyReelsV2Transformer3DModel",
+        "attention_head_dim": config.head_dim,
+        "eps": config.eps,
+        "ffn_dim": config.ffn_dim,
+        "freq_dim": config.freq_dim,
+        "in_channels": LATENT_CHANNELS,
+        "inject_sample_info": config.fps_branch,
+        "num_attention_heads": config.heads,
+        "num_layers": config.layers,
+        "out_channels": LATENT_CHANNELS,
+        "patch_size": [1, PATCH, PATCH],
+        "text_dim": config.text_dim,
+    }
+
+
+def save_transformer(config: TransformerConfig, tensors: Named, folder: Path) -> None:
+    save_shards(((transformer_name(name), tensor) for name, tensor in tensors), folder / WEIGHTS)
+    (folder / "config.json").write_text(json.dumps(diffusers_config(config), indent=2) + "\n")
