@@ -44,6 +44,7 @@ def test_a_dry_run_needs_no_weights_or_gpu_and_writes_nothing(tmp_path):
     ("arguments", "status", "message"),
     [
         (["--help"], 0, ""),
+        (["bench", "--scale", "--repeats=0"], 2, "give 1 to 100"),
         (["generate", "--width=500", PROMPT], 2, "such as 496 or 512"),
         (["generate", "--set=cache.threshold", PROMPT], 2, "--set takes KEY=VALUE"),
         (["generate", "--set=cache.polynomial=[1,", PROMPT], 2, "write a list as"),

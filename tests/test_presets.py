@@ -4,6 +4,7 @@ import pytest
 
 from flowgen import InputError
 from flowgen.models.registry import MODELS
+from flowgen.settings import presets
 from flowgen.settings.presets import find_preset, preset_names
 from tests.support import flowgen, settings_for, warnings_for
 
@@ -86,3 +87,8 @@ def test_a_bad_file(content, message):
     Path("mine.yaml").write_bytes(content)
     with pytest.raises(InputError, match=message):
         settings_for(policy="mine.yaml")
+
+
+def test_a_bundled_preset_reads_the_same_by_name_and_by_path():
+    for path in presets.ROOT.glob("*/*.yaml"):
+        assert presets.find_preset(path.parent.name, path.stem)[1] == presets.read_preset(path)

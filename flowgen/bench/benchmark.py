@@ -118,16 +118,15 @@ class Benchmark:
         host, request = self.host, self.plan.request._replace(settings=settings)
         gc.collect()
         run = host.start(settings, listener)
-        host.load(run).text_encoder.remembers = False
+        encoder = host.load(run).text_encoder
         machine.reset_peak(run.device)
         anew, passes = machine.reset_host_peak(), []
         run.on_entry = lambda _, entry: passes.append(len(entry.token_passes))
         compared = self.peer and settings is self.plan.reference
-        with TemporaryDirectory(dir=self.scratch) as folder:
+        with TemporaryDirectory(dir=self.scratch) as folder, encoder.afresh():
             started = time.perf_counter()
             latents = render(host, request, run, Unfinished(Path(folder)), compared, self.brief.mp4)
             report = host.report(request, run, time.perf_counter() - started, None)
-        host.load(run).text_encoder.remembers = True
         if compared:
             self.latents[PLAIN] = latents["latents.0"]
         self.relay.done += listener is not None

@@ -62,6 +62,7 @@ def _stages(row: dict[str, Any]) -> dict[str, str]:
             f"{stage.capitalize()} s": _shown(seconds.get(stage), "{:.2f}")
             for stage in ("text", "decode", "write", "total")
         },
+        "Token passes": _shown(row["token_passes"] or None, "{}"),
         "Compression": _shown(row["compression_share"], "{:.2%}"),
         "GPU GB": _shown(peaks["device"], "{:.2f}"),
         "Forecast": _shown(peaks.get("device_forecast"), "{:.2f}"),

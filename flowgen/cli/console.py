@@ -2,14 +2,17 @@
 
 import time
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from flowgen.listener import Listener
 from flowgen.tables import aligned
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
 
 # Without markup, so that brackets in a prompt or a path are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -38,17 +41,28 @@ class ProgressDisplay(Listener):
     log_every = 10  # seconds between lines of progress when standard error is not a terminal
 
     def __init__(self) -> None:
-        columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}"))
-        self.bar = Progress(SpinnerColumn(), *columns, console=console, transient=True)
-        self.task = self.bar.add_task("", total=1, left="")
         self.started: float | None = None  # when denoising did
         self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
+
+    @cached_property
+    def bar(self) -> "Progress":
+        """Made on first use, which a refusal never reaches."""
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+        columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}"))
+        bar = Progress(SpinnerColumn(), *columns, console=console, transient=True)
+        bar.add_task("", total=1, left="")
+        return bar
+
+    @property
+    def task(self) -> "TaskID":
+        return self.bar.task_ids[0]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.bar.live.is_started:
+        if "bar" in vars(self) and self.bar.live.is_started:
             self.bar.stop()
 
     def stage(self, name: str) -> None:

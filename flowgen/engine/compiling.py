@@ -30,7 +30,8 @@ class Compiler:
         self.warn, self.works = warn, True
 
     def __call__(self, stage: Callable[..., Any], *arguments: Any) -> Any:
-        if not self.works:
+        tokens = next(each for each in arguments if isinstance(each, Tensor)).shape[TOKEN_AXIS]
+        if not self.works or tokens == 1:  # a size of 1 is never symbolic
             return stage(*arguments)
         try:
             with torch._dynamo.config.patch(recompile_limit=GRAPHS):

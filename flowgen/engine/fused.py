@@ -21,8 +21,9 @@ class Fused(nn.Linear):
             return self(x).split(widths, dim=-1)
         start = sum(widths[: wanted.start or 0])
         rows = slice(start, start + sum(widths[wanted]))
-        bias = None if self.bias is None else self.bias[rows]
-        return F.linear(x, self.weight[rows], bias).split(widths[wanted], dim=-1)
+        with torch.inference_mode(False):  # in which torchao cannot slice an FP8 matrix
+            weight, bias = self.weight[rows], None if self.bias is None else self.bias[rows]
+        return F.linear(x, weight, bias).split(widths[wanted], dim=-1)
 
 
 def stored_apart(network: nn.Module) -> dict[str, Tensor]:

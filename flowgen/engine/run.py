@@ -138,7 +138,7 @@ class Run:
 
 
 def check_finite(latents: torch.Tensor, iteration: Iteration) -> None:
-    if not latents.isfinite().all():
+    if not latents.sum().isfinite().all():  # one pass, where a test of each value takes four
         raise RunError(
             f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
             f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "

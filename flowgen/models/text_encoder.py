@@ -4,6 +4,8 @@ It has more weights than the smaller transformers and runs once for a video, so 
 only one block of the 24, 0.39 GB in bfloat16. The host maps the file, and may drop its pages.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import count
@@ -103,6 +105,15 @@ class TextEncoder:
         versions = (__version__, torch.__version__, version("transformers"))
         weights = weights_mark(self.files.paths, dated=True)
         return self.kind, weights, self.dtype, device_name(self.device), versions
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Within this, nothing is read from the disk's embeddings or added to them."""
+        before, self.remembers = self.remembers, False
+        try:
+            yield
+        finally:
+            self.remembers = before
 
     def check(self, pieces: int, width: int) -> None:
         """It must fit the tokenizer before it and the transformer after it."""

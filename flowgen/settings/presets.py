@@ -5,10 +5,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, ValidationError
-from yaml import SafeDumper, YAMLError, dump
+from yaml import SafeDumper, YAMLError, dump, safe_load
 from yaml.reader import ReaderError
 
 from flowgen.errors import InputError
@@ -60,7 +58,9 @@ def find_preset(folder: str, policy: str) -> tuple[str, Preset]:
     names = preset_names(folder)
     for name in (policy.lower(), f"{policy.lower()}-slow"):
         if name in names:
-            return name, read_preset(ROOT / folder / f"{name}.yaml")
+            # Ours need none of OmegaConf's leniency, and its import would delay every refusal.
+            content = safe_load((ROOT / folder / f"{name}.yaml").read_bytes())
+            return name, _validated(content)
     path = expand(policy)
     if path.suffix.lower() in (".yaml", ".yml") or len(path.parts) > 1 or path.is_file():
         return policy, read_preset(path)
@@ -71,6 +71,9 @@ def find_preset(folder: str, policy: str) -> tuple[str, Preset]:
 
 
 def read_preset(path: Path) -> Preset:
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     example = "`flowgen presets skyreels flowcache` prints an example."
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -90,7 +93,11 @@ def read_preset(path: Path) -> Preset:
             f"{path} has schema {version}, and this flowgen reads up to {SCHEMA}. Upgrade flowgen."
         )
     try:
-        return Preset.model_validate({k: v for k, v in content.items() if v is not None})
+        return _validated(content)
     except ValidationError as error:
         keys = [field.alias or name for name, field in Preset.model_fields.items()]
         raise InputError(f"In {path}: {explain(error, keys)}") from error
+
+
+def _validated(content: dict[Any, Any]) -> Preset:
+    return Preset.model_validate({k: v for k, v in content.items() if v is not None})

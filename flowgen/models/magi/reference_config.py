@@ -9,7 +9,11 @@ from flowgen.models.magi.settings import SamplerSettings
 SCALE_FACTOR = 0.18215  # of the published VAE's latents
 
 
-class _Network(BaseModel):
+class _Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # few runs read one
+
+
+class _Network(_Part):
     """The tensors give the dimensions."""
 
     x_rescale_factor: PositiveFloat = 1
@@ -17,7 +21,7 @@ class _Network(BaseModel):
     apply_layernorm_1p: Literal[True]
 
 
-class _Runtime(BaseModel):
+class _Runtime(_Part):
     model_config = ConfigDict(extra="allow")
 
     load: str
@@ -29,14 +33,14 @@ class _Runtime(BaseModel):
     temporal_downsample_factor: Literal[4] = 4
 
 
-class _Engine(BaseModel):
+class _Engine(_Part):
     distill: bool = False
     fp8_quant: bool = False
     distill_nearly_clean_chunk_threshold: float = 0.3
     shortcut_mode: str = "8,16,16"
 
 
-class ReferenceConfig(BaseModel):
+class ReferenceConfig(_Part):
     network: _Network = Field(alias="model_config")
     runtime: _Runtime = Field(alias="runtime_config")
     engine: _Engine = Field(alias="engine_config")

@@ -41,8 +41,8 @@ class Diffusers:
     ) -> None:
         self.settings, length = settings, checkpoint.config.text_len
         tokenizer, encoder = load_text(checkpoint, device, dtype)
-        encoder.remembers = False
-        texts = encoder.encode([tokenizer.ids(text) for text in settings.texts.values()])
+        with encoder.afresh():
+            texts = encoder.encode([tokenizer.ids(text) for text in settings.texts.values()])
         self.texts = [F.pad(rows, (0, 0, 0, length - len(rows)))[None].to(device) for rows in texts]
         scheduler = _Scheduler(
             prediction_type="flow_prediction",

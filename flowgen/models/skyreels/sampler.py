@@ -45,7 +45,8 @@ class WindowSampler:
         """Yields after each iteration. `draw(frames)` gives that many frames of fresh noise."""
         window = self.window
         for iteration, passes in Planner(self.video.settings, window).plan(self, policy):
-            self.before = self.latents.clone()
+            if self.video.settings.cache.signal_source == "latent":
+                self.before = self.latents.clone()
             seen = self.latents
             if window.prefix_noise:
                 # Drawn even when no pass reads it, so that all policies get the same noise.

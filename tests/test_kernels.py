@@ -1,0 +1,210 @@
+"""The choice of attention kernel, torch.compile and FP8."""
+
+import sys
+import time
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from flowgen import Generator, InputError
+from flowgen.engine import compiling, fp8, trials
+from flowgen.engine.attention import Kernels
+from flowgen.engine.operations import gelu_of, rms_norm
+from flowgen.engine.run import Run
+from flowgen.models.registry import MODELS
+from flowgen.resume.recipe import difference, shaping
+from tests.support import PROMPT, QUICK, assert_close, settings_for
+
+CPU = torch.device("cpu")
+# Token steps of ever new sizes, against histories of several lengths.
+TOKENS = {"cache.warmup_steps": 1, "cache.phase1_steps": 1, "cache.polynomial": [0.1]}
+TOKENS |= {"cache.threshold": 0.17, "cache.min_share": 0, "cache.vote": False}
+VARIED = {"policy": "motioncache", "frames": 57, "steps": 8, "width": 64, "height": 48}
+
+
+def latents(generator, overrides=None, **options):
+    report = generator.generate(PROMPT, save_latents="a.st", overrides=overrides, **options)
+    return load_file("a.st")["latents.0"].clone(), report
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Stands in for a package's kernel. torch's own is slowed, so that the order is certain."""
+    monkeypatch.setattr(trials, "_known", {})
+    monkeypatch.setattr(
+        "flowgen.engine.attention._with_backend",
+        lambda _, *parts: time.sleep(0.1) or F.scaled_dot_product_attention(*parts),
+    )
+    monkeypatch.setattr(trials, "REPEATS", 3)
+
+    def install(name, **functions):
+        module = ModuleType(name)
+        vars(module).update(functions, __spec__=ModuleSpec(name, None))
+        monkeypatch.setitem(sys.modules, name, module)
+
+    return install
+
+
+def like_flash3(*parts):
+    by_head = (part.transpose(1, 2) for part in parts)
+    return F.scaled_dot_product_attention(*by_head).transpose(1, 2)
+
+
+def like_sage(q, k, v, tensor_layout):
+    """As version 1, it changes the keys that it is given."""
+    assert tensor_layout == "HND"
+    k -= k.mean(2, keepdim=True)
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def test_the_fastest_exact_kernel_is_used_and_named(generator, install):
+    expected, _ = latents(generator, TOKENS, **VARIED)
+    calls = []
+    install("flash_attn_interface", flash_attn_func=lambda *p: calls.append(1) or like_flash3(*p))
+    install("sageattention", sageattn=like_sage)
+    made, report = latents(generator, TOKENS, **VARIED)
+    assert report["hardware"]["attention"] == report["hardware"]["token_attention"] == "flash3"
+    assert list(report["hardware"]["attention_trial_ms"]) == ["flash", "flash3"]
+    assert len(calls) > 50 and not any("Sage" in warning for warning in report["warnings"])
+    assert_close(made, expected, 1e-3)
+
+
+def test_sage_runs_only_when_allowed_and_says_so(generator, install):
+    expected, _ = latents(generator, TOKENS, **VARIED)
+    install("sageattention", sageattn=like_sage)
+    made, report = latents(generator, TOKENS | {"engine.attention": "fastest"}, **VARIED)
+    assert report["hardware"]["attention"] == "sage"
+    assert any("Sage attention computes in 8 bits" in warning for warning in report["warnings"])
+    assert_close(made, expected, 1e-2)
+
+
+@pytest.mark.parametrize("faulty", [lambda q, *_: q, lambda *_: 1 / 0], ids=["wrong", "raises"])
+def test_a_faulty_kernel_is_passed_over_or_refused(install, faulty):
+    install("flash_attn_interface", flash_attn_func=faulty)
+    assert Kernels("auto", CPU, torch.float32, 32).name == "flash"
+    with pytest.raises(InputError, match="flash3 cannot run"):
+        Kernels("flash3", CPU, torch.float32, 32)
+
+
+def test_a_later_process_makes_the_same_choice_without_a_trial(install):
+    install("flash_attn_interface", flash_attn_func=like_flash3)
+    first = Kernels("auto", CPU, torch.float32, 32)
+    trials._known.clear()
+    install("flash_attn_interface", flash_attn_func=None)
+    assert Kernels("auto", CPU, torch.float32, 32).described == first.described
+
+
+def test_a_near_tie_goes_to_the_earlier_kernel():
+    assert trials.fastest({"flash": 1.02, "cudnn": 1}) == "flash"
+    assert trials.fastest({"flash": 1.1, "cudnn": 1}) == "cudnn"
+
+
+def test_a_missing_package_is_named():
+    with pytest.raises(InputError, match="needs the module sageattention"):
+        Kernels("sage", CPU, torch.float32, 32)
+
+
+def test_a_comparisons_reference_and_a_recipe_know_of_lossy_kernels():
+    plain = settings_for(policy="none", overrides={"engine.compile": True})
+    for lossy in ({"engine.fp8": True}, {"engine.attention": "fastest"}):
+        settings = settings_for(policy="none", overrides=lossy | {"engine.compile": True})
+        assert settings.without_savings() == plain
+        assert difference(shaping(settings), shaping(plain))
+    assert not difference(shaping(plain), shaping(settings_for(policy="none")))
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """Puts another in the place of Inductor."""
+    real = torch.compile
+
+    def use(own):
+        monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, fullgraph=True, backend=own))
+
+    yield use
+    compiling._compiled.cache_clear()
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("model", "most"), [("skyreels-mini", 9), ("magi-mini", 3)])
+def test_no_token_count_or_history_makes_a_new_graph(backend, model, most):
+    graphs, generator = [], Generator(model, device="cpu")
+    backend(lambda graph, _: graphs.append(graph) or graph)
+    expected, _ = latents(generator, TOKENS, **VARIED)
+    made, report = latents(generator, TOKENS | {"engine.compile": True}, **VARIED)
+    assert len({share for chunk in report["reuse"]["chunks"] for share in chunk["computed"]}) > 5
+    assert report["hardware"]["compiled"] and 0 < len(graphs) <= most
+    assert (made - expected).norm() < 1e-3 * expected.norm()
+    count = len(graphs)
+    latents(generator, TOKENS | {"engine.compile": True}, **VARIED | {"width": 80, "seed": 1})
+    assert len(graphs) == count
+
+
+def test_a_run_goes_on_where_torch_cannot_compile(generator, backend):
+    backend(lambda *_: 1 / 0)
+    made, report = latents(generator, {"engine.compile": True}, **QUICK)
+    assert not report["hardware"]["compiled"]
+    assert sum("goes on without it" in warning for warning in report["warnings"]) == 1
+    assert torch.equal(made, latents(generator, **QUICK)[0])
+
+
+@pytest.mark.parametrize("model", ["skyreels", "magi"])
+@pytest.mark.parametrize("setting", ["compile", "fp8", "both"])
+def test_real_kernels_stay_near_the_plain_run(device, model, setting, tmp_path):
+    """Inductor takes a minute on a CPU, which the benchmark spends."""
+    if device.type == "cpu":
+        pytest.skip("for a GPU")
+    MODELS[model].write_random(tmp_path, True, device, torch.bfloat16)
+    card, results = MODELS[model].with_weights(tmp_path), []
+    loaded = card.load(device, torch.bfloat16)
+    settings = settings_for(model, policy="none", frames=37, steps=4, width=176, height=144)
+    for changed in (False, True):
+        if changed and setting != "compile":
+            pytest.importorskip("torchao")
+            fp8.quantise(loaded.blocks)
+        run = Run(device, torch.bfloat16, 128, compiles=changed and setting != "fp8")
+        results.append(torch.cat([part.latents for part in loaded.generate(settings, run)], dim=1))
+    assert run.compiled == (setting != "fp8")
+    assert (results[1] - results[0]).norm() / results[0].norm() < 0.2
+
+
+@pytest.mark.parametrize(("model", "matrices"), [("skyreels-mini", 6), ("magi-mini", 3)])
+def test_fp8_through_torchao_on_a_cpu(monkeypatch, backend, model, matrices):
+    pytest.importorskip("torchao")
+    monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda _: None)
+    monkeypatch.setattr(fp8, "check", lambda *_: None)
+    generator = Generator(model, device="cpu", dtype="bfloat16")
+    options = QUICK | {"frames": 37}
+    expected, _ = latents(generator, **options)
+    made, report = latents(generator, {"engine.fp8": True}, **options)
+    weights = generator._host._model.blocks[0].parameters()
+    assert sum(type(weight).__name__ == "Float8Tensor" for weight in weights) == matrices
+    assert 0 < (made - expected).norm() / expected.norm() < 0.3
+    assert any("engine.fp8 computes in 8 bits" in warning for warning in report["warnings"])
+    backend("aot_eager")
+    traced, report = latents(generator, {"engine.fp8": True, "engine.compile": True}, **options)
+    assert report["hardware"]["compiled"] and (traced - made).norm() / made.norm() < 0.3
+    assert torch.equal(latents(generator, **options)[0], expected)
+
+
+def test_fp8_is_refused_where_it_cannot_run(generator):
+    with pytest.raises(InputError, match=r"compute capability 8\.9"):
+        generator.generate(PROMPT, **QUICK, overrides={"engine.fp8": True})
+    with pytest.raises(InputError, match="cannot be offloaded"):
+        settings_for(overrides={"engine.fp8": True, "engine.offload_weights": 2})
+    with pytest.raises(InputError, match=r"engine\.fp8 off"):
+        Generator("skyreels-14b", device="cuda").dry_run(
+            PROMPT, max_memory=24, overrides={"engine.fp8": True}
+        )
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_cpus_own_operations_equal_torchs(approximate):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(40, 24).requires_grad_(False), 3 * torch.randn(2, 1, 7, 80)[..., :40]
+    assert_close(gelu_of(layer, x, approximate), F.gelu(layer(x), approximate=approximate), 1e-5)
+    assert_close(rms_norm(x, x[0, 0, 0], 1e-6), F.rms_norm(x, (40,), x[0, 0, 0], 1e-6), 1e-5)
