@@ -1,5 +1,6 @@
 """One model on one device: from checking a request, through loading, to a run's report."""
 
+import gc
 import re
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -104,7 +105,7 @@ class Host:
         )
         machine.reset_peak(device)
         run.plan = self._planned
-        run.warn(_check_rounding(settings, run.plan, run.kernels.name))
+        run.warn(_check_rounding(settings, run.plan, {run.kernels.name, run.kernels.varying}))
         return run
 
     def load(self, run: "Run") -> Model[Any]:
@@ -119,7 +120,8 @@ class Host:
             if not self._has_weights:
                 run.listener.stage("download")
                 self._use_weights(hub.download(self.card))
-            self.card, self._model, self._loaded = self.card.completed(), None, None
+            self.card = self.card.completed()
+            self.unload()
             with run.stage("load"):
                 self.weights_mark = weights_mark(
                     self.card.weight_files, dated=bool(self.checkpoint)
@@ -131,7 +133,9 @@ class Host:
         return self._model
 
     def unload(self) -> None:
-        self._model = self._loaded = None
+        if self._model is not None:
+            self._model = self._loaded = None
+            gc.collect()  # torchao ties each FP8 layer into a cycle
 
     def explaining(self) -> AbstractContextManager[None]:
         """Turns running out of memory into a message."""
@@ -166,12 +170,14 @@ class Host:
     def forecast(self, request: Request, alone: bool = True) -> Report:
         """Of a video made `alone`, on this machine if it has the device, or else in a batch."""
         from flowgen.engine import device as machine
-        from flowgen.engine import limits
+        from flowgen.engine import fp8, limits
 
         if not self._has_weights and (folder := hub.local_folder(self.card)):
             self._use_weights(folder)
         device = machine.choose_device(self.device, self.card.parameters, dry_run=True)
         dtype = machine.choose_dtype(self.dtype, device)
+        if request.settings.engine.fp8 and device.type == "cpu":  # a GPU may be another machine's
+            fp8.check(device, dtype)
         forecast = self.card.forecast(request.settings, dtype)
         ledger = forecast.expected if forecast.certain else None
         settings, planner = request.settings, self._planner(device, dtype)
@@ -196,7 +202,7 @@ class Host:
             host_bytes=plan.whole_host,
             inputs=request.described,
             kept_frames=request.kept_frames,
-            warnings=warnings + _check_rounding(settings, plan, settings.engine.attention),
+            warnings=warnings + _check_rounding(settings, plan, {settings.engine.attention}),
         )
 
     @property
@@ -227,14 +233,14 @@ class Host:
         }
 
 
-def _check_rounding(settings: Settings, plan: MemoryPlan, attention: str) -> list[str]:
+def _check_rounding(settings: Settings, plan: MemoryPlan, kernels: set[str]) -> list[str]:
     warnings = []
     if plan.savings.kv_bits != settings.kv.bits:
         warnings.append(
             f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
             "changes the video slightly. More memory, or a smaller size, would leave them exact."
         )
-    rounded = {"engine.fp8": settings.engine.fp8, "Sage attention": attention == "sage"}
+    rounded = {"engine.fp8": settings.engine.fp8, "Sage attention": "sage" in kernels}
     return warnings + [
         f"{name} computes in 8 bits, which changes the video. `flowgen compare` shows how much."
         for name, used in rounded.items()

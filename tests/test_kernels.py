@@ -98,6 +98,14 @@ def test_a_later_process_makes_the_same_choice_without_a_trial(install):
     assert Kernels("auto", CPU, torch.float32, 32).described == first.described
 
 
+def test_a_package_that_is_built_again_is_tried_again(install, tmp_path):
+    for name, kernel, expected in [("broken", None, "flash"), ("rebuilt", like_flash3, "flash3")]:
+        install("flash_attn_interface", flash_attn_func=kernel)
+        (tmp_path / name).touch()
+        sys.modules["flash_attn_interface"].__spec__.origin = str(tmp_path / name)
+        assert Kernels("auto", CPU, torch.float32, 32).name == expected
+
+
 def test_a_near_tie_goes_to_the_earlier_kernel():
     assert trials.fastest({"flash": 1.02, "cudnn": 1}) == "flash"
     assert trials.fastest({"flash": 1.1, "cudnn": 1}) == "cudnn"
@@ -121,6 +129,7 @@ def test_a_comparisons_reference_and_a_recipe_know_of_lossy_kernels():
 def backend(monkeypatch):
     """Puts another in the place of Inductor."""
     real = torch.compile
+    monkeypatch.setattr(compiling.Compiler, "failures", {})
 
     def use(own):
         monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, fullgraph=True, backend=own))
@@ -145,10 +154,12 @@ def test_no_token_count_or_history_makes_a_new_graph(backend, model, most):
 
 
 def test_a_run_goes_on_where_torch_cannot_compile(generator, backend):
-    backend(lambda *_: 1 / 0)
-    made, report = latents(generator, {"engine.compile": True}, **QUICK)
-    assert not report["hardware"]["compiled"]
-    assert sum("goes on without it" in warning for warning in report["warnings"]) == 1
+    tries = []
+    backend(lambda *_: tries.append(1) or 1 / 0)
+    for _ in range(2):
+        made, report = latents(generator, {"engine.compile": True}, **QUICK)
+        assert not report["hardware"]["compiled"] and len(tries) == 1
+        assert sum("goes on without it" in warning for warning in report["warnings"]) == 1
     assert torch.equal(made, latents(generator, **QUICK)[0])
 
 

@@ -33,7 +33,7 @@ def connected(address: str | None) -> Iterator[Any]:
         try:
             import ray
         except ImportError as error:
-            raise InputError('--workers needs Ray: pip install "flowgen[ray]".') from error
+            raise InputError("--workers needs Ray. Install flowgen's ray extra, or ray.") from error
         if not ray.is_initialized():
             terminate = signal.getsignal(signal.SIGTERM)
             undo.callback(ray.shutdown)

@@ -107,11 +107,13 @@ class Benchmark:
             return self._lap(self.rows[name], self.relay)
         try:
             return self._peer()
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
+        except Exception as error:  # another library's failure must not cost our own figures
+            machine.check_alive(self.first.device, error)
+            cause = f"failed ({type(error).__name__}: {error!s:.200})"
+            if is_out_of_memory(error):
+                cause = "ran out of memory, of which fewer --frames need less,"
         self.peer = False
-        self.relay.warning("diffusers ran out of memory and is left out. Fewer --frames need less.")
+        self.relay.warning(f"diffusers {cause} and is left out.")
         return None
 
     def _lap(self, settings: Settings, listener: Listener | None) -> Lap:

@@ -16,9 +16,10 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     rows, rate, machine = result["rows"], result["matrix_tflops_per_s"], result["hardware"]
     video = "{frames} frames of {width}x{height}, {steps} steps".format(**result["settings"])
     yield f"{result['model']}{WEIGHTS[result['weights']]}: {video}"
-    yield "{device_name}, {dtype}, {attention} attention".format(**machine) + (
-        ", compiled" if machine["compiled"] else ""
-    )
+    yield f"{machine['device_name']}, {machine['dtype']}, {_kernels(rows[0])}"
+    for row in rows:
+        if row["hardware"] and _kernels(row) != _kernels(rows[0]):
+            yield f"{row['policy']}: {_kernels(row)}"
     yield "Matrix rate: {median:.3g} TFLOP/s ({min:.3g} to {max:.3g})".format(**rate)
     yield f"Loading: {result['load_s']:.1f} s. Repeats: {result['repeats']}; times are medians."
     for cells in (_sampling, _stages):
@@ -32,6 +33,13 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
             shares = [[name[:70], f"{share:.1%}"] for name, share in row["profile"].items()]
             yield ""
             yield from aligned([[f"Sampling under {row['policy']}", "Share"], *shares])
+
+
+def _kernels(row: dict[str, Any]) -> str:
+    used = row["hardware"]
+    attention = " and ".join(dict.fromkeys((used["attention"], used["token_attention"])))
+    extras = {"compiled": used["compiled"], "FP8": row["settings"]["engine"]["fp8"]}
+    return ", ".join([f"{attention} attention", *(name for name in extras if extras[name])])
 
 
 def _shown(value: float | None, form: str) -> str:

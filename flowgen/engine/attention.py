@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,8 @@ class Kernels:
         present = _present(choice, device, dtype, head_dim)
         self.milliseconds = None  # of a trial, for each kernel that passed it
         if len(present) > 1 or present.keys() & PACKAGES:
-            self.milliseconds = timings(present, device, dtype, head_dim)
+            builds = [_installed(PACKAGES[name][0]) for name in present if name in PACKAGES]
+            self.milliseconds = timings(present, device, dtype, head_dim, builds)
         usable = dict.fromkeys(present, 0.0) if self.milliseconds is None else self.milliseconds
         if not usable and device.type == "cuda" and choice in ("auto", "fastest"):
             raise InputError(
@@ -103,6 +105,12 @@ def _present(
     present |= {name: call for name, (module, call) in PACKAGES.items() if find_spec(module)}
     allowed = {"auto": present.keys() - {LOSSY}, "fastest": present.keys()}.get(choice, {choice})
     return {name: kernel for name, kernel in present.items() if name in allowed}
+
+
+def _installed(module: str) -> tuple[str, int] | None:
+    """Where and when."""
+    spec = find_spec(module)
+    return (spec.origin, Path(spec.origin).stat().st_mtime_ns) if spec and spec.origin else None
 
 
 def _with_backend(name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ graph. Weights are inputs of the graph, so all layers share it.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from flowgen.errors import is_out_of_memory
 
-# Round where the plain code does, and choose no kernel by timing, so that a run can be repeated.
+# Round where the plain code does, and let no timing choose between kernels that round differently.
 OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "deterministic": True}
 TOKEN_AXIS = -2  # of every tensor that a stage takes
 GRAPHS = 64  # for a stage: one or two branches, in each model, dtype and slicing of a process
@@ -26,23 +26,28 @@ def call(stage: Callable[..., Any], *arguments: Any) -> Any:
 class Compiler:
     """Takes the place of `call`. Where torch cannot compile, it says so once and goes on."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self.warn, self.works = warn, True
+    # The cause, with FP8 and without. Failing takes seconds, so a process does it once.
+    failures: ClassVar[dict[bool, str]] = {}
+
+    def __init__(self, warn: Callable[[str], None], fp8: bool) -> None:
+        self.warn, self.fp8, self.works = warn, fp8, True
 
     def __call__(self, stage: Callable[..., Any], *arguments: Any) -> Any:
         tokens = next(each for each in arguments if isinstance(each, Tensor)).shape[TOKEN_AXIS]
         if not self.works or tokens == 1:  # a size of 1 is never symbolic
             return stage(*arguments)
-        try:
-            with torch._dynamo.config.patch(recompile_limit=GRAPHS):
-                return _compiled(stage)(*map(_symbolic, arguments))
-        except Exception as error:  # a missing compiler, Triton or header each raise their own
-            if is_out_of_memory(error):
-                raise
-            result, self.works = stage(*arguments), False
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            self.warn(f"torch.compile failed, so the run goes on without it: {cause}.")
-            return result
+        if (cause := self.failures.get(self.fp8)) is None:
+            try:
+                with torch._dynamo.config.patch(recompile_limit=GRAPHS):
+                    return _compiled(stage)(*map(_symbolic, arguments))
+            except Exception as error:  # a missing compiler, Triton or header each raise their own
+                if is_out_of_memory(error):
+                    raise
+                cause = str(error).strip().partition("\n")[0].rstrip(". ")
+        result = stage(*arguments)  # if this fails too, the compiler was not at fault
+        self.failures[self.fp8], self.works = cause, False
+        self.warn(f"torch.compile failed, so the run goes on without it: {cause}.")
+        return result
 
 
 @cache

@@ -8,6 +8,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from flowgen.engine.memory import (
+    BACKLOG,
     EXACT,
     GIGA,
     PROCESS,
@@ -71,10 +72,13 @@ class MemoryPlanner:
             choices(engine.ffn_slices, SLICES),
         ):
             savings = Savings(slices, stored, weights, tile, bits)
-            yield self._forecast(savings, footprint(slices, tile), kv, engine.resume)
+            yield self._forecast(settings, savings, footprint(slices, tile), kv)
 
-    def _forecast(self, savings: Savings, sizes: Footprint, kv: int, saves: bool) -> MemoryPlan:
-        layers = self.card.config.layers
+    def _forecast(
+        self, settings: Settings, savings: Savings, sizes: Footprint, kv: int
+    ) -> MemoryPlan:
+        layers, saves = self.card.config.layers, settings.engine.resume
+        waiting = min(BACKLOG, 3 * settings.width * settings.height * settings.frames)
 
         def resident(offloaded: int) -> int:
             return layers - offloaded + min(offloaded, 2)  # they come through two slots
@@ -90,7 +94,7 @@ class MemoryPlanner:
             stages={name: weights + stored[name] + size for name, size in sizes.stages.items()},
             weights=weights,
             kv=kv,
-            host=PROCESS[self.on_cpu] + sizes.host + offloaded + snapshot,
+            host=PROCESS[self.on_cpu] + sizes.host + waiting + offloaded + snapshot,
             snapshot=snapshot,
             disk=saves * 2 * (sizes.latents + snapshot),
         )

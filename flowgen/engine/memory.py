@@ -9,6 +9,8 @@ GIGA = 1e9
 CONTEXT = 600_000_000  # bytes of a GPU that CUDA takes for itself, by estimate
 USABLE = 0.94  # of the rest. The allocator's gaps and the kernels' workspaces take some.
 PROCESS = {False: 2_000_000_000, True: 500_000_000}  # Python and its libraries, on a GPU and not
+BACKLOG = 2**28  # bytes of frames that may wait for ffmpeg: a SkyReels window at 720p
+FP8_ROUNDING = 4  # times the feed-forward's memory, since torchao rounds through float32 copies
 
 Precisions = Sequence[int | None]  # bits of keys and values
 EXACT: Precisions = (None,)

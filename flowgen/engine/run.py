@@ -44,7 +44,7 @@ class Run:
         self.kernels = Kernels(attention, device, dtype, head_dim)
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: list[str] = []
-        self.call = Compiler(lambda message: self.warn([message])) if compiles else call
+        self.call = Compiler(lambda message: self.warn([message]), fp8) if compiles else call
         self.fp8 = fp8
         self.compression = Stopwatch(device)  # a part of `denoise`
         self.ledger = Ledger()

@@ -8,6 +8,7 @@ import hashlib
 import json
 import statistics
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -34,20 +35,29 @@ def fastest(milliseconds: Mapping[str, float]) -> str | None:
 
 
 def timings(
-    kernels: Mapping[str, Kernel], device: torch.device, dtype: torch.dtype, head_dim: int
+    kernels: Mapping[str, Kernel],
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    builds: object,
 ) -> dict[str, float]:
-    """Milliseconds for each kernel that runs and is right."""
-    versions = (__version__, torch.__version__, torch.backends.cudnn.version())
+    """Milliseconds for each kernel that runs and is right. Other `builds` are tried anew."""
+    versions = (__version__, torch.__version__, torch.backends.cudnn.version(), builds)
     key = repr((*kernels, device_name(device), dtype, head_dim, versions))
     path = assets() / "attention" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     if key not in _known:
-        try:
-            _known[key] = {n: float(t) for n, t in json.loads(path.read_bytes()).items()}
-        except (OSError, ValueError):
-            _known[key] = _measure(kernels, device, dtype, head_dim)
-            if _known[key]:
-                remember(path, json.dumps(_known[key]).encode())
+        found = _read(path) or _measure(kernels, device, dtype, head_dim)
+        if found and not _read(path):  # of workers that start together, the first decides
+            remember(path, json.dumps(found).encode())
+        _known[key] = _read(path) or found
     return _known[key]
+
+
+def _read(path: Path) -> dict[str, float] | None:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 @torch.inference_mode()

@@ -44,7 +44,7 @@ class Judge:
                 self.lpips = lpip.LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
                 self.lpips_problem = None
             except ImportError:
-                self.lpips_problem = "its packages are missing; install flowgen[lpips]"
+                self.lpips_problem = "its packages are missing; install flowgen's lpips extra"
             except (OSError, RuntimeError) as error:
                 self.lpips_problem = f"its network could not be loaded ({error})"
 

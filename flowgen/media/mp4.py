@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from flowgen.engine.memory import BACKLOG
 from flowgen.errors import RunError
 from flowgen.media.ffmpeg import start_ffmpeg
 
@@ -26,7 +27,6 @@ PREVIEW = (
     *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
     *("-movflags", "+empty_moov+default_base_moof+frag_every_frame"),
 )
-BACKLOG = 2**28  # bytes of frames that may wait for the encoder: a SkyReels window at 720p
 
 
 class Mp4Writer:

@@ -109,6 +109,7 @@ class TextEncoder:
     @contextmanager
     def afresh(self) -> Iterator[None]:
         """Within this, nothing is read from the disk's embeddings or added to them."""
+        _ = self.stack  # built now, before any clock starts
         before, self.remembers = self.remembers, False
         try:
             yield

@@ -4,7 +4,7 @@ Each term counts tensors that are alive together. `scripts/trace_memory.py` chec
 against the real code.
 """
 
-from flowgen.engine.memory import Footprint, Savings, text_encoder_bytes
+from flowgen.engine.memory import FP8_ROUNDING, Footprint, Savings, text_encoder_bytes
 from flowgen.models.geometry import PATCH_VALUES, TIME_STRIDE
 from flowgen.models.magi.config import CHUNK, NULL_ROWS, TransformerConfig
 from flowgen.models.magi.schedule import Schedule
@@ -63,6 +63,7 @@ def _working(config: TransformerConfig, schedule: Schedule, itemsize: int, savin
     settings, dim = schedule.settings, config.dim
     tokens = CHUNK * settings.frame_tokens
     hidden = (4 if config.gated else 2) * config.ffn_dim * itemsize // savings.ffn_slices
+    hidden *= FP8_ROUNDING if settings.engine.fp8 else 1
     feed_forward = tokens * (dim * 4 * itemsize + hidden)
     attention = tokens * dim * (14 + 4 * itemsize)
     if savings.kv_bits:  # one layer's, widened again

@@ -4,7 +4,7 @@ Each term counts tensors that are alive together. `scripts/trace_memory.py` chec
 against the real code.
 """
 
-from flowgen.engine.memory import Footprint, Savings, text_encoder_bytes
+from flowgen.engine.memory import FP8_ROUNDING, Footprint, Savings, text_encoder_bytes
 from flowgen.models.geometry import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.schedule import Window, plan_windows
@@ -59,6 +59,7 @@ def _denoising(
     held = tokens * (dim * (4 * branches + itemsize) + 4 * config.head_dim + 8 * 4 * PATCH_VALUES)
     passing = branches * (window.block * settings.frame_tokens if settings.causal else tokens)
     hidden = 2 * config.ffn_dim * itemsize // savings.ffn_slices
+    hidden *= FP8_ROUNDING if settings.engine.fp8 else 1
     feed_forward = passing * (dim * (4 + 3 * itemsize) + hidden)
     attention = passing * dim * (16 + 4 * itemsize)
     seen = branches * window.capacity(settings.kv.budget) * window.block * settings.frame_tokens

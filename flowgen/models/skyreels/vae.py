@@ -95,9 +95,9 @@ class Vae:
         yield from (finished(pixels[_frames_of(index)]) for index in range(len(cells)))
 
     def _arithmetic(self) -> AbstractContextManager[object]:
-        """True float32 on a GPU, without TF32."""
-        if self.mean.is_cuda and self.dtype == torch.float32:
-            return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        """On a GPU, float32 without TF32, and transposed convolutions that repeat exactly."""
+        if self.mean.is_cuda:
+            return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         return nullcontext()
 
 
