@@ -64,5 +64,5 @@ def test_workers_that_cannot_load_the_model_end_the_batch_with_the_cause(mini_co
 def test_without_ray_the_message_names_the_extra(generator, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     Path("p.txt").write_text("red")
-    with pytest.raises(InputError, match=r"flowgen\[ray\]"):
+    with pytest.raises(InputError, match="ray extra"):
         generator.batch("p.txt", "out", workers=2, **QUICK)
