@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from flowgen import Generator, InputError
-from flowgen.engine import compiling, fp8, trials
+from flowgen.engine import compiling, fp8, onednn, trials
 from flowgen.engine.attention import Kernels
 from flowgen.engine.operations import gelu_of, rms_norm
 from flowgen.engine.run import Run
@@ -219,3 +219,22 @@ def test_the_cpus_own_operations_equal_torchs(approximate):
     layer, x = torch.nn.Linear(40, 24).requires_grad_(False), 3 * torch.randn(2, 1, 7, 80)[..., :40]
     assert_close(gelu_of(layer, x, approximate), F.gelu(layer(x), approximate=approximate), 1e-5)
     assert_close(rms_norm(x, x[0, 0, 0], 1e-6), F.rms_norm(x, (40,), x[0, 0, 0], 1e-6), 1e-5)
+
+
+@pytest.mark.skipif(not onednn.PRESENT, reason="torch has no oneDNN for this CPU")
+@pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
+def test_onednn_makes_torchs_video_on_any_cpu(monkeypatch, model):
+    generator, options = Generator(model, device="cpu"), VARIED | {"frames": 48, "steps": 8}
+    overrides = TOKENS if model == "skyreels-mini" else {}
+    monkeypatch.setattr(onednn, "LEADS", False)
+    expected, _ = latents(generator, overrides, **options)
+    for name, value in {"LEADS": True, "LEAST_PRODUCTS": 1, "ROWS": 25}.items():
+        monkeypatch.setattr(onednn, name, value)
+    made, report = latents(generator, overrides | {"engine.attention": "onednn"}, **options)
+    assert report["hardware"]["attention"] == "onednn" and not torch.equal(made, expected)
+    assert_close(made, expected, 1e-3)
+
+
+def test_onednn_is_refused_outside_float32():
+    with pytest.raises(InputError, match="onednn cannot run"):
+        Kernels("onednn", CPU, torch.bfloat16, 128)

@@ -1,9 +1,12 @@
 """The device's matrix rate, against which a sampler's own is judged."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from flowgen.engine import onednn
 from flowgen.engine.device import wait_for
 
 SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
@@ -13,24 +16,27 @@ SECONDS = 0.3  # for each side, so that a clock that drops under load has droppe
 @torch.inference_mode()
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the best square product. The data is random, since zeros run faster on a GPU."""
-    return max(_rate(side, device, dtype) for side in SIDES[device.type])
+    generator, rates = torch.Generator(device).manual_seed(0), []
+    for side in SIDES[device.type]:
+        left, right, result = torch.randn(
+            3, side, side, generator=generator, device=device, dtype=dtype
+        )
+        products = [partial(torch.mm, left, right.T, out=result)]
+        if onednn.takes(left, right):
+            products.append(partial(onednn.linear, left, right))
+        rates += [2 * side**3 / _seconds(product, device) for product in products]
+    return max(rates)
 
 
-def _rate(side: int, device: torch.device, dtype: torch.dtype) -> float:
-    generator = torch.Generator(device).manual_seed(0)
-    left, right, result = torch.randn(
-        3, side, side, generator=generator, device=device, dtype=dtype
-    )
-
-    def products(count: int) -> float:
+def _seconds(product: Callable[[], object], device: torch.device) -> float:
+    def mean(count: int) -> float:
         wait_for(device)
         started = time.perf_counter()
         for _ in range(count):
-            torch.mm(left, right.T, out=result)
+            product()
         wait_for(device)
-        return time.perf_counter() - started
+        return (time.perf_counter() - started) / count
 
-    if (once := products(1)) < SECONDS:  # the first call also sets the library up
-        once = products(1)
-    count = int(SECONDS / once) + 1
-    return 2 * side**3 * count / products(count)
+    if (once := mean(1)) < SECONDS:  # the first call also sets the library up
+        once = mean(1)
+    return mean(int(SECONDS / once) + 1)

@@ -16,7 +16,7 @@ def relative_change(now: Tensor, before: Tensor) -> float:
 def joint_change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     """`mean|now - before| / mean|before|` over pairs of one size, as if they were joined."""
     means = [
-        torch.stack([(now - before).abs().mean(), before.abs().mean()]) for now, before in pairs
+        torch.stack([(now - before).abs_().mean(), before.abs().mean()]) for now, before in pairs
     ]
     change, size = torch.stack(means).mean(0)
     return float(change / (size + EPSILON))

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from flowgen.engine import onednn
 from flowgen.engine.trials import Kernel, fastest, timings
 from flowgen.errors import InputError
 
@@ -44,6 +45,8 @@ def _sage(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 # Kernels from packages that the user may have built: their module, and how to call it.
 PACKAGES = {"flash3": ("flash_attn_interface", _flash3), "sage": ("sageattention", _sage)}
+BESIDE_TORCH: dict[str, Kernel] = {name: call for name, (_, call) in PACKAGES.items()}
+BESIDE_TORCH["onednn"] = onednn.attention
 
 
 class Kernels:
@@ -86,7 +89,7 @@ class Kernels:
     def use(self, varying_shape: bool = False) -> Iterator[None]:
         """Sets `attend`. Text attention has a bias, so it takes the first of torch's that can."""
         name = self.varying if varying_shape else self.name
-        self.attend = PACKAGES[name][1] if name in PACKAGES else F.scaled_dot_product_attention
+        self.attend = BESIDE_TORCH.get(name, F.scaled_dot_product_attention)
         with sdpa_kernel(_order(name), set_priority=True):
             yield
 
@@ -102,6 +105,9 @@ def _present(
         with sdpa_kernel(_order(name), set_priority=True):
             if SDPBackend(torch._fused_sdp_choice(sample, sample, sample)) == BACKENDS[name]:
                 present[name] = partial(_with_backend, name)
+    wanted = choice == "onednn" or (onednn.LEADS and head_dim >= onednn.LEAST_HEAD)
+    if wanted and onednn.takes(sample, sample):
+        present["onednn"] = onednn.attention
     present |= {name: call for name, (module, call) in PACKAGES.items() if find_spec(module)}
     allowed = {"auto": present.keys() - {LOSSY}, "fastest": present.keys()}.get(choice, {choice})
     return {name: kernel for name, kernel in present.items() if name in allowed}

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flowgen.engine.operations import Linear, linear
 
-class Fused(nn.Linear):
+
+class Fused(Linear):
     """`parts` has each projection's name, as its sibling module would be called, and its width."""
 
     def __init__(self, width: int, parts: dict[str, int], bias: bool = True) -> None:
@@ -23,7 +24,7 @@ class Fused(nn.Linear):
         rows = slice(start, start + sum(widths[wanted]))
         with torch.inference_mode(False):  # in which torchao cannot slice an FP8 matrix
             weight, bias = self.weight[rows], None if self.bias is None else self.bias[rows]
-        return F.linear(x, weight, bias).split(widths[wanted], dim=-1)
+        return linear(x, weight, bias).split(widths[wanted], dim=-1)
 
 
 def stored_apart(network: nn.Module) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ from flowgen.version import __version__
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Heads, queries and keys: enough to fill the device, and a multiple of no kernel's tile.
-SIZES = {"cuda": (12, 4090, 16_360), "cpu": (2, 250, 1000)}
+SIZES = {"cuda": (12, 4090, 16_360), "cpu": (2, 1020, 4080)}
 REPEATS = 9
 TOLERANCE = 0.1  # relative. Rounding to 8 bits stays under half of it, and a fault is far above.
 MARGIN = 0.97  # a later kernel must be this much faster, so that like machines choose alike

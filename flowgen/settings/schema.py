@@ -32,7 +32,9 @@ class Span(Section):
 
 
 class EngineSettings(Section):
-    attention: Literal["auto", "fastest", "flash", "flash3", "cudnn", "efficient", "sage"] = "auto"
+    attention: Literal[
+        "auto", "fastest", "flash", "cudnn", "efficient", "onednn", "flash3", "sage"
+    ] = "auto"
     compile: bool = False
     fp8: bool = False
     resume: bool = True  # save state as the run goes, and go on from it

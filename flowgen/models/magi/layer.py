@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from flowgen.engine.attention import Attend
 from flowgen.engine.fused import Fused
 from flowgen.engine.layers import PLAIN, Execution, in_slices
-from flowgen.engine.operations import float32_product, gelu_of
+from flowgen.engine.operations import Linear, float32_product, gelu_of
 from flowgen.models.magi.config import TransformerConfig
 from flowgen.models.magi.rotary import rotate
 
@@ -44,8 +44,8 @@ class Layer(nn.Module):
             OffsetNorm(config.head_dim, eps) for _ in range(4)
         )
         self.out = nn.Linear(2 * dim, dim, bias=False)
-        self.fc1 = nn.Linear(dim, (1 + config.gated) * config.ffn_dim, bias=False)
-        self.fc2 = nn.Linear(config.ffn_dim, dim, bias=False)
+        self.fc1 = Linear(dim, (1 + config.gated) * config.ffn_dim, bias=False)
+        self.fc2 = Linear(config.ffn_dim, dim, bias=False)
         self.attention_post_norm, self.mlp_post_norm = (OffsetNorm(dim, eps) for _ in range(2))
 
     def forward(

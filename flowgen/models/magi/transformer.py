@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flowgen.engine.attention import AttendAt
-from flowgen.engine.fused import Fused
 from flowgen.engine.layers import PLAIN, Blocks, Execution
+from flowgen.engine.operations import linear
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.magi.config import FREQUENCIES, TransformerConfig
 from flowgen.models.magi.layer import Layer, OffsetNorm
@@ -62,7 +62,7 @@ class Transformer(nn.Module):
     def cast(self, dtype: torch.dtype) -> "Transformer":
         """As the reference does: the layers' matrices and input norms. The rest stays float32."""
         for part in self.blocks.modules():
-            if type(part) in (nn.Linear, Fused, nn.LayerNorm):
+            if isinstance(part, nn.Linear) or type(part) is nn.LayerNorm:
                 part.to(dtype)
         return self
 
@@ -93,7 +93,7 @@ class Transformer(nn.Module):
         """Latents `[B, 16, F, h, w]` to float32 tokens `[B, n, D]`."""
         # Where the network takes two copies of the latents, the sum of its halves takes one.
         weight = self.patches.weight.view(self.config.dim, -1, PATCH_VALUES).sum(1)
-        return F.linear(to_patches(latents * self.config.rescale).flatten(1, 2), weight)
+        return linear(to_patches(latents * self.config.rescale).flatten(1, 2), weight)
 
     def forward(
         self,
@@ -116,4 +116,4 @@ class Transformer(nn.Module):
     def velocity(self, x: Tensor) -> Tensor:
         """Tokens `[B, n, D]` to the float32 velocity of their patches, `[B, n, 64]`."""
         weight = self.head.weight.unflatten(0, (PATCH * PATCH, -1))[:, :LATENT_CHANNELS]
-        return F.linear(self.final_norm(x), weight.flatten(0, 1)) / self.config.rescale
+        return linear(self.final_norm(x), weight.flatten(0, 1)) / self.config.rescale

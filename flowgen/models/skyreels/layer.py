@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flowgen.engine.attention import Attend
 from flowgen.engine.fused import Fused
 from flowgen.engine.layers import PLAIN, Execution, in_slices
-from flowgen.engine.operations import gelu_of, rms_norm
+from flowgen.engine.operations import Linear, gelu_of, rms_norm
 from flowgen.models.skyreels.config import TransformerConfig
 from flowgen.models.skyreels.rotary import rotate
 
@@ -55,7 +55,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.config, self.o = config, nn.Linear(config.dim, config.dim)
+        self.config, self.o = config, Linear(config.dim, config.dim)
         self.norm_q, self.norm_k = (nn.RMSNorm(config.dim, config.eps) for _ in range(2))
 
     def heads(
@@ -79,7 +79,7 @@ class SelfAttention(Attention):
 class CrossAttention(Attention):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
-        self.q, self.k, self.v = (nn.Linear(config.dim, config.dim) for _ in range(3))
+        self.q, self.k, self.v = (Linear(config.dim, config.dim) for _ in range(3))
 
     def keys_and_values(self, text: Tensor) -> tuple[Tensor, Tensor]:
         return self.heads(self.k(text), self.norm_k), self.heads(self.v(text))
@@ -93,7 +93,7 @@ class Layer(nn.Module):
         self.self_attn = SelfAttention(config)
         self.norm3 = nn.LayerNorm(config.dim, config.eps)
         self.cross_attn = CrossAttention(config)
-        up, down = nn.Linear(config.dim, config.ffn_dim), nn.Linear(config.ffn_dim, config.dim)
+        up, down = Linear(config.dim, config.ffn_dim), Linear(config.ffn_dim, config.dim)
         self.ffn = nn.ModuleDict({"0": up, "2": down})
 
     def forward(

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flowgen.engine.attention import AttendAt
 from flowgen.engine.layers import PLAIN, Blocks, Execution
+from flowgen.engine.operations import Linear, linear
 from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
 from flowgen.models.patches import from_patches, to_patches
 from flowgen.models.skyreels.config import TransformerConfig
@@ -32,7 +33,7 @@ class Head(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.modulation = nn.Parameter(torch.zeros(1, 2, dim))
-        self.head = nn.Linear(dim, PATCH_VALUES)
+        self.head = Linear(dim, PATCH_VALUES)
 
 
 class Transformer(nn.Module):
@@ -100,7 +101,7 @@ class Transformer(nn.Module):
     def embed(self, latents: Tensor) -> Tensor:
         """Latents `[B, 16, F, h, w]` to tokens `[B, F, S, D]`."""
         patches = to_patches(latents.to(self.dtype))
-        return F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
+        return linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
 
     def forward(
         self,

@@ -1,0 +1,38 @@
+"""Float32 products on a CPU through oneDNN, which torch ships but does not use for them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+PRESENT = torch.backends.mkldnn.is_available() and "AVX" in _CAPABILITY
+# torch's own products are MKL's, which reach under half of oneDNN's rate on AMD's AVX-512 cores.
+LEADS = PRESENT and _CAPABILITY == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+LEAST_PRODUCTS = 2**25  # fewer do not repay the millisecond that each new shape takes to set up
+LEAST_HEAD = 128  # in narrower heads the softmax outweighs the products
+ROWS = 256  # queries at a time, so that their logits stay in the cache
+
+
+def takes(x: Tensor, weight: Any) -> bool:
+    """Training and compiling need torch's usual operators."""
+    plain = not (x.requires_grad or weight.requires_grad or torch.compiler.is_compiling())
+    return PRESENT and x.is_cpu and x.dtype == torch.float32 and plain
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str = "") -> Tensor:
+    """`gelu` is the approximation, `none` or `tanh`, of one to apply to each tile of the result."""
+    after = "gelu" if gelu else "none"
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, after, [], gelu)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Each is `[B, heads, tokens, head_dim]`."""
+    result, scale = torch.empty_like(queries), queries.shape[-1] ** -0.5
+    for branch in zip(queries, keys, values, result, strict=True):
+        for own, seen, held, out in zip(*branch, strict=True):
+            seen, held = seen.contiguous(), held.contiguous().T
+            for rows, place in zip((own * scale).split(ROWS), out.split(ROWS), strict=True):
+                logits = linear(rows, seen)
+                place.copy_(linear(torch.softmax(logits, -1, out=logits), held))
+    return result
