@@ -15,6 +15,12 @@ from tests.support import PROMPT, QUICK_FLAGS, ROOT, files_under, flowgen, read_
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.fixture(autouse=True)
+def _shared_embeddings(_isolated, tmp_path_factory, monkeypatch):
+    """They spare most of these processes the import of transformers."""
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.getbasetemp() / "shared-assets"))
+
+
 def test_generate_prints_the_path_alone_and_talks_on_standard_error():
     result = flowgen("generate", *QUICK_FLAGS, "a [bold]fox[/] moves left")
     assert result.returncode == 0

@@ -32,8 +32,8 @@ def test_a_repeated_prompt_gives_the_same_video_without_transformers(model, tmp_
         flags = [*QUICK_FLAGS, f"--model={model}", f"--output={name}", "--lossless"]
         said = flowgen("generate", *flags, PROMPT, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
         imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
-        heavy.append(imported & {"transformers", "diffusers"})
-    assert heavy == [{"transformers"}, set()]
+        heavy.append(imported & {"transformers", "diffusers", "torch._dynamo"})
+    assert heavy[0] - {"torch._dynamo"} == {"transformers"} and not heavy[1]
     assert (tmp_path / "a.mp4").read_bytes() == (tmp_path / "b.mp4").read_bytes()
 
 

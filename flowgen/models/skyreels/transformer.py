@@ -50,7 +50,8 @@ class Transformer(nn.Module):
         )
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(dim, 6 * dim))
         if config.fps_branch:
-            self.fps_embedding = nn.Embedding(2, dim)
+            # Its own initialisation would import torch's compiler on the meta device: two seconds.
+            self.fps_embedding = nn.Embedding.from_pretrained(torch.zeros(2, dim), freeze=False)
             self.fps_projection = nn.Sequential(
                 nn.Linear(dim, dim), nn.SiLU(), nn.Linear(dim, 6 * dim)
             )

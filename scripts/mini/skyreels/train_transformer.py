@@ -53,6 +53,7 @@ def make_networks(vocabulary: int) -> tuple[Transformer, Any]:
                 weight.mul_(0.1)
             elif name.endswith(("norm_q.weight", "norm_k.weight")):
                 weight.fill_(1.4)  # sharp enough to pick one token out of a window
+        transformer.fps_embedding.reset_parameters()
         for layer in transformer.layers:
             layer.modulation[:, [2, 5]] = 0.5  # the gates start open
         transformer.time_embedding.get_parameter("0.weight").mul_(2 * slow_frequencies(MINI))
