@@ -99,7 +99,8 @@ def trace(card: Card[Any], options: Options) -> Trace:
         run = Run(META, torch.bfloat16, card.head_dim, listener=watch)
         run.plan, run.journal = plan, watch
         model = card.load(META, torch.bfloat16, plan.savings.offload_weights)
-        frames = sum(len(segment.frames) for segment in model.generate(settings, run))
+        with model.text_encoder.afresh():  # which builds it while the stage is still `load`
+            frames = sum(len(segment.frames) for segment in model.generate(settings, run))
         watch.stage("")
     assert frames == settings.frames
     del watch.stages["load"]  # where networks are built on the meta device in earnest

@@ -148,6 +148,7 @@ def test_the_forecast_is_within_a_tenth_of_the_real_code(tmp_path, model, option
         trace_memory.hollow_card(model, tmp_path, size), options
     )
     assert plan.device == pytest.approx(max(stages.values()), rel=0.1)
+    assert stages["text"] <= 1.1 * plan.stages["text"]
     assert plan.snapshot == pytest.approx(snapshot, rel=0.1)
 
 

@@ -8,6 +8,7 @@ Time is the processor's, from the prompt on, so that other jobs disturb it less.
 
 import argparse
 import multiprocessing
+import os
 import sys
 import time
 from pathlib import Path
@@ -36,8 +37,11 @@ def main() -> None:
     parser.add_argument("model", choices=FRAMES)
     model, results = parser.parse_args().model, []
     for frames in (FRAMES[model], 10 * FRAMES[model]):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:  # a peak is its process's
-            peak, each, writing = pool.apply(measure, (model, frames))
+        # A peak is its process's, and stored embeddings would spare the second one an import.
+        with TemporaryDirectory() as assets:
+            os.environ["HF_ASSETS_CACHE"] = assets
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                peak, each, writing = pool.apply(measure, (model, frames))
         print(f"{frames} frames: {peak:.3f} GB, {1000 * each:.1f} ms each, {writing:.1%} writing")
         results.append((peak, each))
     memory, seconds = (long / short for short, long in zip(*results, strict=True))
