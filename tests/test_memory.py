@@ -140,7 +140,7 @@ def test_the_forecast_is_within_a_tenth_of_the_real_code(tmp_path, model, option
     size = trace_memory.MAKERS[model].FULL
     size = size._replace(
         transformer=replace(size.transformer, layers=4),
-        text_encoder=size.text_encoder | {"num_layers": 1, "vocab_size": 1000},
+        text_encoder=size.text_encoder | {"num_layers": 3, "vocab_size": 1000},
     )
     if model == "magi":
         size = size._replace(vae=size.vae.model_copy(update={"depth": 1}))
