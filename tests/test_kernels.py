@@ -214,7 +214,8 @@ def test_fp8_is_refused_where_it_cannot_run(generator):
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
-def test_the_cpus_own_operations_equal_torchs(approximate):
+def test_the_cpus_own_operations_equal_torchs(monkeypatch, approximate):
+    monkeypatch.setattr(onednn, "LEAST_PRODUCTS", 1)
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(40, 24).requires_grad_(False), 3 * torch.randn(2, 1, 7, 80)[..., :40]
     assert_close(gelu_of(layer, x, approximate), F.gelu(layer(x), approximate=approximate), 1e-5)

@@ -10,11 +10,7 @@ from flowgen.engine import onednn
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (
-        onednn.LEADS
-        and onednn.takes(x, weight)
-        and x.numel() * len(weight) >= onednn.LEAST_PRODUCTS
-    ):
+    if onednn.LEADS and onednn.repays(x, weight):
         return onednn.linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -40,7 +36,7 @@ def float32_product(left: Tensor, right: Tensor) -> Tensor:
 def gelu_of(layer: nn.Module, x: Tensor, approximate: Literal["none", "tanh"]) -> Tensor:
     """torch's own GELU takes as long on a CPU as the product before it."""
     assert isinstance(layer, nn.Linear)
-    if onednn.takes(x, layer.weight):
+    if onednn.repays(x, layer.weight):
         return onednn.linear(x, layer.weight, layer.bias, approximate)
     return F.gelu(layer(x), approximate=approximate)
 
