@@ -155,7 +155,6 @@ class Benchmark:
 
         device = self.first.device
         self.host.unload()
-        gc.collect()
         peer = self.host.card.peer(self.plan.reference, device, self.first.dtype)
         peer.sample(lambda _: False)  # one iteration, to warm up
         machine.reset_peak(device)

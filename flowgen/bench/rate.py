@@ -1,13 +1,12 @@
 """The device's matrix rate, against which a sampler's own is judged."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from flowgen.engine import onednn
-from flowgen.engine.device import wait_for
+from flowgen.engine.device import Stopwatch
 
 SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
 SECONDS = 0.3  # for each side, so that a clock that drops under load has dropped
@@ -30,12 +29,11 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def _seconds(product: Callable[[], object], device: torch.device) -> float:
     def mean(count: int) -> float:
-        wait_for(device)
-        started = time.perf_counter()
-        for _ in range(count):
-            product()
-        wait_for(device)
-        return (time.perf_counter() - started) / count
+        clock = Stopwatch(device)
+        with clock:
+            for _ in range(count):
+                product()
+        return clock.seconds / count
 
     if (once := mean(1)) < SECONDS:  # the first call also sets the library up
         once = mean(1)

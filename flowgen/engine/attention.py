@@ -45,8 +45,6 @@ def _sage(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 # Kernels from packages that the user may have built: their module, and how to call it.
 PACKAGES = {"flash3": ("flash_attn_interface", _flash3), "sage": ("sageattention", _sage)}
-BESIDE_TORCH: dict[str, Kernel] = {name: call for name, (_, call) in PACKAGES.items()}
-BESIDE_TORCH["onednn"] = onednn.attention
 
 
 class Kernels:
@@ -54,6 +52,7 @@ class Kernels:
 
     def __init__(self, choice: str, device: torch.device, dtype: torch.dtype, head_dim: int):
         present = _present(choice, device, dtype, head_dim)
+        self._beside_torch = {name: call for name, call in present.items() if name not in BACKENDS}
         self.milliseconds = None  # of a trial, for each kernel that passed it
         if len(present) > 1 or present.keys() & PACKAGES:
             builds = [_installed(PACKAGES[name][0]) for name in present if name in PACKAGES]
@@ -89,7 +88,7 @@ class Kernels:
     def use(self, varying_shape: bool = False) -> Iterator[None]:
         """Sets `attend`. Text attention has a bias, so it takes the first of torch's that can."""
         name = self.varying if varying_shape else self.name
-        self.attend = BESIDE_TORCH.get(name, F.scaled_dot_product_attention)
+        self.attend = self._beside_torch.get(name, F.scaled_dot_product_attention)
         with sdpa_kernel(_order(name), set_priority=True):
             yield
 

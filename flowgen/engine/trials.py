@@ -46,10 +46,12 @@ def timings(
     key = repr((*kernels, device_name(device), dtype, head_dim, versions))
     path = assets() / "attention" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     if key not in _known:
-        found = _read(path) or _measure(kernels, device, dtype, head_dim)
-        if found and not _read(path):  # of workers that start together, the first decides
-            remember(path, json.dumps(found).encode())
-        _known[key] = _read(path) or found
+        if not (found := _read(path)):
+            measured = _measure(kernels, device, dtype, head_dim)
+            if measured and not _read(path):  # of workers that start together, the first decides
+                remember(path, json.dumps(measured).encode())
+            found = _read(path) or measured
+        _known[key] = found
     return _known[key]
 
 
