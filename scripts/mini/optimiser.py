@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from flowgen.engine.fused import Fused
+from scripts.mini.precision import FAST
 
 
 class Optimiser:
@@ -51,7 +52,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     """Push all singular values towards 1 with Muon's quintic Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalise(matrix.T).T.contiguous()
-    x = (matrix / (matrix.norm() + 1e-9)).bfloat16()
+    x = (matrix / (matrix.norm() + 1e-9)).to(FAST)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -23,6 +23,7 @@ from flowgen.models.patches import from_patches
 from flowgen.models.toy import WORDS
 from scripts.mini.magi.batches import CHUNKS, CLEAN, Batch, Clip, draw_batch
 from scripts.mini.optimiser import Optimiser, update_average
+from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_loss
 from scripts.mini.tracking import GRID, REACH, heading, tracking_loss
 
@@ -145,7 +146,7 @@ def batch_loss(networks: Networks, batch: Batch, rng: random.Random, progress: f
     given = (torch.arange(CHUNK) < torch.tensor(batch.given)[:, None])[:, None, :, None, None]
     noise = torch.where(given, clean, torch.randn_like(clean))
     x = transformer.embed(torch.lerp(noise, clean, t))
-    with torch.autocast("cpu", torch.bfloat16):
+    with mixed_precision():
         x = transformer(x, gates, torch.stack(tables, dim=1), text, attend)
     velocity = from_patches(transformer.velocity(x).unflatten(1, (CHUNK, -1)), GRID)
     # Almost clean chunks are context: their noise cannot be told, and it hardly matters.

@@ -18,6 +18,7 @@ from flowgen.engine.convolution import FramewiseConvolutions
 from flowgen.models.magi.vae_config import VaeConfig
 from flowgen.models.magi.vit import Decoder, Encoder
 from scripts.mini.optimiser import Optimiser
+from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_psnr
 from scripts.mini.scenes import Subject, render
 
@@ -52,7 +53,7 @@ def make_vae() -> nn.ModuleDict:
 
 
 def encode(vae: nn.ModuleDict, clips: Tensor) -> Tensor:
-    with torch.autocast("cpu", torch.bfloat16), FramewiseConvolutions():
+    with mixed_precision(), FramewiseConvolutions():
         return vae["encoder"](clips)[:, :16].float()
 
 
@@ -70,7 +71,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> nn.ModuleDict:
     for step in range(steps):
         clips = torch.stack([draw_clip(rng) for _ in range(10)])
         latents = encode(vae, clips)
-        with torch.autocast("cpu", torch.bfloat16), FramewiseConvolutions():
+        with mixed_precision(), FramewiseConvolutions():
             rebuilt = vae["decoder"](latents + LATENT_NOISE * torch.randn_like(latents)).float()
         squared = F.mse_loss(rebuilt, clips)
         loss = F.l1_loss(rebuilt, clips) + 2 * squared + 0.02 * latents.square().mean()

@@ -8,6 +8,7 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
+from scripts.mini.precision import mixed_precision
 from scripts.mini.scenes import Subject, render
 from scripts.mini.skyreels.train_vae import encode
 
@@ -30,7 +31,7 @@ def encode_clips(folder: Path, count: int, seed: int) -> list[Tensor]:
     clips = []
     for index, subject in enumerate(subjects(count, seed)):
         length = SHORT if index % LONG_EVERY else LONG
-        with torch.autocast("cpu", torch.bfloat16):
+        with mixed_precision():
             latents = encode(vae, render(subject, 4 * length - 3, rng)[None])[0]
         clips.append(((latents - mean) / vae.config.latents_std[0]).half())
     return clips

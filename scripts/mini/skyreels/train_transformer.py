@@ -20,6 +20,7 @@ from flowgen.models.skyreels.synthetic import save_transformer, slow_frequencies
 from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.toy import WORDS
 from scripts.mini.optimiser import Optimiser, update_average
+from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_loss
 from scripts.mini.scenes import Subject
 from scripts.mini.skyreels.dataset import LONG_EVERY, SHORT
@@ -139,7 +140,7 @@ def batch_loss(
         return torch.cat(parts, dim=2)
 
     x = transformer.embed(torch.lerp(batch.latents, noise, sigmas))
-    with torch.autocast("cpu", torch.bfloat16):
+    with mixed_precision():
         x = transformer(x, modulation, rotation, text, attend)
     error = (transformer.velocity(x, embedding, GRID) - (noise - batch.latents)).square()
     # Almost clean frames are context: their noise cannot be told, and the sampler never asks.

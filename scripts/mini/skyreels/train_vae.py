@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from flowgen.models.toy import SIZE
 from scripts.mini.optimiser import Optimiser
+from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_psnr
 from scripts.mini.scenes import Subject, render
 
@@ -84,7 +85,7 @@ def train_vae(folder: Path, steps: int, seed: int) -> None:
         if step > 0.6 * steps and step % 12 == 0:
             batch, frames, size = 1, 5, SIZE
         clips = torch.stack([render(Subject.draw(rng), frames, rng, size) for _ in range(batch)])
-        with torch.autocast("cpu", torch.bfloat16):
+        with mixed_precision():
             latents = encode(vae, clips)
             rebuilt = decode(vae, latents + LATENT_NOISE * torch.randn_like(latents))
         squared = F.mse_loss(rebuilt, clips)
