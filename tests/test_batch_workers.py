@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -21,12 +22,12 @@ class Saboteur(Listener):
     def job_started(self, name):
         if self.commands:
             return
-        children = psutil.Process().children(recursive=True)
-        self.commands = [" ".join(child.cmdline()) for child in children]
-        self.addresses = {each.laddr.ip for child in children for each in child.net_connections()}
-        for child in children:
-            if any("/locks/" in file.path for file in child.open_files()):
-                os.kill(child.pid, signal.SIGKILL)
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):  # some of Ray's helpers are short-lived
+                self.commands.append(" ".join(child.cmdline()))
+                self.addresses |= {each.laddr.ip for each in child.net_connections()}
+                if any("/locks/" in file.path for file in child.open_files()):
+                    os.kill(child.pid, signal.SIGKILL)
 
     def warning(self, message):
         self.warnings.append(message)
@@ -49,7 +50,7 @@ def test_workers_give_the_same_videos_although_one_dies(generator):
     assert any("died. The job is run again" in message for message in saboteur.warnings)
     here, there = ({p.name: p.read_bytes() for p in Path(d).iterdir()} for d in ("here", "ray"))
     assert here == there
-    assert saboteur.addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert set() < saboteur.addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not any("dashboard.py" in command for command in saboteur.commands)
 
 
