@@ -1,7 +1,11 @@
 """Loading: shards, repacks, and each way in which a checkpoint is wrong."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -9,8 +13,9 @@ import torch
 from safetensors.torch import load, save_file
 
 from flowgen import Generator, InputError, RunError
+from flowgen.models.synthetic import save_shards
 from flowgen.models.tensor_files import TensorFiles
-from tests.support import PROMPT, QUICK, files_under
+from tests.support import PROMPT, QUICK, ROOT, files_under
 
 TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
 TEXT = "text_encoder/model.safetensors"
@@ -135,6 +140,53 @@ def test_a_torch_file_must_be_whole_and_hold_only_tensors(tmp_path):
     torch.save({"weight": tmp_path}, path)
     with pytest.raises(InputError, match="plain tensors"):
         TensorFiles([path])
+
+
+def test_a_torch_files_views_and_dtypes_are_read_as_torch_reads_them(tmp_path):
+    table = torch.randn(50, 6, generator=torch.manual_seed(0))
+    tensors = {"a": table, "tied": table, "view": table[3:9].T, "half": table.bfloat16()[7]}
+    torch.save(tensors, tmp_path / "part.bin")
+    files = TensorFiles([tmp_path / "part.bin"])
+    for name, tensor in tensors.items():
+        assert torch.equal(files.read(name, tensor.dtype, torch.device("cpu")), tensor)
+    assert torch.equal(files.read_rows("a", torch.tensor([[4, 49]])), table[None, [4, 49]])
+
+
+def test_a_torch_file_that_was_zipped_again_is_never_misread(tmp_path):
+    torch.save({"a": torch.ones(300), "b": torch.arange(300.0)}, tmp_path / "part.pth")
+    with zipfile.ZipFile(tmp_path / "part.pth") as old, zipfile.ZipFile("new.pth", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert torch.equal(
+        TensorFiles([Path("new.pth")]).read("b", torch.float32, torch.device("cpu")),
+        torch.arange(300.0),
+    )
+
+
+UNDER_A_LIMIT = """
+import resource, psutil, torch
+from pathlib import Path
+from flowgen.models.tensor_files import TensorFiles
+limit = psutil.Process().memory_info().vms + 2**29
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+for name in ("large.pth", "large.safetensors"):
+    try:
+        print(TensorFiles([Path(name)]).read("63", torch.float32, torch.device("cpu")).shape)
+    except Exception as error:
+        print(repr(error))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and a limit on addresses")
+def test_files_larger_than_the_address_space_are_read_or_named_but_not_called_damaged():
+    tensors = {str(number): torch.empty(2**22) for number in range(64)}
+    with torch.serialization.skip_data():
+        torch.save(tensors, "large.pth")
+    save_shards(((n, t.to("meta")) for n, t in tensors.items()), Path("large.safetensors"))
+    command, path = [sys.executable, "-c", UNDER_A_LIMIT], {"PYTHONPATH": str(ROOT)}
+    read, refused = subprocess.check_output(command, text=True, env=os.environ | path).splitlines()
+    assert read == f"torch.Size([{2**22}])"
+    assert refused.startswith("RunError") and "ulimit -v" in refused and "damaged" not in refused
 
 
 def test_the_dimensions_choose_the_presets(mini_copy, generator):

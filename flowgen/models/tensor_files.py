@@ -1,13 +1,15 @@
 """Named tensors in safetensors or torch files, checked by their headers and read one at a time."""
 
+import errno
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from flowgen.errors import InputError
+from flowgen.errors import InputError, RunError, is_out_of_memory
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +40,7 @@ class TensorFiles:
         self.place = paths[0] if len(paths) == 1 else paths[0].parent
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._origins: dict[str, tuple[Path, str]] = {}
-        self._pickled: dict[str, Tensor] = {}
+        self._pickled: dict[str, Tensor] = {}  # mostly on the meta device
         for path in paths:
             pickled = path.suffix in (".pth", ".bin")
             listing = self._list_pickle(path) if pickled else _list_safetensors(path)
@@ -79,20 +81,26 @@ class TensorFiles:
 
     def _mapped(self, name: str) -> "Tensor":
         path, stored = self._origins[name]
-        if stored in self._pickled:
-            return self._pickled[stored]
-        with safe_open(path, framework="pt") as file:
-            return file.get_tensor(stored)
+        with _reading(path):
+            if stored in self._pickled:
+                tensor = self._pickled[stored]
+                return _map_pickled(path, tensor) if tensor.is_meta else tensor
+            with safe_open(path, framework="pt") as file:
+                return file.get_tensor(stored)
 
     def _list_pickle(self, path: Path) -> dict[str, Header]:
         import torch
 
-        try:
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            self._pickled |= tensors
-            return {name: (tuple(t.shape), str(t.dtype)) for name, t in tensors.items()}
-        except Exception as error:  # a damaged pickle can raise anything
-            raise _damaged(path, "not a complete torch file of plain tensors") from error
+        # A damaged pickle can raise anything.
+        with _reading(path, Exception, "not a complete torch file of plain tensors"):
+            tensors = torch.load(path, map_location="meta", weights_only=True)
+            # torch computes the offsets by `torch.save`'s layout, which zipping anew changes.
+            archive: Any = torch._C.PyTorchFileReader(str(path))
+            starts = set(map(archive.get_record_offset, archive.get_all_records()))
+            if not starts.issuperset(map(_file_offset, tensors.values())):
+                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        self._pickled |= tensors
+        return {name: (tuple(t.shape), str(t.dtype)) for name, t in tensors.items()}
 
     def _unfit(self, reason: str) -> InputError:
         return InputError(
@@ -102,22 +110,60 @@ class TensorFiles:
 
 
 def _list_safetensors(path: Path) -> dict[str, Header]:
+    with _reading(path), safe_open(path, framework="numpy") as file:
+        names = file.keys()
+        slices = {name: file.get_slice(name) for name in names}
+        return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+
+
+def _file_offset(empty: "Tensor") -> int:
+    """Where the data of a tensor that `torch.load` put on the meta device lies in its file."""
+    offset = empty.untyped_storage()._checkpoint_offset
+    assert offset is not None
+    return offset
+
+
+def _map_pickled(path: Path, empty: "Tensor") -> "Tensor":
+    """Map one tensor of a torch file.
+
+    `torch.load(mmap=True)` maps the whole file. For a text encoder that is 11 GB or more of
+    address space, and every page that was read then counts as the process's memory.
+    """
+    import numpy as np
+    import torch
+
+    size = empty.untyped_storage().nbytes()
+    data = torch.from_numpy(np.memmap(path, np.uint8, "c", _file_offset(empty), (size,)))
+    return data.view(empty.dtype).as_strided(empty.shape, empty.stride(), empty.storage_offset())
+
+
+@contextmanager
+def _reading(
+    path: Path, damage: type[Exception] = SafetensorError, reason: str = ""
+) -> Iterator[None]:
+    """Tell a damaged file, which raises `damage`, from one that the system does not let us read."""
     try:
-        with safe_open(path, framework="numpy") as file:
-            names = file.keys()
-            slices = {name: file.get_slice(name) for name in names}
-            return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-    except (SafetensorError, OSError) as error:
-        raise _damaged(path, str(error)) from error
-
-
-def _damaged(path: Path, reason: str) -> InputError:
-    # In the hub's cache a file is a link, and a new download would only link to its target again.
-    target = path.resolve() if path.is_symlink() else "it"
-    return InputError(
-        f"{path} is damaged or incomplete ({reason}). Delete {target} and download it again; in a "
-        "git clone, run `git lfs pull`."
-    )
+        yield
+    except Exception as error:
+        code = getattr(error, "errno", None)
+        if is_out_of_memory(error) or code == errno.ENOMEM or "unable to mmap" in str(error):
+            raise RunError(
+                f"There is not enough memory or address space to map {path} "
+                f"({path.stat().st_size / 1e9:.3g} GB), so downloading it again would not help. "
+                "Raise the limit that `ulimit -v` shows, or add swap space or a larger paging file."
+            ) from error
+        if isinstance(error, OSError) and code != errno.EINVAL:  # a bad seek, in a damaged file
+            raise InputError(
+                f"Cannot read {path}: {error.strerror or error}. Check its permissions and disk."
+            ) from error
+        if not isinstance(error, damage):
+            raise
+        # In the hub's cache a file is a link, and a new download would link to its target again.
+        target = path.resolve() if path.is_symlink() else "it"
+        raise InputError(
+            f"{path} is damaged or incomplete ({reason or error}). Delete {target} and download it "
+            "again; in a git clone, run `git lfs pull`."
+        ) from error
 
 
 def _some(names: list[str]) -> str:

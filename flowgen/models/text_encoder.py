@@ -1,7 +1,7 @@
 """A T5 or UMT5 encoder, run one block at a time straight from its files.
 
 It has more weights than the smaller transformers and runs once for a video, so the device holds
-only one block of the 24, 0.39 GB in bfloat16. The host maps the file, and may drop its pages.
+only one block of the 24, 0.39 GB in bfloat16, and the host maps only one tensor.
 """
 
 from collections.abc import Iterator
