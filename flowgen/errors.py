@@ -34,3 +34,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED")
     told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return told or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of a library's error, without a full stop, to quote in a message."""
+    return str(error).strip().partition("\n")[0].rstrip(". ")[:300] or type(error).__name__

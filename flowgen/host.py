@@ -50,8 +50,7 @@ class Host:
     def __init__(
         self, model: str, checkpoint: PathLike | None, device: str | None, dtype: str | None
     ) -> None:
-        if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
-            raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
+        check_device_name(device)
         if dtype is not None and dtype not in DTYPES:
             raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
         self.device, self.dtype = device, dtype
@@ -88,16 +87,15 @@ class Host:
         only a video made alone has a choice of `precisions`.
         """
         from flowgen.engine import device as machine
-        from flowgen.engine import fp8, limits
+        from flowgen.engine import fp8
         from flowgen.engine.run import Run
 
         card, engine = self.card, settings.engine
-        device = machine.choose_device(self.device, card.parameters)
-        dtype = machine.choose_dtype(self.dtype, device)
+        device, dtype = self._device_and_dtype()
+        machine.check_usable(device)
         if engine.fp8:
             fp8.check(device, dtype)
-        room = limits.real_limits(settings, device, self._resident)
-        self._planned = self._planner(device, dtype).choose(settings, room, precisions)
+        self._planned = self.plan(settings, precisions)
         if settings.speedup and not planned:  # a refusal must come before any download
             card.forecast(settings, dtype)
         run = Run(
@@ -107,6 +105,14 @@ class Host:
         run.plan = self._planned
         run.warn(_check_rounding(settings, run.plan, {run.kernels.name, run.kernels.varying}))
         return run
+
+    def plan(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
+        """Fit a run into the memory that is free now, or refuse it."""
+        from flowgen.engine.limits import real_limits
+
+        device, dtype = self._device_and_dtype()
+        room = real_limits(settings, device, self._resident)
+        return self._planner(device, dtype).choose(settings, room, precisions)
 
     def load(self, run: "Run") -> Model[Any]:
         """The model, which the first call downloads if need be and loads.
@@ -119,7 +125,7 @@ class Host:
         if self._model is None or (offloaded, run.fp8) != (self._offloaded, self._fp8):
             if not self._has_weights:
                 run.listener.stage("download")
-                self._use_weights(hub.download(self.card))
+                self._use_weights(hub.download(self.card, run.listener))
             self.card = self.card.completed()
             self.unload()
             with run.stage("load"):
@@ -174,8 +180,7 @@ class Host:
 
         if not self._has_weights and (folder := hub.local_folder(self.card)):
             self._use_weights(folder)
-        device = machine.choose_device(self.device, self.card.parameters, dry_run=True)
-        dtype = machine.choose_dtype(self.dtype, device)
+        device, dtype = self._device_and_dtype(dry_run=True)
         if request.settings.engine.fp8 and device.type == "cpu":  # a GPU may be another machine's
             fp8.check(device, dtype)
         forecast = self.card.forecast(request.settings, dtype)
@@ -185,9 +190,8 @@ class Host:
         bits = (*EXACT, *ROUNDED) if alone else EXACT
         plan = planner.choose(settings, limits.stated_limits(settings, device), bits)
         if alone and not settings.max_memory and machine.is_present(device):
-            room = limits.real_limits(settings, device, self._resident)
             try:
-                plan = planner.choose(settings, room, bits)
+                plan = self.plan(settings, bits)
             except InputError as refusal:  # the forecast may be meant for another machine or time
                 warnings.append(f"It would be refused here and now. {refusal}")
         return build_report(
@@ -214,6 +218,12 @@ class Host:
     def _offloaded(self) -> int:
         return self._loaded.savings.offload_weights if self._loaded else 0
 
+    def _device_and_dtype(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
+        from flowgen.engine.device import choose_device, choose_dtype
+
+        device = choose_device(self.device, self.card.parameters, dry_run)
+        return device, choose_dtype(self.dtype, device)
+
     def _planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
         return MemoryPlanner(self.card, dtype.itemsize, device.type == "cpu", self._offloaded)
 
@@ -231,6 +241,11 @@ class Host:
             "device": str(device),
             "dtype": str(dtype).removeprefix("torch."),
         }
+
+
+def check_device_name(device: str | None) -> None:
+    if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
+        raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
 
 
 def _check_rounding(settings: Settings, plan: MemoryPlan, kernels: set[str]) -> list[str]:

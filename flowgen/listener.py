@@ -14,6 +14,9 @@ class Listener:
         A benchmark on random weights begins with `weights`.
         """
 
+    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
+        """`size` bytes are about to be downloaded into a folder that has room for `free`."""
+
     def progress(self, fraction: float) -> None:
         """This share of the whole video's denoising is done."""
 

@@ -4,14 +4,15 @@ import sys
 import time
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from flowgen import Generator, InputError
-from flowgen.engine import compiling, fp8, onednn, trials
+from flowgen import Generator, InputError, Listener, RunError
+from flowgen.engine import backends, compiling, fp8, onednn, operations, trials
 from flowgen.engine.attention import Kernels
 from flowgen.engine.operations import gelu_of, rms_norm
 from flowgen.engine.run import Run
@@ -31,14 +32,28 @@ def latents(generator, overrides=None, **options):
     return load_file("a.st")["latents.0"].clone(), report
 
 
+def as_in_a_new_process():
+    trials._known.clear()
+    for checked in (backends._check, fp8.trial, operations.check_operations):
+        checked.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_verdict_outlives_a_test():
+    as_in_a_new_process()
+    yield
+    as_in_a_new_process()
+
+
 @pytest.fixture
 def install(monkeypatch):
     """Stands in for a package's kernel. torch's own is slowed, so that the order is certain."""
-    monkeypatch.setattr(trials, "_known", {})
-    monkeypatch.setattr(
-        "flowgen.engine.attention._with_backend",
-        lambda _, *parts: time.sleep(0.1) or F.scaled_dot_product_attention(*parts),
-    )
+
+    def slowed(names, queries, *parts, original=backends._call_torch):
+        time.sleep(0.1 * (queries.shape[2] == trials.SIZES["cpu"][1]))
+        return original(names, queries, *parts)
+
+    monkeypatch.setattr(backends, "_call_torch", slowed)
     monkeypatch.setattr(trials, "REPEATS", 3)
 
     def install(name, **functions):
@@ -82,24 +97,107 @@ def test_sage_runs_only_when_allowed_and_says_so(generator, install):
     assert_close(made, expected, 1e-2)
 
 
-@pytest.mark.parametrize("faulty", [lambda q, *_: q, lambda *_: 1 / 0], ids=["wrong", "raises"])
-def test_a_faulty_kernel_is_passed_over_or_refused(install, faulty):
-    install("flash_attn_interface", flash_attn_func=faulty)
-    assert Kernels("auto", CPU, torch.float32, 32).name == "flash"
-    with pytest.raises(InputError, match="flash3 cannot run"):
+def fails_on(condition):
+    def kernel(queries, *parts):
+        assert not condition(*queries.shape[:2]), "no plan for this shape"
+        return like_flash3(queries, *parts)
+
+    return kernel
+
+
+FAULTY = {
+    "off by": lambda queries, *_: queries,
+    "off by nan": lambda queries, *_: queries * torch.nan,
+    "division by zero": lambda *_: 1 / 0,
+    "no plan for this shape": fails_on(lambda branches, tokens: branches > 1),
+    "no plan for this": fails_on(lambda branches, tokens: tokens == 1),
+    "long sequences": fails_on(lambda branches, tokens: tokens > 1000),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTY)
+def test_a_faulty_kernel_is_passed_over_with_a_warning_or_refused(install, cause):
+    install("flash_attn_interface", flash_attn_func=FAULTY[cause])
+    assert Kernels("auto", CPU, torch.float32, 32, (warnings := []).append).name == "flash"
+    assert len(warnings) == 1 and "flash3 does not work" in warnings[0] and cause in warnings[0]
+    with pytest.raises(InputError, match=f"flash3 cannot run.*{cause}"):
         Kernels("flash3", CPU, torch.float32, 32)
 
 
-def test_a_later_process_makes_the_same_choice_without_a_trial(install):
+def test_a_kernel_that_fails_only_during_the_run_gives_way_unless_it_was_named(generator, install):
+    expected, _ = latents(generator, **QUICK)
+    install("flash_attn_interface", flash_attn_func=fails_on(lambda _, tokens: tokens == 20))
+    made, report = latents(generator, **QUICK)
+    assert torch.equal(made, expected) and report["hardware"]["attention"] == "flash"
+    assert sum("flash3 failed: no plan" in warning for warning in report["warnings"]) == 1
+    with pytest.raises(RunError, match=r"flash3 failed.*Leave engine\.attention at auto"):
+        latents(generator, {"engine.attention": "flash3"}, **QUICK)
+
+
+def test_a_package_that_ends_its_process_is_never_called_in_ours(tmp_path, monkeypatch):
+    code = "import os\ndef flash_attn_func(*parts):\n    os._exit(1)"
+    (tmp_path / "flash_attn_interface.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert Kernels("auto", CPU, torch.float32, 32, (warnings := []).append).name == "flash"
+    assert "ends or hangs the process" in warnings[0]
+
+
+def test_a_sound_package_passes_its_probe_and_is_probed_only_once(tmp_path, monkeypatch):
+    (tmp_path / "sageattention.py").write_text(
+        "import torch\ndef sageattn(q, k, v, layout):\n"
+        "    return torch.nn.functional.scaled_dot_product_attention(q, k, v)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        assert backends.check("sage", CPU, torch.float32, 32).failure is None
+        as_in_a_new_process()
+        monkeypatch.setattr(backends.subprocess, "run", None)
+        assert backends.check("sage", CPU, torch.float32, 32).error < 1e-5
+    finally:
+        sys.modules.pop("sageattention", None)
+
+
+@pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
+def test_when_cudnn_wins_it_gets_only_whole_steps_of_self_attention(monkeypatch, model):
+    """The text encoder, the VAE and attention to the text have shapes that it was not tried on."""
+    calls, attention = [], F.scaled_dot_product_attention
+
+    def watched(*parts, **options):
+        calls.append((sys._getframe(1).f_code.co_name, torch.backends.cuda.cudnn_sdp_enabled()))
+        return attention(*parts, **options)
+
+    monkeypatch.setattr(backends, "present", lambda *_: ["flash", "cudnn"])
+    monkeypatch.setattr(trials, "time_attention", lambda *_: {"flash": 2, "cudnn": 1})
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    _, report = latents(Generator(model, device="cpu"), **QUICK)
+    assert [report["hardware"][key] for key in ("attention", "token_attention")] == [
+        "cudnn",
+        "flash",
+    ]
+    assert {caller for caller, may_take_cudnn in calls if may_take_cudnn} == {"_call_torch"}
+    assert len({caller for caller, _ in calls}) > 1
+
+
+def test_a_kernel_that_ignores_the_texts_bias_is_left_out_for_the_text(monkeypatch):
+    monkeypatch.setattr(backends, "_call_torch", lambda _, *p: trials.plain_attention(*p[:3]))
+    kernels = Kernels("auto", CPU, torch.float32, 32, (warnings := []).append)
+    assert (kernels.name, kernels.general) == ("flash", []) and "for the text" in warnings[0]
+    with kernels.for_other_attention():
+        assert not torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_later_process_makes_the_same_choice_without_timing(install, monkeypatch):
     install("flash_attn_interface", flash_attn_func=like_flash3)
     first = Kernels("auto", CPU, torch.float32, 32)
-    trials._known.clear()
-    install("flash_attn_interface", flash_attn_func=None)
+    as_in_a_new_process()
+    monkeypatch.setattr(trials, "time_attention", None)
     assert Kernels("auto", CPU, torch.float32, 32).described == first.described
 
 
-def test_a_package_that_is_built_again_is_tried_again(install, tmp_path):
-    for name, kernel, expected in [("broken", None, "flash"), ("rebuilt", like_flash3, "flash3")]:
+def test_a_package_that_is_built_again_is_tried_again(install, tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "_probe_in_new_process", lambda name, *_: {name: 1})
+    builds = [("broken", FAULTY["long sequences"], "flash"), ("rebuilt", like_flash3, "flash3")]
+    for name, kernel, expected in builds:
         install("flash_attn_interface", flash_attn_func=kernel)
         (tmp_path / name).touch()
         sys.modules["flash_attn_interface"].__spec__.origin = str(tmp_path / name)
@@ -146,7 +244,7 @@ def test_no_token_count_or_history_makes_a_new_graph(backend, model, most):
     expected, _ = latents(generator, TOKENS, **VARIED)
     made, report = latents(generator, TOKENS | {"engine.compile": True}, **VARIED)
     assert len({share for chunk in report["reuse"]["chunks"] for share in chunk["computed"]}) > 5
-    assert report["hardware"]["compiled"] and 0 < len(graphs) <= most
+    assert report["hardware"]["compiled"] and 1 < len(graphs) <= 1 + most  # one is the trial's
     assert (made - expected).norm() < 1e-3 * expected.norm()
     count = len(graphs)
     latents(generator, TOKENS | {"engine.compile": True}, **VARIED | {"width": 80, "seed": 1})
@@ -161,6 +259,14 @@ def test_a_run_goes_on_where_torch_cannot_compile(generator, backend):
         assert not report["hardware"]["compiled"] and len(tries) == 1
         assert sum("goes on without it" in warning for warning in report["warnings"]) == 1
     assert torch.equal(made, latents(generator, **QUICK)[0])
+
+
+def test_a_missing_compiler_shows_before_the_download(backend):
+    backend(lambda *_: 1 / 0)
+    listener, options = Mock(Listener), QUICK | {"overrides": {"engine.compile": True}}
+    with pytest.raises(RunError, match="Could not download"):
+        Generator("skyreels", device="cpu").generate(PROMPT, listener=listener, **options)
+    assert "goes on without it" in listener.warning.call_args_list[0].args[0]
 
 
 @pytest.mark.parametrize("model", ["skyreels", "magi"])
@@ -188,6 +294,7 @@ def test_fp8_through_torchao_on_a_cpu(monkeypatch, backend, model, matrices):
     pytest.importorskip("torchao")
     monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda _: None)
     monkeypatch.setattr(fp8, "check", lambda *_: None)
+    assert 0 < fp8.trial(CPU).error < trials.TOLERANCE / 2
     generator = Generator(model, device="cpu", dtype="bfloat16")
     options = QUICK | {"frames": 37}
     expected, _ = latents(generator, **options)
@@ -211,6 +318,26 @@ def test_fp8_is_refused_where_it_cannot_run(generator):
         Generator("skyreels-14b", device="cuda").dry_run(
             PROMPT, max_memory=24, overrides={"engine.fp8": True}
         )
+
+
+def test_fp8_that_fails_its_trial_is_refused_before_the_download(monkeypatch):
+    def as_on_windows(blocks):
+        raise RuntimeError("Rowwise scaling is not currently supported on your device")
+
+    monkeypatch.setattr(fp8, "is_offered", lambda _: True)
+    monkeypatch.setattr(fp8, "find_spec", lambda _: True)
+    monkeypatch.setattr(fp8, "quantise", as_on_windows)
+    generator = Generator("skyreels", device="cpu", dtype="bfloat16")
+    with pytest.raises(InputError, match=r"fp8 does not work here: Rowwise scaling.*Leave it out"):
+        generator.generate(PROMPT, **QUICK, overrides={"engine.fp8": True})
+
+
+@pytest.mark.skipif(not onednn.PRESENT, reason="torch has no oneDNN for this CPU")
+def test_a_run_goes_on_where_onednn_fails(generator, monkeypatch):
+    for name, value in {"PRESENT": True, "LEAST_PRODUCTS": 1, "linear": lambda *_: 1 / 0}.items():
+        monkeypatch.setattr(onednn, name, value)
+    _, report = latents(generator, **QUICK)
+    assert any("oneDNN's products do not work" in warning for warning in report["warnings"])
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from flowgen.batch.folder import SUMMARIES, BatchFolder, Status
@@ -66,6 +67,9 @@ class Batch(Listener):
 
     def stage(self, name: str) -> None:
         self.listener.stage(name)
+
+    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
+        self.listener.download(repository, size, folder, free)
 
     def progress(self, fraction: float) -> None:
         self.listener.progress(fraction)

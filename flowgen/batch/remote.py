@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -77,6 +78,9 @@ class RemoteWorker(Listener):
     def news(self, seconds: float) -> list[tuple[Any, ...]]:
         time.sleep(seconds)
         return [self.events.popleft() for _ in range(len(self.events))]
+
+    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
+        self.events.append(("download", repository, size, folder, free))
 
     def progress(self, fraction: float) -> None:
         self.events.append(("progress", fraction))

@@ -76,6 +76,12 @@ class ProgressDisplay(Listener):
         elif name in ("weights", "load"):
             say(LABELS[name])
 
+    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
+        say(
+            f"Downloading {size / 1e9:.3g} GB of {repository} into {folder}, which has "
+            f"{free / 1e9:,.0f} GB free."
+        )
+
     def progress(self, fraction: float) -> None:
         now = time.monotonic()
         self.started = self.started or now

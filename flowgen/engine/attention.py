@@ -1,20 +1,14 @@
 """How a layer calls attention, and which kernel a run uses for it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flowgen.engine import onednn
-from flowgen.engine.trials import Kernel, fastest, timings
-from flowgen.errors import InputError
+from flowgen.engine import backends, trials
+from flowgen.engine.device import check_alive
+from flowgen.errors import InputError, RunError, first_line, is_out_of_memory
 
 # Takes the queries, keys and values `[B, heads, tokens, head_dim]` of the tokens in a pass and
 # returns what the queries attend to. It owns the history, so the layer keeps no state. Without
@@ -23,58 +17,56 @@ Attend = Callable[[Tensor | None, Tensor, Tensor], Tensor | None]
 # The same, with the layer's number in front.
 AttendAt = Callable[[int, Tensor | None, Tensor, Tensor], Tensor | None]
 
-BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-LOSSY = "sage"  # it rounds queries and keys to 8 bits
-
-
-def _flash3(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    by_token = (part.transpose(1, 2) for part in (queries, keys, values))
-    result = import_module("flash_attn_interface").flash_attn_func(*by_token)
-    return (result[0] if isinstance(result, tuple) else result).transpose(1, 2)
-
-
-def _sage(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    # Version 1 subtracts the keys' mean in place, and these are a view of the store.
-    return import_module("sageattention").sageattn(queries, keys.clone(), values, "HND")
-
-
-# Kernels from packages that the user may have built: their module, and how to call it.
-PACKAGES = {"flash3": ("flash_attn_interface", _flash3), "sage": ("sageattention", _sage)}
-
 
 class Kernels:
-    """`choice` is a kernel, `auto` for the fastest exact one, or `fastest` for any."""
+    """The attention kernels of a run. One that fails gives way to the next, with a warning.
 
-    def __init__(self, choice: str, device: torch.device, dtype: torch.dtype, head_dim: int):
-        present = _present(choice, device, dtype, head_dim)
-        self._beside_torch = {name: call for name, call in present.items() if name not in BACKENDS}
+    `choice` is `auto` for the fastest exact kernel, `fastest` for any, or the name of the only
+    one that may run self-attention.
+    """
+
+    def __init__(
+        self,
+        choice: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        head_dim: int,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.device, self.warn, self.named = device, warn, choice not in ("auto", "fastest")
+        setting = (device, dtype, head_dim)
+        present = backends.present(*setting, choice)
+        allowed = {"auto": set(present) - {backends.LOSSY}, "fastest": present}.get(
+            choice, {choice}
+        )
+        checked = {n: backends.check(n, *setting).failure for n in present if n in allowed}
+        working = {n: backends.kernel(n) for n, failure in checked.items() if not failure}
+
         self.milliseconds = None  # of a trial, for each kernel that passed it
-        if len(present) > 1 or present.keys() & PACKAGES:
-            builds = [_installed(PACKAGES[name][0]) for name in present if name in PACKAGES]
-            self.milliseconds = timings(present, device, dtype, head_dim, builds)
-        usable = dict.fromkeys(present, 0.0) if self.milliseconds is None else self.milliseconds
-        if not usable and device.type == "cuda" and choice in ("auto", "fastest"):
-            raise InputError(
-                f"No fused attention kernel runs {dtype} on this GPU, and without one a chunk's "
-                "attention would not fit in memory. Use --dtype float32."
+        if len(working) > 1 or working.keys() & backends.PACKAGES:
+            builds = [backends.build(name) for name in working if name in backends.PACKAGES]
+            self.milliseconds = trials.remembered(
+                working, *setting, builds, lambda: trials.time_attention(working, *setting)
             )
-        if choice in ("auto", "fastest"):
-            self.name = fastest(usable) or "math"
-            # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
-            self.varying = fastest({k: t for k, t in usable.items() if k != "cudnn"}) or self.name
-        elif choice in usable:
-            self.name = self.varying = choice
-        else:
-            problem = f"cannot run {dtype} heads of {head_dim} on {device}"
-            if choice in PACKAGES and choice not in present:
-                problem = f"needs the module {PACKAGES[choice][0]}, which is not installed"
-            raise InputError(f"engine.attention={choice} {problem}. Leave it at auto.")
-        self.attend: Kernel = F.scaled_dot_product_attention
+        timed = self.milliseconds
+        self.usable = dict.fromkeys(working, 0.0) if timed is None else dict(timed)
+        failures = {
+            name: failure or "it fails on long sequences"
+            for name, failure in checked.items()
+            if name not in self.usable
+        }
+        if not self.usable and (self.named or device.type == "cuda"):
+            raise InputError(_refusal(choice, failures, present, *setting))
+        for name, failure in failures.items():
+            warn(f"The attention kernel {name} does not work here, and is left out: {failure}.")
+
+        self.general = []  # for every attention but the transformer's self-attention
+        for name in (n for n in backends.GENERAL if n in present and n not in failures):
+            if cause := backends.check(name, *setting, text=True).failure:
+                warn(f"The attention kernel {name} is left out for the text: {cause}.")
+            else:
+                self.general.append(name)
+        self._choose()
 
     @property
     def described(self) -> dict[str, object]:
@@ -84,45 +76,56 @@ class Kernels:
             "attention_trial_ms": self.milliseconds,
         }
 
-    @contextmanager
-    def use(self, varying_shape: bool = False) -> Iterator[None]:
-        """Sets `attend`. Text attention has a bias, so it takes the first of torch's that can."""
+    def for_other_attention(self) -> AbstractContextManager[None]:
+        """Within this, the text encoder, the VAE and attention to the text take tried kernels."""
+        return backends.preferring(self.general)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, varying_shape: bool = False
+    ) -> Tensor:
+        """Run self-attention. A token step has a `varying_shape`."""
         name = self.varying if varying_shape else self.name
-        self.attend = self._beside_torch.get(name, F.scaled_dot_product_attention)
-        with sdpa_kernel(_order(name), set_priority=True):
-            yield
+        try:
+            return backends.kernel(name, self.general)(queries, keys, values)
+        except Exception as error:  # no trial can cover every shape
+            if is_out_of_memory(error) or name not in self.usable:
+                raise
+            self._drop(name, error)
+        return self.attend(queries, keys, values, varying_shape)
+
+    def _choose(self) -> None:
+        self.name = trials.fastest(self.usable) or "math"
+        # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
+        others = {name: time for name, time in self.usable.items() if name != "cudnn"}
+        self.varying = trials.fastest(others) or self.name
+
+    def _drop(self, name: str, error: Exception) -> None:
+        check_alive(self.device, error)
+        problem = f"The attention kernel {name} failed: {first_line(error)}."
+        if self.named:
+            raise RunError(f"{problem} Leave engine.attention at auto.") from error
+        del self.usable[name]
+        self.general = [other for other in self.general if other != name]
+        self._choose()
+        self.warn(f"{problem} The run goes on with {self.name}.")
 
 
-def _present(
-    choice: str, device: torch.device, dtype: torch.dtype, head_dim: int
-) -> dict[str, Kernel]:
-    sample = torch.empty(1, 2, 256, head_dim, dtype=dtype, device=device)
-    # torch's first choice in a process overwrites the order of preference, so it is made here.
-    torch._fused_sdp_choice(sample, sample, sample)
-    present: dict[str, Kernel] = {}
-    for name in ("flash", "cudnn", "efficient"):
-        with sdpa_kernel(_order(name), set_priority=True):
-            if SDPBackend(torch._fused_sdp_choice(sample, sample, sample)) == BACKENDS[name]:
-                present[name] = partial(_with_backend, name)
-    wanted = choice == "onednn" or (onednn.LEADS and head_dim >= onednn.LEAST_HEAD)
-    if wanted and onednn.takes(sample, sample):
-        present["onednn"] = onednn.attention
-    present |= {name: call for name, (module, call) in PACKAGES.items() if find_spec(module)}
-    allowed = {"auto": present.keys() - {LOSSY}, "fastest": present.keys()}.get(choice, {choice})
-    return {name: kernel for name, kernel in present.items() if name in allowed}
-
-
-def _installed(module: str) -> tuple[str, int] | None:
-    """Where and when."""
-    spec = find_spec(module)
-    return (spec.origin, Path(spec.origin).stat().st_mtime_ns) if spec and spec.origin else None
-
-
-def _with_backend(name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    with sdpa_kernel(BACKENDS[name]):
-        return F.scaled_dot_product_attention(queries, keys, values)
-
-
-def _order(first: str) -> list[SDPBackend]:
-    names = dict.fromkeys((first, "flash", "efficient", "math"))
-    return [BACKENDS[name] for name in names if name in BACKENDS]
+def _refusal(
+    choice: str,
+    failures: dict[str, str],
+    present: list[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+) -> str:
+    causes = "".join(f" ({name}: {failure})" for name, failure in failures.items())
+    if choice in ("auto", "fastest"):
+        remedy = "Run `flowgen doctor`." if dtype == torch.float32 else "Use --dtype float32."
+        return (
+            f"No fused attention kernel runs {dtype} on this GPU{causes}, and without one a "
+            f"chunk's attention would not fit in memory. {remedy}"
+        )
+    problem = f"cannot run {dtype} heads of {head_dim} on {device}{causes}"
+    if choice in backends.PACKAGES and choice not in present:
+        problem = f"needs the module {backends.PACKAGES[choice][0]}, which is not installed"
+    return f"engine.attention={choice} {problem}. Leave it at auto."

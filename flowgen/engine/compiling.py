@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from flowgen.errors import is_out_of_memory
+from flowgen.errors import first_line, is_out_of_memory
 
 # Round where the plain code does, and let no timing choose between kernels that round differently.
 OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "deterministic": True}
@@ -23,14 +23,20 @@ def call(stage: Callable[..., Any], *arguments: Any) -> Any:
     return stage(*arguments)
 
 
+def trial_stage(x: Tensor) -> Tensor:
+    return x.sin() + 1
+
+
 class Compiler:
     """Takes the place of `call`. Where torch cannot compile, it says so once and goes on."""
 
     # The cause, with FP8 and without. Failing takes seconds, so a process does it once.
     failures: ClassVar[dict[bool, str]] = {}
 
-    def __init__(self, warn: Callable[[str], None], fp8: bool) -> None:
+    def __init__(self, warn: Callable[[str], None], fp8: bool, device: torch.device) -> None:
         self.warn, self.fp8, self.works = warn, fp8, True
+        with torch.inference_mode():  # so that a missing compiler shows before the download
+            self(trial_stage, torch.ones(2, 8, device=device))
 
     def __call__(self, stage: Callable[..., Any], *arguments: Any) -> Any:
         tokens = next(each for each in arguments if isinstance(each, Tensor)).shape[TOKEN_AXIS]
@@ -43,7 +49,7 @@ class Compiler:
             except Exception as error:  # a missing compiler, Triton or header each raise their own
                 if is_out_of_memory(error):
                     raise
-                cause = str(error).strip().partition("\n")[0].rstrip(". ")
+                cause = first_line(error)
         result = stage(*arguments)  # if this fails too, the compiler was not at fault
         self.failures[self.fp8], self.works = cause, False
         self.warn(f"torch.compile failed, so the run goes on without it: {cause}.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from flowgen.errors import InputError, RunError
+from flowgen.errors import InputError, RunError, first_line, is_out_of_memory
 
 # A transformer above this many parameters would take hours to days on a CPU.
 FULL_SIZE = 100_000_000
@@ -39,6 +39,17 @@ def is_present(device: torch.device) -> bool:
 
 def choose_dtype(asked: str | None, device: torch.device) -> torch.dtype:
     return getattr(torch, asked or ("bfloat16" if device.type == "cuda" else "float32"))
+
+
+def check_usable(device: torch.device) -> None:
+    """torch also lists a GPU that its build has no kernels for, or that another process holds."""
+    try:
+        torch.ones(1, device=device).cpu()
+    except RuntimeError as error:
+        remedy = "Update the NVIDIA driver, and install a torch that is built for this card."
+        if is_out_of_memory(error) or "busy" in str(error):
+            remedy = "Close the programs that use it, or choose another with --device cuda:N."
+        raise RunError(f"The GPU cannot be used: {first_line(error)}. {remedy}") from error
 
 
 def check_alive(device: torch.device, cause: Exception) -> None:

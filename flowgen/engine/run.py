@@ -15,6 +15,7 @@ from flowgen.engine.device import Stopwatch, wait_for
 from flowgen.engine.layers import Execution
 from flowgen.engine.ledger import Entry, Ledger
 from flowgen.engine.memory import MemoryPlan, Savings
+from flowgen.engine.operations import check_operations
 from flowgen.engine.transfers import HostBuffers
 from flowgen.errors import RunError
 from flowgen.kv.store import KVStore, Shape
@@ -41,10 +42,17 @@ class Run:
         fp8: bool = False,
     ) -> None:
         self.device, self.dtype, self.listener = device, dtype, listener or Listener()
-        self.kernels = Kernels(attention, device, dtype, head_dim)
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: list[str] = []
-        self.call = Compiler(lambda message: self.warn([message]), fp8) if compiles else call
+
+        def warn(message: str) -> None:
+            self.warn([message])
+
+        for name, (_, failure) in check_operations(device).items():
+            if failure:
+                warn(f"{name} do not work here, so torch's usual ones are used: {failure}.")
+        self.kernels = Kernels(attention, device, dtype, head_dim, warn)
+        self.call = Compiler(warn, fp8, device) if compiles else call
         self.fp8 = fp8
         self.compression = Stopwatch(device)  # a part of `denoise`
         self.ledger = Ledger()
@@ -81,7 +89,8 @@ class Run:
     def stage(self, name: str) -> Iterator[None]:
         self.listener.stage(name)
         started = time.perf_counter()
-        yield
+        with self.kernels.for_other_attention():
+            yield
         wait_for(self.device)
         self.seconds[name] += time.perf_counter() - started
 

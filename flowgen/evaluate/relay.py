@@ -1,5 +1,7 @@
 """Following a job of many videos."""
 
+from pathlib import Path
+
 from flowgen.listener import Listener
 
 
@@ -13,6 +15,9 @@ class Relay(Listener):
 
     def stage(self, name: str) -> None:
         self.listener.stage(name)
+
+    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
+        self.listener.download(repository, size, folder, free)
 
     def progress(self, fraction: float) -> None:
         self.listener.progress((self.done + fraction) / self.videos)

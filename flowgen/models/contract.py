@@ -113,6 +113,7 @@ class Card(ABC, Generic[S]):
     name: str
     description: str
     source: str | Path  # a hub repository, or a folder inside the package
+    revision: str | None = None  # the repository's commit to download, if not its main branch
     defaults: Mapping[str, Any]  # of the settings
 
     @property

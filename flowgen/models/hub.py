@@ -1,44 +1,184 @@
 """Finding a model's weights: in the package, in the hub's local cache, or on the hub."""
 
+import errno
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flowgen.errors import InputError, RunError
+from flowgen.engine.memory import GIGA
+from flowgen.errors import InputError, RunError, first_line
+from flowgen.listener import Listener
+from flowgen.lock import Lock, can_lock
 from flowgen.models.contract import Card
+
+if TYPE_CHECKING:
+    from huggingface_hub.hf_api import RepoSibling
+
+TIMEOUT = 30  # seconds that the hub may take to list a repository
+MORE_SPACE = "Free some space, or set HF_HOME to a folder on a larger disk."
+AGAIN = "Finished files are kept for the next try."
 
 
 def local_folder(card: Card[Any]) -> Path | None:
-    """Where the complete weights already are. Never uses the network."""
+    """Return the folder that has the complete weights, if there is one. Never uses the network.
+
+    Any cached revision will do, so a download stays in use when the repository's branch moves.
+    The pinned revision comes first, and then the one that was downloaded last.
+    """
     if isinstance(card.source, Path):
         return card.source
-    try:
-        folder = _snapshot(card, local_files_only=True)
-        card.with_weights(folder)
-    except (OSError, InputError):  # never downloaded, or interrupted
-        return None
-    return folder
+    snapshots = _cache_folder(card).glob("snapshots/*")
+    for folder in sorted(snapshots, key=lambda s: (s.name != card.revision, -s.stat().st_mtime)):
+        with suppress(InputError):  # it was interrupted, or holds another model of the repository
+            card.with_weights(folder)
+            return folder
+    return None
 
 
-def download(card: Card[Any]) -> Path:
-    """The weights' folder, after fetching what is missing with huggingface-hub's progress bars."""
+def download(card: Card[Any], listener: Listener) -> Path:
+    """Return the weights' folder, after fetching the files that are missing."""
+    if isinstance(card.source, str):
+        _remove_abandoned_files(_cache_folder(card))
     if folder := local_folder(card):
         return folder
     try:
-        return _snapshot(card, local_files_only=False)
-    except Exception as error:  # its HTTP and Xet clients share no base class
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        return _fetch(card, listener)
+    except RunError:
+        raise
+    except Exception as error:  # huggingface-hub's HTTP and Xet clients share no base class
         raise RunError(
-            f"Could not download {card.source}: {cause.rstrip('.')}. Check the network and the "
-            "free space under HF_HOME, then run the command again; finished files are kept. "
-            "--checkpoint FOLDER and the mini models need no download."
+            f"Could not download {card.source}: {_explain(error, card)} --checkpoint FOLDER and "
+            "the mini models need no download."
         ) from error
 
 
-def _snapshot(card: Card[Any], local_files_only: bool) -> Path:
-    from huggingface_hub import snapshot_download
+def _fetch(card: Card[Any], listener: Listener) -> Path:
+    """Fetch one file at a time on this thread, where Ctrl-C stops it and removes its partial file.
 
-    return Path(
-        snapshot_download(
-            str(card.source), allow_patterns=list(card.hub_files), local_files_only=local_files_only
+    `snapshot_download` uses a pool of threads, and waits for their files before it gives up.
+    """
+    from huggingface_hub import hf_hub_download
+
+    cache, (commit, files) = _cache_folder(card), _list_files(card, listener)
+    folder = cache / "snapshots" / commit
+    missing = sum(_missing_bytes(file, folder) for file in files)
+    cache.mkdir(parents=True, exist_ok=True)
+    if missing > (free := shutil.disk_usage(cache).free):
+        raise RunError(
+            f"Downloading {card.name} takes {missing / GIGA:.3g} GB, and {cache.parent} has "
+            f"{free / GIGA:.3g} GB free. {MORE_SPACE}"
         )
-    )
+    if missing:
+        listener.download(str(card.source), missing, cache.parent, free)
+    for file in sorted(files, key=lambda file: file.size or 0):
+        hf_hub_download(str(card.source), file.rfilename, revision=commit)
+    with suppress(OSError):  # `hf cache prune` deletes the revisions that no reference names
+        (cache / "refs").mkdir(exist_ok=True)
+        (cache / "refs" / f"flowgen-{card.name}").write_text(commit)
+    return folder
+
+
+def _list_files(card: Card[Any], listener: Listener) -> tuple[str, list["RepoSibling"]]:
+    """Return the commit to download, and the files of it that the model needs."""
+    from huggingface_hub import model_info
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    def listing(revision: str | None) -> Any:
+        return model_info(str(card.source), revision=revision, files_metadata=True, timeout=TIMEOUT)
+
+    try:
+        info = listing(card.revision)
+    except RevisionNotFoundError:  # a mirror may lack it, and a repository's history can be reset
+        info = listing(None)
+        listener.warning(
+            f"The hub does not have revision {card.revision} of {card.source}, which flowgen "
+            f"asks for. Downloading its main branch, {info.sha}."
+        )
+    matches = {
+        pattern: [file for file in info.siblings if fnmatchcase(file.rfilename, pattern)]
+        for pattern in card.hub_files
+    }
+    if absent := [pattern for pattern, files in matches.items() if not files]:
+        raise RunError(
+            f"Revision {info.sha} of {card.source} has no {absent[0]}. Upgrade flowgen, or give "
+            "the weights with --checkpoint FOLDER."
+        )
+    return info.sha, [file for files in matches.values() for file in files]
+
+
+def _missing_bytes(file: "RepoSibling", snapshot: Path) -> int:
+    """Revisions share the files that they have in common, and another process may be at work."""
+    blobs, name = snapshot.parents[1] / "blobs", file.lfs.sha256 if file.lfs else file.blob_id
+    if (snapshot / file.rfilename).exists() or (blobs / str(name)).exists():
+        return 0
+    begun = (path.stat().st_size for path in blobs.glob(f"{name}*.incomplete"))
+    return (file.size or 0) - max(begun, default=0)
+
+
+def _remove_abandoned_files(cache: Path) -> None:
+    """Remove the partial files of killed downloads, which huggingface-hub never continues.
+
+    It holds a lock while it writes one, so a file whose lock is free has no writer.
+    """
+    locks = cache.parent / ".locks" / cache.name
+    for path in cache.glob("blobs/*.incomplete"):
+        with suppress(OSError):  # the cache may belong to another user
+            lock = Lock(locks / f"{path.name.partition('.')[0]}.lock")
+            if can_lock(path.parent) and lock.acquire():
+                try:
+                    path.unlink()
+                finally:
+                    lock.release()
+
+
+def _cache_folder(card: Card[Any]) -> Path:
+    from huggingface_hub import constants
+
+    name = "--".join(["models", *str(card.source).split("/")])
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / name
+
+
+def _explain(error: BaseException, card: Card[Any]) -> str:
+    """Say why a download failed, and what would make it work."""
+    from huggingface_hub import constants
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+    token = "set HF_TOKEN to a read token from https://huggingface.co/settings/tokens"
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set, and the cache has no complete copy. Unset it for one run."
+    if refusal := next((c for c in _causes(error) if isinstance(c, HfHubHTTPError)), None):
+        status = refusal.response.status_code
+        if isinstance(refusal, GatedRepoError):
+            page = f"{constants.ENDPOINT}/{card.source}"
+            return f"it is gated ({status}). Accept its terms at {page}, and {token}."
+        if status == 401:
+            return f"the hub did not accept your token, or needs one (401). Log in, or {token}."
+        if status == 403:
+            return (
+                "access was refused (403). Check that HF_TOKEN may read this repository, and that "
+                "no proxy blocks the hub."
+            )
+        if status == 429:
+            return (
+                "the hub is limiting your requests (429). Wait a few minutes. If you are not "
+                f"logged in, {token}, which raises the limit. {AGAIN}"
+            )
+        if status >= 500:
+            return f"the hub is having trouble ({status}). Try again later. {AGAIN}"
+        return f"{constants.ENDPOINT} answered {status}. If you set HF_ENDPOINT, check it."
+    detail, code = first_line(error.__cause__ or error), getattr(error, "errno", None)
+    # The Xet client passes on only the text of an error.
+    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        return f"{constants.HF_HUB_CACHE} is full. {MORE_SPACE} {AGAIN}"
+    if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
+        return f"{detail}. Set HF_HOME to a folder that you may write to."
+    return f"{detail}. Check the network connection. {AGAIN}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -23,10 +23,10 @@ class Dice:
         self.device = device
         self.generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
 
-    def fill(self, shapes: Named, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Weights that keep activations near unit size, so that nothing overflows."""
+    def fill(self, shapes: Named, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+        """Weights that keep activations near unit size, in `dtype` or else each in its own."""
         for name, like in shapes:
-            tensor = torch.empty(like.shape, device=self.device, dtype=dtype)
+            tensor = torch.empty(like.shape, device=self.device, dtype=dtype or like.dtype)
             if name.endswith("bias"):
                 tensor.normal_(std=0.02, generator=self.generator)
             elif like.ndim == 1 or name.endswith("gamma"):

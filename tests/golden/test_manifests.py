@@ -10,8 +10,9 @@ from flowgen.engine.fused import stored_apart
 from flowgen.models import tensor_files
 from flowgen.models.registry import MODELS
 from flowgen.models.skyreels.config import LARGE, SMALL
-from flowgen.models.skyreels.names import text_encoder_name, transformer_name, vae_name
+from flowgen.models.skyreels.names import rename, text_encoder_name, transformer_name, vae_name
 from flowgen.models.skyreels.transformer import Transformer
+from scripts.full_size.repositories import ORIGINAL_TEXT_ENCODER, ORIGINAL_VAE
 
 SIZES = [("transformer-1.3b", SMALL, "skyreels"), ("transformer-14b", LARGE, "skyreels-14b")]
 
@@ -28,16 +29,16 @@ def test_transformer(manifests, name, config, presets):
 
 
 @pytest.mark.parametrize(
-    ("name", "rename"),
+    ("name", "convert"),
     [
         ("transformer-1.3b", transformer_name),
         ("vae", vae_name),
         ("text-encoder", text_encoder_name),
     ],
 )
-def test_renaming(manifests, name, rename):
+def test_renaming(manifests, name, convert):
     expected = manifests[name]["original_to_diffusers"]
-    assert {original: rename(original) for original in expected} == expected
+    assert {original: convert(original) for original in expected} == expected
 
 
 @pytest.mark.parametrize("layout", ["original", "diffusers"])
@@ -82,3 +83,11 @@ def test_loading_at_full_size(
     for part, manifest in [(model.vae.network, "vae"), (model.text_encoder.stack, "text-encoder")]:
         count = sum(math.prod(tensor.shape) for tensor in part.state_dict().values())
         assert count == manifests[manifest]["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rules"), [("vae", ORIGINAL_VAE), ("text-encoder", ORIGINAL_TEXT_ENCODER)]
+)
+def test_the_random_repository_has_the_original_names(manifests, name, rules):
+    expected = manifests[name]["original_to_diffusers"]
+    assert {rename(rules, converted): converted for converted in expected.values()} == expected

@@ -31,6 +31,11 @@ if TYPE_CHECKING:
     import torch
 
 PRESETS = {SMALL: "magi", LARGE: "magi-24b", MINI: "magi-mini"}
+# Commits of the repository from which other projects download these variants.
+REVISIONS = {
+    "4.5B_distill": "ca8bdfb28b1d88a29ec2a3ea423029f801a891bd",
+    "24B_distill": "cd0a46589f3279a3c5c579f5f3c693a6ad36d0d4",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,6 +190,7 @@ def _card(name: str, variant: str, width: int, steps: int) -> MagiCard:
         name=name,
         description=f"MAGI-1 {size}, {'distilled' if kind == 'distill' else kind}, {width}x720",
         source="sand-ai/MAGI-1",
+        revision=REVISIONS.get(variant),
         published=SMALL if size == "4.5B" else LARGE,
         variant=variant,
         defaults=defaults,

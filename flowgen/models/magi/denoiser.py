@@ -46,8 +46,7 @@ class Denoiser:
             x, rotation = x[:, job.tokens], rotation[:, job.tokens]
         gates, text = self.conditioning.gates(job), self.conditioning.text(job)
         attend = partial(self._attend, job)
-        with self.kernels.use(varying_shape=job.tokens is not None):
-            x = self.transformer(x, gates, rotation, text, attend, job.keys_only, self.execution)
+        x = self.transformer(x, gates, rotation, text, attend, job.keys_only, self.execution)
         return self.transformer.velocity(x)[0] if job.weight else None
 
     def rearrange(self, change: Eviction | Share) -> None:
@@ -83,4 +82,4 @@ class Denoiser:
             count = self.settings.kv.queries(size, self.settings.frame_tokens)
             kept = queries.unflatten(2, (size, -1))[:, :, -count:]
             self.queries[layer] = kept if count == size else kept.clone()  # a view holds them all
-        return self.kernels.attend(queries, keys, values)
+        return self.kernels.attend(queries, keys, values, job.tokens is not None)

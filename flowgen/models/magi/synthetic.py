@@ -47,7 +47,8 @@ def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dt
 
     weights = folder / "magi" / size.variant / weights_folder(size.variant.endswith("distill"))
     tensors = dice.fill(stored_apart(transformer).items(), dtype)
-    save_shards(((stored_name(n), _usual(n, t)) for n, t in tensors), weights / "model.safetensors")
+    named = ((stored_name(name), usual_values(name, tensor)) for name, tensor in tensors)
+    save_shards(named, weights / "model.safetensors")
     dice.write(encoder, dtype, folder / "t5" / "model.safetensors")
     dice.write(vae, dtype, folder / "vae" / WEIGHTS)
     (folder / "vae" / "config.json").write_text(json.dumps({"ddconfig": size.vae.model_dump()}))
@@ -58,7 +59,8 @@ def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dt
     np.savez(folder / NAME, allow_pickle=False, **arrays)
 
 
-def _usual(name: str, tensor: Tensor) -> Tensor:
+def usual_values(name: str, tensor: Tensor) -> Tensor:
+    """Return the random tensor, unless it is one whose trained values have a known form."""
     if name == "bands":
         return 0.5 ** torch.arange(len(tensor))
     if name.endswith(("q_norm.weight", "k_norm.weight", "post_norm.weight", "l_norm.weight")):

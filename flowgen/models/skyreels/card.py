@@ -239,6 +239,7 @@ CARDS = [
         name="skyreels",
         description="SkyReels-V2 DF 1.3B, 960x544",
         source="Skywork/SkyReels-V2-DF-1.3B-540P",
+        revision="1100111771ba2d921f10e76991f54db9f73edb3d",
         published=SMALL,
         defaults=_540P,
     ),

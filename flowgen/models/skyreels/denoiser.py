@@ -77,16 +77,15 @@ class Denoiser:
             rotation = rotation.flatten(0, 1)[None, job.tokens]
             keep = slice(None)
 
-        with video.run.kernels.use(varying_shape=job.tokens is not None):
-            hidden = video.transformer(
-                x if job.shared else x.expand(len(job.branches), -1, -1, -1),
-                video.times.modulation(job.timesteps),
-                rotation,
-                self._text(self.spans[frames], branches),
-                partial(self._attend, job, access),
-                keep,
-                video.run.execution,
-            )
+        hidden = video.transformer(
+            x if job.shared else x.expand(len(job.branches), -1, -1, -1),
+            video.times.modulation(job.timesteps),
+            rotation,
+            self._text(self.spans[frames], branches),
+            partial(self._attend, job, access),
+            keep,
+            video.run.execution,
+        )
         if job.outputs:
             self.predictor.record(branches, outputs, job.tokens, hidden.float() - x[:, keep])
 
@@ -126,4 +125,6 @@ class Denoiser:
             self.store.write(layer, access, keys, values)
             if queries is not None:
                 keys, values = self.store.read(layer, access, keys, values)
-        return None if queries is None else self.video.run.kernels.attend(queries, keys, values)
+        if queries is None:
+            return None
+        return self.video.run.kernels.attend(queries, keys, values, job.tokens is not None)

@@ -59,19 +59,19 @@ _VAE: Rules = [
 ]
 
 
-def _rename(rules: Rules, name: str) -> str:
+def rename(rules: Rules, name: str) -> str:
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def transformer_name(original: str) -> str:
-    return _rename(_TRANSFORMER, original)
+    return rename(_TRANSFORMER, original)
 
 
 def text_encoder_name(original: str) -> str:
-    return _rename(_TEXT_ENCODER, original)
+    return rename(_TEXT_ENCODER, original)
 
 
 def vae_name(original: str) -> str:
-    return _rename(_VAE, original)
+    return rename(_VAE, original)

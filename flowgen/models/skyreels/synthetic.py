@@ -36,23 +36,28 @@ def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dt
     """The tokenizer is the mini model's, which gives one token a word."""
     dice, config = Dice(device), size.transformer
     with torch.device("meta"):
-        transformer = Transformer(config)
         encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
         vae = Wan(size.vae)
 
-    shapes = stored_apart(transformer).items()
-    time = dict(dice.fill((s for s in shapes if s[0].startswith(TIME_NETWORKS)), torch.float32))
-    if device.type != "meta":
-        transformer.load_state_dict(time, strict=False, assign=True)
-        _smooth_time(transformer)
-    tensors = ((n, time[n].to(dtype) if n in time else t) for n, t in dice.fill(shapes, dtype))
-    save_transformer(config, tensors, folder / "transformer")
+    save_transformer(config, random_transformer(config, dice, dtype), folder / "transformer")
     dice.write(encoder, dtype, folder / "text_encoder" / "model.safetensors")
     dice.write(vae, torch.float32, folder / "vae" / WEIGHTS)
     (folder / "vae" / "config.json").write_text(size.vae.model_dump_json())
     tokenizer = Path("tokenizer", "tokenizer.json")
     (folder / tokenizer.parent).mkdir(exist_ok=True)
     shutil.copyfile(MINI_WEIGHTS / tokenizer, folder / tokenizer)
+
+
+def random_transformer(config: TransformerConfig, dice: Dice, dtype: torch.dtype) -> Named:
+    """Return the transformer's tensors under their original names, each made when it is read."""
+    with torch.device("meta"):
+        transformer = Transformer(config)
+    shapes = stored_apart(transformer).items()
+    time = dict(dice.fill((s for s in shapes if s[0].startswith(TIME_NETWORKS)), torch.float32))
+    if dice.device.type != "meta":
+        transformer.load_state_dict(time, strict=False, assign=True)
+        _smooth_time(transformer)
+    return ((n, time[n].to(dtype) if n in time else t) for n, t in dice.fill(shapes, dtype))
 
 
 def slow_frequencies(config: TransformerConfig) -> Tensor:

@@ -1,0 +1,120 @@
+"""A stand-in for the Hugging Face Hub on the loopback interface, which serves local files."""
+
+import hashlib
+import json
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from flowgen.resume.recipe import weights_mark
+
+
+class Refusal(NamedTuple):
+    status: int
+    code: str = ""  # the hub's X-Error-Code header, such as GatedRepo
+
+
+class StandInHub(ThreadingHTTPServer):
+    """One repository. Its `main` branch is the last commit that was added."""
+
+    def __init__(self, repo: str) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repo, self.address = repo, f"http://127.0.0.1:{self.server_port}"
+        self.commits: dict[str, dict[str, Path]] = {}
+        self.requests: list[tuple[str, str]] = []  # each method and file; "" is the listing
+        self.refusals: dict[str, Refusal] = {}  # by file, or by "" for the listing
+        self.stalled: set[str] = set()  # files of which only the first half is ever sent
+        self.closing = threading.Event()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that send a process to this hub."""
+        return {"HF_ENDPOINT": self.address, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+
+    def commit(self, revision: str, folder: Path, extra: Mapping[str, Path] = {}) -> None:
+        """Add a commit that holds the folder's files and the `extra` ones."""
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        self.commits[revision] = {p.relative_to(folder).as_posix(): p for p in paths} | dict(extra)
+
+
+@contextmanager
+def serve(repo: str) -> Iterator[StandInHub]:
+    with StandInHub(repo) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.closing.set()
+            hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: StandInHub
+
+    def do_GET(self) -> None:
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        # After the repository come an action, a revision, and for `resolve` a file's name.
+        rest = path.partition(hub.repo)[2].strip("/")
+        action, revision, name = [*rest.split("/", 2), "", ""][:3]
+        commit = [*hub.commits][-1] if revision in ("", "main") else revision
+        hub.requests.append((self.command, name))
+        if name in hub.refusals:
+            self._refuse(hub.refusals[name])
+        elif hub.repo not in path:
+            self._refuse(Refusal(404, "RepoNotFound"))
+        elif commit not in hub.commits:
+            self._refuse(Refusal(404, "RevisionNotFound"))
+        elif action != "resolve":
+            self._list(action, commit)
+        elif name not in hub.commits[commit]:
+            self._refuse(Refusal(404, "EntryNotFound"))
+        else:
+            self._send(commit, name)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def _list(self, action: str, commit: str) -> None:
+        files = [(n, p.stat().st_size, _etag(p)) for n, p in self.server.commits[commit].items()]
+        tree = [{"type": "file", "path": n, "size": size, "oid": tag} for n, size, tag in files]
+        siblings = [{"rfilename": n, "size": size, "blobId": tag} for n, size, tag in files]
+        info = {"id": self.server.repo, "sha": commit, "siblings": siblings}
+        body = json.dumps(tree if action == "tree" else info).encode()
+        self._begin(200, {"Content-Length": len(body)})
+        self.wfile.write(body)
+
+    def _send(self, commit: str, name: str) -> None:
+        path = self.server.commits[commit][name]
+        size = path.stat().st_size
+        self._begin(
+            200, {"Content-Length": size, "ETag": f'"{_etag(path)}"', "X-Repo-Commit": commit}
+        )
+        if self.command == "HEAD":
+            return
+        with path.open("rb") as file, suppress(ConnectionError):
+            if name in self.server.stalled:
+                self.wfile.write(file.read(size // 2))
+                self.server.closing.wait()
+            else:
+                shutil.copyfileobj(file, self.wfile, 2**24)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self._begin(refusal.status, {"Content-Length": 0, "X-Error-Code": refusal.code})
+
+    def _begin(self, status: int, headers: Mapping[str, object]) -> None:
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+
+def _etag(path: Path) -> str:
+    """Equal files have equal tags, as on the hub, without reading a large one whole."""
+    return hashlib.sha1(weights_mark([path]).encode()).hexdigest()
