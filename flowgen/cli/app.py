@@ -12,6 +12,7 @@ from flowgen.cli.bench import bench
 from flowgen.cli.calibrate import calibrate
 from flowgen.cli.compare import compare
 from flowgen.cli.console import say
+from flowgen.cli.doctor import doctor
 from flowgen.cli.download import download
 from flowgen.cli.generate import generate
 from flowgen.cli.presets import presets
@@ -19,7 +20,7 @@ from flowgen.errors import FlowgenError
 from flowgen.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, batch, compare, calibrate, bench, presets, download):
+for command in (generate, batch, compare, calibrate, bench, presets, download, doctor):
     app.command()(command)
 
 
