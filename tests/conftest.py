@@ -8,12 +8,20 @@ from huggingface_hub import constants
 
 from flowgen import Generator
 from flowgen.models.registry import MODELS
+from tests import cuda_sim
 from tests.support import MINI, ROOT
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the goldens and engine tests run")
+    parser.addoption("--simulate-cuda", action="store_true", help="run those on tests/cuda_sim")
     parser.addoption("--shared", default=ROOT.parent / "shared", help="the folder with golden/")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate-cuda"):
+        config.option.device = "cuda"
+        cuda_sim.install()
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -55,6 +63,12 @@ def mini_copy(tmp_path):
 def _no_assets_at_home(tmp_path_factory):
     """For fixtures that outlive a test."""
     constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("kept"))
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_on_the_simulated_device():
+    yield
+    assert [finding for finding in cuda_sim.take_findings() if finding.kind == "fault"] == []
 
 
 @pytest.fixture(autouse=True)
