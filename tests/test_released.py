@@ -1,0 +1,78 @@
+"""What release e382fa7 computed and stored is what this one computes, stores and opens."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from flowgen.cli.app import app
+from tests.released import write
+from tests.support import assert_close
+
+RELEASED = Path(write.__file__).parent / "e382fa7"
+generator_for = cache(write.generator_for)
+
+
+def assert_as_released(name, report):
+    """Processors differ in their last bits, which the latents' tolerance allows for."""
+    made, expected = (load_file(folder / f"{name}.safetensors") for folder in (Path(), RELEASED))
+    assert made.keys() == expected.keys()
+    for window, latents in expected.items():
+        assert_close(made[window], latents, 2e-3)
+    released = json.loads((RELEASED / f"{name}.json").read_bytes())
+    assert report["pflops"] == released["pflops"]
+    assert report["reuse"]["chunks"] == released["reuse"]["chunks"]
+    assert fields(report) >= fields(released) - {"/resumed"}
+    assert report["settings"] == released["settings"]
+
+
+def fields(value, path=""):
+    if not isinstance(value, dict):
+        return {path}
+    return {path}.union(*(fields(each, f"{path}/{key}") for key, each in value.items()))
+
+
+def layout(path):
+    """Return a state file's names and its tensors' shapes, without the values."""
+
+    def of(value):
+        if isinstance(value, list):
+            return list(map(of, value))
+        if isinstance(value, dict) and "dict" in value:
+            return {str(key): of(each) for key, each in value["dict"]}
+        if isinstance(value, dict):
+            return of(value["tuple"]) if "tuple" in value else (value["dtype"], value["shape"])
+        return None
+
+    with np.load(path) as archive:
+        return of(json.loads(archive["content"].tobytes()))
+
+
+@pytest.mark.parametrize("name", write.RUNS)
+def test_a_run_saves_the_released_state_and_ends_on_the_released_latents(name):
+    generator = generator_for(name.partition("-")[0])
+    write.leave_unfinished(generator, name)
+    files = list(RELEASED.glob(f"{name}.mp4.unfinished/*/*.npz"))
+    assert files and all(layout(path.relative_to(RELEASED)) == layout(path) for path in files)
+    assert_as_released(name, write.generate(generator, name))
+
+
+@pytest.mark.parametrize("name", write.RUNS)
+def test_a_video_that_the_release_began_is_finished(name):
+    shutil.copytree(RELEASED / f"{name}.mp4.unfinished", f"{name}.mp4.unfinished")
+    report = write.generate(generator_for(name.partition("-")[0]), name)
+    assert report["resumed"]["fraction"] > 0.4
+    assert_as_released(name, report)
+
+
+def test_every_released_preset_has_its_released_values():
+    for line in (RELEASED / "presets.jsonl").read_text().splitlines():
+        model, policy, printed = json.loads(line)
+        now = CliRunner().invoke(app, ["presets", model, policy]).stdout
+        assert yaml.safe_load(now) == yaml.safe_load(printed), (model, policy)
