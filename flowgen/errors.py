@@ -1,5 +1,8 @@
 """The two ways a run can fail. Each message names the cause and what would work."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 class FlowgenError(Exception):
     """A failure whose message is written for the user."""
@@ -39,3 +42,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def first_line(error: BaseException) -> str:
     """Return the start of a library's error, without a full stop, to quote in a message."""
     return str(error).strip().partition("\n")[0].rstrip(". ")[:300] or type(error).__name__
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence with a leading space that suggests the nearest name, or nothing."""
+    return "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, 1))

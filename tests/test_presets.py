@@ -4,7 +4,6 @@ import pytest
 
 from flowgen import InputError
 from flowgen.models.registry import MODELS
-from flowgen.settings import presets
 from flowgen.settings.presets import find_preset, preset_names
 from tests.support import flowgen, settings_for, warnings_for
 
@@ -79,6 +78,13 @@ def test_a_file_as_users_save_it(content):
         (MINE.replace("0.2", "${oc.env:HOME}").encode(), "oc.env:HOME"),
         (MINE.encode() + b"tuned: {}\n", "Did you mean tuned_for"),
         (MINE.encode() + b"tuned_for: {step: 3}\n", "Did you mean steps"),
+        (b"extends: magic", "cannot extend 'magic'. Use auto, flowcache-fast"),
+        (b"extend: auto\ncache: {method: auto}", "Did you mean extends"),
+        (b"extends: auto\ncache: {method: none}", "another cache.method"),
+        (b"extends: teacache\ncache: {signal: latent}", "cache.threshold of its own"),
+        (b"extends: teacache\ncache: {threshold: '${oc.env:HOME}'}", "oc.env:HOME"),
+        (b"extends: teacache\ncache: {polynomial: {a: 1}}", "polynomial"),
+        (b"extends: teacache\nkv: [1]", "kv cannot be"),
         (b"#" * 1_000_001, "1,000,000 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -89,6 +95,19 @@ def test_a_bad_file(content, message):
         settings_for(policy="mine.yaml")
 
 
-def test_a_bundled_preset_reads_the_same_by_name_and_by_path():
-    for path in presets.ROOT.glob("*/*.yaml"):
-        assert presets.find_preset(path.parent.name, path.stem)[1] == presets.read_preset(path)
+@pytest.mark.parametrize("model", ["skyreels", "magi-24b"])
+def test_a_preset_that_extends_another_takes_the_models_own_values(model):
+    Path("mine.yaml").write_text("extends: FlowCache\ncache:\n  warmup_steps: 9\nkv:\n")
+    expected = settings_for(model, policy="flowcache", overrides={"cache.warmup_steps": 9})
+    assert settings_for(model, policy="mine.yaml").changed("policy", expected.policy) == expected
+    sources = find_preset(MODELS[model].presets, "mine.yaml")[1].sources
+    assert sources["warmup_steps"] == "Set in mine.yaml" and "FlowCache" in sources["signal"]
+    assert settings_for(model, policy="flowcache").cache.warmup_steps != 9
+
+
+def test_an_extension_can_turn_values_off_and_needs_no_cache_section():
+    Path("a.yaml").write_text("extends: flowcache-fast\nkv: {budget: null}\nspeedup: 2")
+    settings = settings_for("magi", policy="a.yaml")
+    assert (settings.kv.budget, settings.speedup, settings.cache.threshold) == (None, 2, 0.015)
+    Path("b.yaml").write_text("extends: teacache\ncache: {signal: latent, threshold: 0.3}")
+    assert settings_for(policy="b.yaml").cache.polynomial is None

@@ -74,5 +74,7 @@ def test_a_video_that_the_release_began_is_finished(name):
 def test_every_released_preset_has_its_released_values():
     for line in (RELEASED / "presets.jsonl").read_text().splitlines():
         model, policy, printed = json.loads(line)
-        now = CliRunner().invoke(app, ["presets", model, policy]).stdout
-        assert yaml.safe_load(now) == yaml.safe_load(printed), (model, policy)
+        now = yaml.safe_load(CliRunner().invoke(app, ["presets", model, policy]).stdout)
+        released = yaml.safe_load(printed)
+        assert now.pop("sources", {}).items() >= released.pop("sources", {}).items()
+        assert now == released, (model, policy)

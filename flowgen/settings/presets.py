@@ -1,20 +1,22 @@
 """Policy presets: the YAML files that ship with flowgen, and users' own."""
 
 import re
-from difflib import get_close_matches
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import Field, ValidationError
 from yaml import SafeDumper, YAMLError, dump, safe_load
 from yaml.reader import ReaderError
 
-from flowgen.errors import InputError
+from flowgen.errors import InputError, did_you_mean
 from flowgen.paths import expand
 from flowgen.settings.problems import explain
 from flowgen.settings.section import Section
 
 SCHEMA = 1
+BASE = "policies"  # the file that every model's own extends
 MAX_BYTES = 1_000_000
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -49,28 +51,81 @@ def to_yaml(preset: dict[str, Any]) -> str:
     return dump(preset, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def preset_names(folder: str) -> list[str]:
-    return sorted(path.stem for path in (ROOT / folder).glob("*.yaml"))
+def preset_names(model: str | Path) -> list[str]:
+    """Return the presets that a model's files define. A published cache needs a threshold."""
+    sections = {name for file in _model_files(model)[1:] for name in file if "-" in name}
+    return sorted({"none", "auto", *sections})
 
 
-def find_preset(folder: str, policy: str) -> tuple[str, Preset]:
-    """The full name and the content of a preset, or of the file that `policy` names."""
-    names = preset_names(folder)
-    for name in (policy.lower(), f"{policy.lower()}-slow"):
-        if name in names:
-            # Ours need none of OmegaConf's leniency, and its import would delay every refusal.
-            content = safe_load((ROOT / folder / f"{name}.yaml").read_bytes())
-            return name, _validated(content)
+def find_preset(model: str | Path, policy: str) -> tuple[str, Preset]:
+    """Return the full name and the content of a preset, or of the file that `policy` names."""
+    if name := _full_name(model, policy):
+        return name, Preset.model_validate(_bundled(model, name))
     path = expand(policy)
     if path.suffix.lower() in (".yaml", ".yml") or len(path.parts) > 1 or path.is_file():
-        return policy, read_preset(path)
-    nearest = "".join(f" Did you mean {near}?" for near in get_close_matches(policy, names, 1))
+        return policy, _read_preset(path, model)
+    names = preset_names(model)
     raise InputError(
-        f"There is no policy {policy!r}.{nearest} Use {', '.join(names)} or a YAML file's path."
+        f"There is no policy {policy!r}.{did_you_mean(policy, names)} Use {', '.join(names)} or a "
+        "YAML file's path."
     )
 
 
-def read_preset(path: Path) -> Preset:
+def _full_name(model: str | Path, policy: str) -> str | None:
+    names = preset_names(model)
+    return next((n for n in (policy.lower(), f"{policy.lower()}-slow") if n in names), None)
+
+
+@cache
+def _model_files(model: str | Path) -> list[dict[str, Any]]:
+    """Return the content of a model's file, after that of the files which it extends."""
+    content = safe_load((ROOT / f"{model}.yaml" if isinstance(model, str) else model).read_bytes())
+    return [*([] if model == BASE else _model_files(content.pop("extends", BASE))), content]
+
+
+@cache
+def _bundled(model: str | Path, name: str) -> dict[str, Any]:
+    """Merge the sections that apply to a preset, as the head of policies.yaml describes."""
+    method, _, speed = name.partition("-")
+    keys = ("published", method, name) if speed else (name,)
+    sections = (file[key] for file in _model_files(model) for key in keys if key in file)
+    preset = _merged({"cache": {"method": method}}, *sections)
+    usual, sources = preset.pop("source", ""), preset.get("sources", {})
+    values = [*preset["cache"], *preset.get("kv", ()), *preset.keys() & {"speedup"}]
+    preset["sources"] = {key: sources.get(key, usual) for key in values if key != "method"}
+    preset["description"] += " (derived)" * preset.pop("derived", False)
+    return preset
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    from omegaconf import OmegaConf
+
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.merge(*layers), resolve=False))
+
+
+def _extended(content: dict[str, Any], path: Path, model: str | Path) -> dict[str, Any]:
+    """Lay a user's preset over the one that it `extends`."""
+    parent = str(content.pop("extends"))
+    if not (name := _full_name(model, parent)):
+        raise InputError(f"{path} cannot extend {parent!r}. Use {', '.join(preset_names(model))}.")
+    base, own = _bundled(model, name), content["cache"]
+    if str(own.get("method", base["cache"]["method"])).lower() != base["cache"]["method"]:
+        raise InputError(f"{path} extends {name} and sets another cache.method. Leave one out.")
+    if "signal" in base["cache"] and own.get("signal", signal := base["cache"]["signal"]) != signal:
+        if "threshold" not in own:
+            raise InputError(
+                f"The threshold of {name} was tuned on cache.signal={signal}. Give {path} a "
+                "cache.threshold of its own."
+            )
+        own.setdefault("polynomial", None)  # which was fitted to the other signal too
+    changed = [*own, *content.get("kv", ()), *content.keys() & {"speedup"}]
+    sources = {"sources": {key: f"Set in {path.name}" for key in changed if key != "method"}}
+    # OmegaConf refuses to merge a mapping into a list, before the setting's own check can name it.
+    inherited = {key: value for key, value in base["cache"].items() if key not in own}
+    return _merged(base | {"cache": inherited}, sources, content)
+
+
+def _read_preset(path: Path, model: str | Path) -> Preset:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
@@ -79,25 +134,32 @@ def read_preset(path: Path) -> Preset:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the {MAX_BYTES:,} bytes of a preset. {example}")
         with path.open("rb") as file:  # as bytes, so that YAML itself reads a byte order mark
-            content = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
+            content: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=False)
     except OSError as error:
         raise InputError(f"Cannot read the preset {path}: {error.strerror or error}.") from error
     except (YAMLError, OmegaConfBaseException) as error:
         cause = " ".join(str(error).split())
         kind = "UTF-8 or UTF-16 text" if isinstance(error, ReaderError) else "YAML"
         raise InputError(f"{path} is not valid {kind}: {cause}. {example}") from error
-    if not isinstance(content, dict) or not isinstance(content.get("cache"), dict):
+    given = content.items() if isinstance(content, dict) else ()
+    content = {str(key): value for key, value in given if value is not None}
+    if "extends" in content:
+        content.setdefault("cache", {})
+    if not isinstance(content.get("cache"), dict):
         raise InputError(f"{path} has no `cache:` section with settings under it. {example}")
     if isinstance(version := content.get("schema"), int) and version > SCHEMA:
         raise InputError(
             f"{path} has schema {version}, and this flowgen reads up to {SCHEMA}. Upgrade flowgen."
         )
     try:
-        return _validated(content)
+        preset = Preset.model_validate(
+            {key: value for key, value in content.items() if key != "extends"}
+        )
+        return (
+            Preset.model_validate(_extended(content, path, model))
+            if "extends" in content
+            else preset
+        )
     except ValidationError as error:
-        keys = [field.alias or name for name, field in Preset.model_fields.items()]
+        keys = ["extends", *(field.alias or name for name, field in Preset.model_fields.items())]
         raise InputError(f"In {path}: {explain(error, keys)}") from error
-
-
-def _validated(content: dict[Any, Any]) -> Preset:
-    return Preset.model_validate({k: v for k, v in content.items() if v is not None})

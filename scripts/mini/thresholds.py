@@ -1,7 +1,8 @@
 """Finding a preset's threshold, and writing fitted values into its file."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+
+import yaml
 
 from flowgen.settings.presets import ROOT
 
@@ -18,9 +19,9 @@ def fit_threshold(share: Callable[[float], float], target: float, low: float, hi
     return best
 
 
-def write_values(model: str, policy: str, values: Mapping[str, object]) -> None:
-    path = ROOT / model / f"{policy}.yaml"
-    text = path.read_text()
-    for key, value in values.items():  # the first match is the value, the second its source
-        text = re.sub(rf"(?m)^  {key}: .*", f"  {key}: {value}", text, count=1)
-    path.write_text(text)
+def write_value(model: str, section: str, key: str, value: object) -> None:
+    """Set a `cache.` value in one section of the model's file of presets."""
+    path = ROOT / f"{model}.yaml"
+    content = yaml.safe_load(path.read_bytes())
+    content[section]["cache"][key] = value
+    path.write_text(yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=200))

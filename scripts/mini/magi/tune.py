@@ -1,4 +1,4 @@
-"""Fit magi-mini's thresholds to its weights, and write them into presets/magi-mini.
+"""Fit magi-mini's thresholds to its weights, and write them into presets/magi-mini.yaml.
 
     python -m scripts.mini.magi.tune
 
@@ -13,7 +13,7 @@ import torch
 from flowgen.settings.resolve import Options
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import Subject
-from scripts.mini.thresholds import fit_threshold, write_values
+from scripts.mini.thresholds import fit_threshold, write_value
 
 FRAMES = 168
 # Published PFLOPs over those of the same preset at a threshold of 0, on MAGI-1 4.5B.
@@ -42,7 +42,7 @@ def main() -> None:
     for policy, share in SHARES.items():
         print(policy, end=": ")
         threshold = fit_threshold(partial(computed_share, mini, policy), share, 0.002, 0.1)
-        write_values("magi-mini", policy, {"threshold": threshold})
+        write_value("magi-mini", policy, "threshold", threshold)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fit skyreels-mini's presets to its weights, and write the values into presets/skyreels-mini.
+"""Fit skyreels-mini's presets to its weights, and write the values into its file of presets.
 
     python -m scripts.mini.skyreels.tune
 
@@ -21,7 +21,7 @@ from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.settings.resolve import Options
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import Subject
-from scripts.mini.thresholds import fit_threshold, write_values
+from scripts.mini.thresholds import fit_threshold, write_value
 
 # Published PFLOPs over those of the same engine without reuse, on SkyReels-V2 1.3B.
 SHARES = {
@@ -74,12 +74,13 @@ def main() -> None:
     mini = Mini("skyreels-mini")
     polynomial = fit_polynomial(mini, range(4))
     print(f"polynomial: {polynomial}")
+    write_value("skyreels-mini", "published", "polynomial", polynomial)
     for policy, target in SHARES.items():
         print(policy, end=": ")
         threshold = fit_threshold(
             partial(computed_share, mini, policy, polynomial), target, 0.01, 2
         )
-        write_values("skyreels-mini", policy, {"polynomial": polynomial, "threshold": threshold})
+        write_value("skyreels-mini", policy, "threshold", threshold)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,0 @@
-schema: 1
-description: The plain sampler; reuses nothing
-cache:
-  method: none
