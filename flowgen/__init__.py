@@ -1,5 +1,6 @@
 """Fast video generation with autoregressive diffusion models. docs/python.md describes the API."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from flowgen.errors import FlowgenError, InputError, RunError
@@ -7,15 +8,22 @@ from flowgen.listener import Listener
 from flowgen.version import __version__
 
 if TYPE_CHECKING:
-    from flowgen.generator import Generator
+    from flowgen.api import Frames, Generator, VideoStream
 
-__all__ = ["FlowgenError", "Generator", "InputError", "Listener", "RunError", "__version__"]
+__all__ = [
+    "FlowgenError",
+    "Frames",
+    "Generator",
+    "InputError",
+    "Listener",
+    "RunError",
+    "VideoStream",
+    "__version__",
+]
 
 
 def __getattr__(name: str) -> object:
-    """`Generator` is imported on first use, which keeps `flowgen --help` quick."""
-    if name != "Generator":
+    """Import the rest of the API on first use, which keeps `flowgen --help` quick."""
+    if name not in __all__:
         raise AttributeError(f"module 'flowgen' has no attribute {name!r}")
-    from flowgen.generator import Generator
-
-    return Generator
+    return getattr(import_module("flowgen.api"), name)

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from flowgen import Generator
-from flowgen.calibrate.brief import PROMPTS, TOY_PROMPTS
+from flowgen.caching.costs import NEAR
 from flowgen.cli.console import ProgressDisplay
-from flowgen.engine.ledger import NEAR
-from flowgen.evaluate.figures import rival_name
-from flowgen.prompts.file import read_prompts
-from flowgen.settings.presets import SCHEMA
+from flowgen.config.presets import SCHEMA
+from flowgen.io.prompts.file import read_prompts
+from flowgen.workflows.calibrate.job import PROMPTS, TOY_PROMPTS
+from flowgen.workflows.compare.results import rival_name
 from scripts.mini.check import balanced_subjects
 
 SPEEDUPS = (2, 3, 4)

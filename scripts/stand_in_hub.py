@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from flowgen.resume.recipe import weights_mark
+from flowgen.io.files import weights_hash
 
 
 class Refusal(NamedTuple):
@@ -117,4 +117,4 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _etag(path: Path) -> str:
     """Equal files have equal tags, as on the hub, without reading a large one whole."""
-    return hashlib.sha1(weights_mark([path]).encode()).hexdigest()
+    return hashlib.sha1(weights_hash([path]).encode()).hexdigest()

@@ -15,18 +15,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flowgen.bench.brief import RANDOM_NEGATIVE, RANDOM_PROMPT
-from flowgen.engine.fitting import MemoryPlanner
-from flowgen.engine.limits import stated_limits
-from flowgen.engine.memory import MemoryPlan
+from flowgen.config.resolve import Options
+from flowgen.engine.generate import generate
+from flowgen.engine.memory import MemoryPlan, MemoryPlanner, stated_limits
 from flowgen.engine.run import Run
+from flowgen.io.state_files import flatten
 from flowgen.listener import Listener
-from flowgen.models.contract import Card
+from flowgen.models.base import MODELS, ModelSpec
 from flowgen.models.magi import synthetic as magi
-from flowgen.models.registry import MODELS
 from flowgen.models.skyreels import synthetic as skyreels
-from flowgen.resume.archive import flatten
-from flowgen.settings.resolve import Options, resolve
+from flowgen.workflows.bench.job import RANDOM_NEGATIVE, RANDOM_PROMPT
 from scripts.tracer import META, Tracer
 
 TOLERANCE = 0.1
@@ -72,14 +70,14 @@ class Watch(Listener):
         pass
 
 
-def hollow_card(model: str, folder: Path, size: Any = None) -> Card[Any]:
+def hollow_spec(model: str, folder: Path, size: Any = None) -> ModelSpec[Any]:
     maker = MAKERS[model]
     maker.write_random(folder, size or maker.FULL, META, torch.bfloat16)
     return MODELS[model].with_weights(folder)
 
 
-def trace(card: Card[Any], options: Options) -> Trace:
-    brief: dict[str, Any] = {"sampler.ar_step": 1} if card.name == "skyreels" else {}
+def trace(spec: ModelSpec[Any], options: Options) -> Trace:
+    brief: dict[str, Any] = {"sampler.ar_step": 1} if spec.name == "skyreels" else {}
     if "cache" in (policy := str(options["policy"])):
         brief |= {"cache.warmup_steps": 1, "cache.polynomial": [1.0]}
     if "motion" in policy:
@@ -89,18 +87,18 @@ def trace(card: Card[Any], options: Options) -> Trace:
         **options,
         "overrides": {**brief, **(options.get("overrides") or {})},
     }
-    if card.name == "skyreels":
+    if spec.name == "skyreels":
         chosen["negative"] = RANDOM_NEGATIVE
-    settings = resolve(card, RANDOM_PROMPT, chosen)[0]
-    plan = MemoryPlanner(card, 2, False).choose(settings, stated_limits(settings, META))
+    settings = spec.resolve(RANDOM_PROMPT, chosen)[0]
+    plan = MemoryPlanner(spec, 2, False).choose(settings, stated_limits(settings, META))
 
     with Tracer() as tracer:
         watch: Any = Watch(tracer)
-        run = Run(META, torch.bfloat16, card.head_dim, listener=watch)
-        run.plan, run.journal = plan, watch
-        model = card.load(META, torch.bfloat16, plan.savings.offload_weights)
+        run = Run(META, torch.bfloat16, spec.head_dim, listener=watch)
+        run.plan, run.saver = plan, watch
+        model = spec.load(META, torch.bfloat16, plan.savings.offload_weights)
         with model.text_encoder.afresh():  # which builds it while the stage is still `load`
-            frames = sum(len(segment.frames) for segment in model.generate(settings, run))
+            frames = sum(len(segment.frames) for segment in generate(model, settings, run))
         watch.stage("")
     assert frames == settings.frames
     del watch.stages["load"]  # where networks are built on the meta device in earnest
@@ -114,7 +112,7 @@ def main() -> None:
     for row in parser.parse_args().rows or range(len(SCENARIOS)):
         model, options = SCENARIOS[row]
         with TemporaryDirectory() as folder:
-            plan, stages, snapshot = trace(hollow_card(model, Path(folder)), options)
+            plan, stages, snapshot = trace(hollow_spec(model, Path(folder)), options)
         peak = max(stages.values())
         print(model, options, plan.savings, sep="\n  ")
         pairs = {name: (size, stages[name]) for name, size in plan.stages.items()}

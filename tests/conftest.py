@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import constants
 
 from flowgen import Generator
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
 from tests import cuda_sim
 from tests.support import MINI, ROOT
 
@@ -44,7 +44,7 @@ def golden(request):
 
 
 @pytest.fixture(scope="session")
-def mini_card():
+def mini_spec():
     return MODELS["skyreels-mini"].with_weights(MINI)
 
 

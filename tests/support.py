@@ -10,8 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from flowgen.models.registry import MODELS
-from flowgen.settings.resolve import resolve
+from flowgen.engine.generate import sample
+from flowgen.models.base import MODELS
+from flowgen.models.skyreels.model import SkyReelsGeneration
 
 ROOT = Path(__file__).parents[1]
 MINI = MODELS["skyreels-mini"].source
@@ -22,11 +23,11 @@ QUICK_FLAGS = ["--model", "skyreels-mini", *(f"--{key}={value}" for key, value i
 
 
 def settings_for(model="skyreels", prompt=PROMPT, overrides=None, **options):
-    return resolve(MODELS[model], prompt, {"overrides": overrides, **options})[0]
+    return MODELS[model].resolve(prompt, {"overrides": overrides, **options})[0]
 
 
 def warnings_for(model="skyreels", prompt=PROMPT, overrides=None, **options):
-    return " ".join(resolve(MODELS[model], prompt, {"overrides": overrides, **options})[1])
+    return " ".join(MODELS[model].resolve(prompt, {"overrides": overrides, **options})[1])
 
 
 def assert_close(actual, expected, tolerance):
@@ -85,3 +86,15 @@ def read_video(path):
     reader = read_frames(str(path))
     width, height = next(reader)["size"]
     return torch.frombuffer(bytearray().join(reader), dtype=torch.uint8).view(-1, height, width, 3)
+
+
+def sample_latents(model, settings, run, texts=None):
+    """Return each finished stretch of latents. The VAE never runs, so a SkyReels window takes the
+    latents of the one before as its prefix.
+    """
+    generation, outputs = model.begin(settings, texts or model.encode_text(settings), run), []
+    for _, latents in sample(generation, run):
+        outputs.append(latents)
+        if isinstance(generation, SkyReelsGeneration):
+            generation.prefix = latents
+    return outputs, generation

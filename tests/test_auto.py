@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from flowgen import Generator, InputError
-from flowgen.cache.auto import AutoSettings
-from flowgen.cache.trajectory import Trajectory
-from flowgen.models.magi.sampler import Euler
-from flowgen.models.registry import MODELS
+from flowgen.caching.predictors import Trajectory
+from flowgen.models.base import MODELS
+from flowgen.models.magi.runner import Euler
 from flowgen.models.skyreels.schedule import noise_levels
 from flowgen.models.skyreels.solver import UniPC
 from tests.support import PROMPT, assert_close, settings_for
@@ -27,7 +26,7 @@ def tensors(count):
 
 def walk(velocity, computed, solver="euler", regimes=(), **settings):
     """The end of a trajectory that is told `velocity(step)` on the `computed` steps only."""
-    trajectory = Trajectory(AutoSettings(**settings), SOLVERS[solver](), SIGMAS, regimes)
+    trajectory = Trajectory(SOLVERS[solver](), SIGMAS, regimes, **settings)
     x = torch.ones(SHAPE)
     for step in range(STEPS):
         x = trajectory.step(x, velocity(step) if step in computed else None)
@@ -91,12 +90,12 @@ def test_a_plan_meets_its_cost_in_step_and_under_the_cap(seed):
         overrides["sampler.attention"] = rng.choice(["block_causal", "block_causal", "full"])
     options = {"steps": 4 * rng.randint(10, 20), "frames": rng.randint(40, 300)}
     plan = forecast(model, speedup=speedup, overrides=overrides, **options)
-    ledger = plan.expected
-    assert plan.certain and plan.no_reuse / ledger.flops == pytest.approx(speedup, rel=0.05)
+    stats = plan.expected
+    assert plan.certain and plan.no_reuse / stats.flops == pytest.approx(speedup, rel=0.05)
 
     computed = {
-        key: {ledger.starts[key] + step: share for step, share in enumerate(row)}
-        for key, row in ledger.shares.items()
+        key: {stats.starts[key] + step: share for step, share in enumerate(row)}
+        for key, row in stats.shares.items()
     }
     for (window, chunk), row in computed.items():
         steps = [step for step, share in enumerate(row.values()) if share]

@@ -17,12 +17,12 @@ import torch
 from PIL import Image
 
 from flowgen import Generator, InputError, Listener, RunError
-from flowgen.batch.folder import BatchFolder
-from flowgen.media.mp4 import Mp4Writer
+from flowgen.io.mp4 import Mp4Writer
 from flowgen.models.skyreels.model import SkyReels
+from flowgen.workflows.batch.folder import BatchFolder
 from tests.support import PROMPT, QUICK, QUICK_FLAGS, files_under, flowgen, read_video
 
-FOLDER = "flowgen.batch.folder"
+FOLDER = "flowgen.workflows.batch.folder"
 NAMES = ["a.mp4", "b.mp4", "c.mp4"]
 ROWS = f"prompt,output,seed,width\nblue,a,1,48\n{PROMPT},b,2,\n=red,c,3,\n"
 

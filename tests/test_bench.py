@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from flowgen import Generator, InputError, Listener
-from flowgen.bench.figures import Lap, rows
-from flowgen.bench.table import text
+from flowgen.cli.bench import text
 from flowgen.models import synthetic
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
 from flowgen.models.skyreels.peer import Diffusers
+from flowgen.workflows.bench.benchmark import TimedRun, rows
 from tests.support import MINI, PROMPT, files_under, flowgen
 
 SMALL = {"frames": 37, "steps": 8, "width": 48, "height": 32, "repeats": 1}
@@ -21,8 +21,8 @@ SMALL = {"frames": 37, "steps": 8, "width": 48, "height": 32, "repeats": 1}
 
 @pytest.fixture(autouse=True)
 def _quick_rate(monkeypatch):
-    monkeypatch.setattr("flowgen.bench.rate.SIDES", {"cpu": (64,), "cuda": (64,)})
-    monkeypatch.setattr("flowgen.bench.rate.SECONDS", 0.001)
+    monkeypatch.setattr("flowgen.workflows.measuring.SIDES", {"cpu": (64,), "cuda": (64,)})
+    monkeypatch.setattr("flowgen.workflows.measuring.SECONDS", 0.001)
 
 
 class Laps(Listener):
@@ -65,7 +65,7 @@ def test_rows_run_in_turns_and_count_what_generate_does(generator):
 
 def test_ratios_are_of_medians():
     def laps(flops, *seconds):
-        return [Lap({"denoise": each}, {"host": each}, flops, each / 50) for each in seconds]
+        return [TimedRun({"denoise": each}, {"host": each}, flops, each / 50) for each in seconds]
 
     measured = {"none": laps(600, 6, 60, 5), "x": laps(200, 3, 4, 1), "diffusers": laps(None, 24)}
     plain, cached, peer = rows(measured, rate=200)
@@ -79,7 +79,7 @@ def test_ratios_are_of_medians():
 
 @pytest.mark.parametrize("model", ["magi", "magi-base"])
 def test_magi_with_compression_a_profile_and_no_ffmpeg(model, monkeypatch, tmp_path):
-    monkeypatch.setattr("flowgen.media.mp4.start_ffmpeg", None)
+    monkeypatch.setattr("flowgen.io.mp4.start_ffmpeg", None)
     options = SMALL | {"frames": 72, "steps": 4, "overrides": {"sampler.window_size": 1}}
     result = Generator(model, device="cpu").bench(
         ["none"], scale=True, kv_budget=1, mp4=False, profile=True, weights_dir="kept", **options
@@ -131,6 +131,6 @@ def test_random_weights_are_not_written_over_a_checkpoint():
 @pytest.mark.parametrize("model", [name for name in MODELS if "mini" not in name])
 def test_random_weights_have_each_models_shape_across_shards(model, tmp_path):
     MODELS[model].write_random(tmp_path, False, torch.device("meta"), torch.bfloat16)
-    card = MODELS[model].with_weights(tmp_path)
-    assert (card.config, card.defaults) == (MODELS[model].config, MODELS[model].defaults)
-    assert max(path.stat().st_size for path in card.weight_files) < 2 * synthetic.SHARD
+    spec = MODELS[model].with_weights(tmp_path)
+    assert (spec.config, spec.defaults) == (MODELS[model].config, MODELS[model].defaults)
+    assert max(path.stat().st_size for path in spec.weight_files) < 2 * synthetic.SHARD

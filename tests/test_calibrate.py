@@ -10,9 +10,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from flowgen import Generator, InputError, Listener
-from flowgen.cache.policy import Iteration
-from flowgen.calibrate.search import Outcome, Search
-from flowgen.calibrate.survey import Survey
+from flowgen.caching.costs import Iteration
+from flowgen.workflows.calibrate.calibration import PolynomialFit
+from flowgen.workflows.calibrate.search import Outcome, Search
 from tests.support import PROMPT, files_under, flowgen, settings_for, warnings_for
 
 SMALL = {"width": 32, "height": 32}
@@ -20,10 +20,10 @@ SKYREELS = SMALL | {"frames": 17, "steps": 24, "guidance": 1}
 MAGI = SMALL | {"frames": 24, "steps": 32}
 
 
-def search(run, knobs):
+def search(run, search_axes):
     """`run` takes the warm-up and the prompt."""
     found = Search(lambda settings, prompt: run(settings.cache.warmup_steps, prompt), prompts=3)
-    list(found.improvements(settings_for(speedup=3), [("cache.warmup_steps", knobs)]))
+    list(found.improvements(settings_for(speedup=3), [("cache.warmup_steps", search_axes)]))
     return found
 
 
@@ -52,7 +52,11 @@ def test_a_value_that_puts_the_speedup_out_of_reach_is_passed_over():
 
 @pytest.mark.parametrize("per_chunk", [True, False])
 def test_the_survey_finds_the_polynomial_between_signal_and_residual(per_chunk):
-    truth, survey, residual = [40, -9, 3, 0.5, 0.01], Survey(per_chunk), torch.ones(4).double()
+    truth, survey, residual = (
+        [40, -9, 3, 0.5, 0.01],
+        PolynomialFit(per_chunk),
+        torch.ones(4).double(),
+    )
     for step in range(30):
         signal = 0.01 * step
         probe = SimpleNamespace(change=lambda _, s=signal: s, residual=lambda _, r=residual: r)

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load, save_file
 
 from flowgen import Generator, InputError, RunError
+from flowgen.io.tensor_files import TensorFiles
 from flowgen.models.synthetic import save_shards
-from flowgen.models.tensor_files import TensorFiles
 from tests.support import PROMPT, QUICK, ROOT, files_under
 
 TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"

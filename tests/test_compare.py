@@ -12,12 +12,11 @@ import pytest
 import torch
 
 from flowgen import Generator, InputError, Listener
-from flowgen.evaluate.metrics import Judge
-from flowgen.evaluate.plan import Plan
-from flowgen.evaluate.sheet import Sheet
-from flowgen.evaluate.take import record
-from flowgen.host import Host
-from flowgen.models.skyreels.sampler import WindowSampler
+from flowgen.models.skyreels.runner import SkyReelsRunner
+from flowgen.pipeline import Pipeline
+from flowgen.workflows.compare.sheet import Sheet
+from flowgen.workflows.experiment import Plan
+from flowgen.workflows.recording import Metrics, record
 from scripts.mini.check import psnr
 from tests.support import PROMPT, files_under, flowgen, read_video
 
@@ -86,25 +85,27 @@ def test_every_row_can_be_repeated_with_generate(model):
 
 @pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
 def test_the_token_map_adds_up_to_the_report(model, tmp_path):
-    host = Host(model, None, "cpu", None)
+    host = Pipeline(model, None, "cpu", None)
     first, frames = {"skyreels-mini": (17, 37), "magi-mini": (24, 48)}[model]
     request = host.request(
         PROMPT, SMALL | {"frames": frames, "overrides": TOKENS | {"cache.vote": False}}
     )
-    take = record(host, request, request.settings, tmp_path / "frames", None)
-    second = take.computed[first:]  # the second chunk's frames
-    assert second.mean() == pytest.approx(np.mean(take.report["reuse"]["chunks"][1]["computed"]))
+    recording = record(host, request, request.settings, tmp_path / "frames", None)
+    second = recording.computed[first:]  # the second chunk's frames
+    assert second.mean() == pytest.approx(
+        np.mean(recording.report["reuse"]["chunks"][1]["computed"])
+    )
     assert second.std() > 0
 
 
 def test_a_rival_starts_every_window_from_the_same_noise(monkeypatch, generator):
-    noises, create = [], WindowSampler.__init__
+    noises, create = [], SkyReelsRunner.__init__
 
-    def created(sampler, video, window, latents, spans):
-        noises.append(latents[:, -1].clone())
-        create(sampler, video, window, latents, spans)
+    def created(runner, *arguments):
+        noises.append(arguments[-1][:, -1].clone())
+        create(runner, *arguments)
 
-    monkeypatch.setattr(WindowSampler, "__init__", created)
+    monkeypatch.setattr(SkyReelsRunner, "__init__", created)
     sampler = {"base_num_frames": 13, "overlap_history": 5, "causal_block_size": 2}
     options = SMALL | {"frames": 29, "sampler": sampler, "overrides": TOKENS}
     rival = generator.compare(PROMPT, ["motioncache"], "out", **options)["rows"][2]
@@ -115,7 +116,7 @@ def test_a_rival_starts_every_window_from_the_same_noise(monkeypatch, generator)
 
 def test_rows_share_the_sampler_and_only_policies_get_the_budget():
     def plan(**options):
-        return Plan(Host("magi", None, None, None), [PROMPT], ["flowcache", "none"], options)
+        return Plan(Pipeline("magi", None, None, None), [PROMPT], ["flowcache", "none"], options)
 
     (cached,) = plan().policies.values()
     assert (cached.sampler, cached.kv.budget) == (plan().reference.sampler, None)
@@ -128,10 +129,10 @@ def test_rows_share_the_sampler_and_only_policies_get_the_budget():
 
 
 def test_a_distilled_rival_is_told_a_count_that_it_knows():
-    host = Host("magi", None, None, None)
+    host = Pipeline("magi", None, None, None)
     plain = host.request(PROMPT, {"policy": "none"}).settings
-    told = [host.card.with_steps(plain, steps).sampler.nominal_steps for steps in (20, 32, 48)]
-    assert (told, host.card.with_steps(plain, 30)) == ([16, None, 64], None)
+    told = [host.spec.with_steps(plain, steps).sampler.nominal_steps for steps in (20, 32, 48)]
+    assert (told, host.spec.with_steps(plain, 30)) == ([16, None, 64], None)
 
 
 def test_metrics_on_known_frames():
@@ -139,7 +140,7 @@ def test_metrics_on_known_frames():
     reference[2, :8] = 200  # a quarter of one frame moves
     frames = reference + np.uint8(2)
     frames[2, :8] = 220
-    measured = Judge(torch.device("cpu"), False, 32).measure(frames, reference)
+    measured = Metrics(torch.device("cpu"), False, 32).measure(frames, reference)
     assert measured["per_frame"]["psnr"][0] == pytest.approx(20 * np.log10(255 / 2), abs=1e-3)
     assert measured["psnr"] == pytest.approx(10 * np.log10(255**2 * 12 / (11 * 4 + 400)), abs=1e-3)
     assert measured["psnr_moving"] == pytest.approx(20 * np.log10(255 / 20), abs=1e-3)

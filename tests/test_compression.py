@@ -9,14 +9,16 @@ import pytest
 import torch
 
 from flowgen import InputError
+from flowgen.attention import compression
+from flowgen.attention.kv_cache import KVCache
+from flowgen.attention.layout import CacheShape, Eviction
+from flowgen.config.presets import preset_names
+from flowgen.config.schema import KVSettings
+from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
-from flowgen.kv import compression
-from flowgen.kv.settings import Eviction, KVSettings
-from flowgen.kv.store import KVStore, Shape
 from flowgen.listener import Listener
-from flowgen.models.registry import MODELS
-from flowgen.settings.presets import preset_names
-from tests.support import PROMPT, Watch, settings_for, warnings_for
+from flowgen.models.base import MODELS
+from tests.support import Watch, sample_latents, settings_for, warnings_for
 
 GRANULARITIES = ("token", "frame", "chunk")
 # Short runs in which a budget of one chunk evicts twice or more.
@@ -37,7 +39,7 @@ def load(device):
 @pytest.fixture
 def stores(monkeypatch):
     """Every store that is made. Each counts its layers' compressions."""
-    made, create, compress = [], KVStore.__init__, KVStore.compress
+    made, create, compress = [], KVCache.__init__, KVCache.compress
 
     def created(store, *arguments):
         create(store, *arguments)
@@ -48,8 +50,8 @@ def stores(monkeypatch):
         store.compressions += 1
         compress(store, *arguments, **named)
 
-    monkeypatch.setattr(KVStore, "__init__", created)
-    monkeypatch.setattr(KVStore, "compress", compressed)
+    monkeypatch.setattr(KVCache, "__init__", created)
+    monkeypatch.setattr(KVCache, "compress", compressed)
     return made
 
 
@@ -58,7 +60,7 @@ def latents_of(load, device, model, policy, overrides):
     size = {"width": 32, "height": 32, "policy": policy}
     size |= {"speedup": 1.3} if policy == "auto" else {}
     settings = settings_for(model, overrides=sampler | overrides, **options, **size)
-    segments = load(model).generate(settings, Run(device, torch.float32, 32))
+    segments = generate(load(model), settings, Run(device, torch.float32, 32))
     return torch.cat([segment.latents for segment in segments], dim=1)
 
 
@@ -99,7 +101,7 @@ def test_a_budget_bounds_magis_memory_at_any_length(load, device, stores):
         size = {"frames": 24 * chunks, "steps": 4, "width": 32, "height": 32, "policy": "none"}
         settings, listener = settings_for("magi-mini", overrides=overrides, **size), Peak()
         run, model = Run(device, torch.float32, 32, listener=listener), load("magi-mini")
-        assert len(list(model.sample(settings, run, model.encode([PROMPT])))) == chunks
+        assert len(sample_latents(model, settings, run)[0]) == chunks
         assert run.kv_bytes == listener.bytes
         return listener.bytes
 
@@ -117,7 +119,7 @@ def test_skyreels_holds_less_when_chunks_follow_each_other(load, device, stores)
 
 @pytest.mark.parametrize("capacity", [5, 3])
 def test_an_eviction_keeps_pairs_together_and_moves_the_rest_up(capacity):
-    store = KVStore(Shape(1, 2, 3, 8, 2, 4), 5, torch.float32, torch.device("cpu"))
+    store = KVCache(CacheShape(1, 2, 3, 8, 2, 4), 5, torch.float32, torch.device("cpu"))
     before = store.layers[0].normal_().clone()
     old, queries = weakref.ref(store.layers[0]), torch.randn(2, 3, 8, 1, 8)
     store.compress(0, Eviction(3, 1, capacity), queries, KVSettings(), branches=2)

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from flowgen import Generator, InputError
-from flowgen.media.mp4 import Mp4Writer
-from flowgen.models.pixels import to_frames
-from flowgen.settings.presets import preset_names
+from flowgen.config.presets import preset_names
+from flowgen.io.mp4 import Mp4Writer
+from flowgen.models.layouts import to_frames
 from scripts.mini.check import psnr
 from scripts.mini.judge import judge
 from scripts.mini.scenes import Subject, render

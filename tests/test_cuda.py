@@ -16,11 +16,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from flowgen import Generator, Listener
-from flowgen.bench import rate
-from flowgen.doctor.checks import run_checks
-from flowgen.engine import operations, transfers, trials
-from flowgen.kv import store
-from flowgen.models.magi import denoiser
+from flowgen.attention import kv_cache
+from flowgen.models.magi import runner
+from flowgen.optim import offload, operations, trials
+from flowgen.workflows import measuring
+from flowgen.workflows.doctor.checks import run_checks
 from tests import cuda_sim
 from tests.cuda_sim import streams, tensors
 from tests.support import PROMPT, read_video
@@ -133,7 +133,7 @@ def test_auto_from_a_picture(simulated, model):
     assert problems(findings) == [] and len(read_video("a.mp4")) == 9
 
 
-def read_back(x, bits, original=store.quantise):
+def read_back(x, bits, original=kv_cache.quantise):
     x.sum().item()
     return original(x, bits)
 
@@ -142,7 +142,7 @@ def unpinned(size, device):
     return torch.empty(size, dtype=torch.uint8)
 
 
-def left_on_the_host(bands, *place, original=denoiser.rotary_table):
+def left_on_the_host(bands, *place, original=runner.rotary_table):
     return original(bands.cpu(), *place)
 
 
@@ -150,17 +150,17 @@ def do_nothing(*_):
     pass
 
 
-def copy_at_once(link, pairs, original=transfers.Link.copy):
+def copy_at_once(link, pairs, original=offload.CopyStream.copy):
     with patch.object(link.stream, "wait_stream", do_nothing):
         return original(link, pairs)
 
 
 # What is replaced, by what, and the finding that must follow.
 FAULTS = {
-    "a layer does not wait for its copy": ("engine.transfers.Link.wait", do_nothing, "race"),
-    "a copy does not wait for the layer": ("engine.transfers.Link.copy", copy_at_once, "race"),
-    "offloaded keys are not pinned": ("engine.transfers.host_buffer", unpinned, "pageable"),
-    "a layer reads a value back": ("kv.store.quantise", read_back, "item"),
+    "a layer does not wait for its copy": ("optim.offload.CopyStream.wait", do_nothing, "race"),
+    "a copy does not wait for the layer": ("optim.offload.CopyStream.copy", copy_at_once, "race"),
+    "offloaded keys are not pinned": ("optim.offload.host_buffer", unpinned, "pageable"),
+    "a layer reads a value back": ("attention.kv_cache.quantise", read_back, "item"),
 }
 
 
@@ -178,16 +178,16 @@ def test_a_planted_fault_is_found(simulated, fault):
 
 def test_a_tensor_that_is_left_on_the_host_is_refused(simulated):
     with pytest.raises(RuntimeError, match="same device"):
-        simulated(generate_with, "models.magi.denoiser.rotary_table", left_on_the_host)
+        simulated(generate_with, "models.magi.runner.rotary_table", left_on_the_host)
 
 
 def free_a_slot_during_its_copy(records):
     cuda_sim.take_findings()
-    hosted = {layer: transfers.host_buffer(64, streams.GPU) for layer in range(2)}
+    hosted = {layer: offload.host_buffer(64, streams.GPU) for layer in range(2)}
     with nullcontext() if records else patch.object(tensors.OnGpu, "record_stream", do_nothing):
-        conveyor = transfers.Conveyor(hosted, streams.GPU)
-        conveyor.bring(0)  # which also starts the copy of layer 1
-        del conveyor
+        prefetcher = offload.Prefetcher(hosted, streams.GPU)
+        prefetcher.fetch(0)  # which also starts the copy of layer 1
+        del prefetcher
     return [finding.what for finding in problems(cuda_sim.take_findings())]
 
 
@@ -220,9 +220,9 @@ def test_a_gpu_without_unrounded_products_takes_the_plain_ones(simulated):
 def doctor():
     with (
         patch.dict(trials.SIZES, cuda=(2, 64, 256)),
-        patch.multiple(rate, SIDES={"cuda": (64,)}, SECONDS=0.002, COPIED=2**16),
-        patch("flowgen.doctor.machine.SMALLEST_DOWNLOAD", 0),
-        patch("flowgen.doctor.kernels.find_spec", lambda _: None),
+        patch.multiple(measuring, SIDES={"cuda": (64,)}, SECONDS=0.002, COPIED=2**16),
+        patch("flowgen.workflows.doctor.machine.SMALLEST_DOWNLOAD", 0),
+        patch("flowgen.workflows.doctor.kernels.find_spec", lambda _: None),
         patch("psutil.virtual_memory", lambda: SimpleNamespace(available=6e10, total=6.4e10)),
     ):
         return list(run_checks())

@@ -11,10 +11,11 @@ import torch
 from typer.testing import CliRunner
 
 from flowgen import InputError, RunError
+from flowgen.attention import backends
 from flowgen.cli.app import app
-from flowgen.doctor import kernels, machine
-from flowgen.doctor.checks import run_checks
-from flowgen.engine import backends, device
+from flowgen.optim import device
+from flowgen.workflows.doctor import kernels, machine
+from flowgen.workflows.doctor.checks import run_checks
 from tests.support import files_under, flowgen
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -27,7 +28,7 @@ def failures(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(kernels, "VIDEOS", {})
     for name in ("matrix_rate", "attention_rate", "memory_rate"):
-        monkeypatch.setattr(kernels.rate, name, lambda *_: 1)
+        monkeypatch.setattr(kernels.measuring, name, lambda *_: 1)
     return lambda *asked: {check.name: check.detail for check in run_checks(*asked) if not check.ok}
 
 

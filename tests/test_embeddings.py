@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flowgen.models import embeddings
-from flowgen.models.registry import MODELS
+from flowgen.models import text_encoder
+from flowgen.models.base import MODELS
 from flowgen.paths import assets
 from tests.support import PROMPT, QUICK_FLAGS, flowgen
 
@@ -67,11 +67,11 @@ def test_the_least_recently_used_go_first(monkeypatch):
     made = []
 
     def recall(key):
-        embeddings.recall(key, lambda: made.append(key) or [torch.ones(1000)])
+        text_encoder.recall(key, lambda: made.append(key) or [torch.ones(1000)])
         for path in stored():  # time passes
             os.utime(path, (0, path.stat().st_mtime - 10))
 
-    monkeypatch.setattr(embeddings, "MAX_BYTES", 9000)
+    monkeypatch.setattr(text_encoder, "MAX_BYTES", 9000)
     for key in "abacab":
         recall(key)
     assert made == list("abcb") and len(stored()) == 2

@@ -18,10 +18,10 @@ import pytest
 import torch
 
 from flowgen import Generator, InputError, Listener, RunError
-from flowgen.models import hub as weights
+from flowgen.io import hub as weights
+from flowgen.models.base import MODELS
 from flowgen.models.magi import special_tokens
 from flowgen.models.magi import synthetic as magi
-from flowgen.models.registry import MODELS
 from flowgen.models.skyreels import synthetic as skyreels
 from scripts.full_size import run as full_size
 from scripts.full_size.repositories import write_magi, write_skyreels
@@ -41,10 +41,10 @@ def repositories(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repositories")
     text_encoder = skyreels.SCALED.text_encoder | {"vocab_size": 300}
     write_skyreels(folder / "skyreels", skyreels.SCALED._replace(text_encoder=text_encoder))
-    for card, layers in ((MAGI, 1), (BASE, 2)):  # so that their shards differ
+    for spec, layers in ((MAGI, 1), (BASE, 2)):  # so that their shards differ
         transformer = replace(magi.SCALED.transformer, layers=layers)
         write_magi(
-            folder / "magi", magi.SCALED._replace(variant=card.variant, transformer=transformer)
+            folder / "magi", magi.SCALED._replace(variant=spec.variant, transformer=transformer)
         )
     width = magi.SCALED.transformer.text_dim
     arrays = {name: np.ones((rows, width)) for name, rows in special_tokens.ARRAYS.items()}
@@ -58,10 +58,10 @@ def _room_for_the_real_model(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**11))
 
 
-def serving(card, folder, extra, monkeypatch):
+def serving(spec, folder, extra, monkeypatch):
     """Serves this process, whose client has read the environment already, and those it starts."""
-    with serve(card.source) as hub:
-        hub.commit(card.revision, folder, extra)
+    with serve(spec.source) as hub:
+        hub.commit(spec.revision, folder, extra)
         for name, value in hub.environment.items():
             monkeypatch.setenv(name, value)
         constants, template = huggingface_hub.constants, "/{repo_id}/resolve/{revision}/{filename}"
@@ -98,8 +98,8 @@ class Heard(Listener):
         self.warnings.append(message)
 
 
-def download(card=SKYREELS):
-    return weights.download(card, Listener())
+def download(spec=SKYREELS):
+    return weights.download(spec, Listener())
 
 
 def fetched(hub):
@@ -161,10 +161,10 @@ def test_what_the_first_release_downloaded_is_found_although_its_branch_moved(
     magi_hub, repositories, monkeypatch
 ):
     folders = []
-    for commit, card in (("1" * 40, MAGI), (LATER, BASE)):
+    for commit, spec in (("1" * 40, MAGI), (LATER, BASE)):
         magi_hub.commit(commit, repositories / "magi")
-        patterns = list(card.hub_files)  # that release's call, which follows the main branch
-        folders.append(huggingface_hub.snapshot_download(card.source, allow_patterns=patterns))
+        patterns = list(spec.hub_files)  # that release's call, which follows the main branch
+        folders.append(huggingface_hub.snapshot_download(spec.source, allow_patterns=patterns))
     go_offline(monkeypatch)
     assert [download(MAGI), download(BASE)] == list(map(Path, folders))
 

@@ -10,9 +10,9 @@ from PIL import Image, ImageCms, ImageOps
 from pillow_heif import register_heif_opener
 
 from flowgen import Generator, InputError
-from flowgen.media import clip as clips
-from flowgen.media.clip import Clip
-from flowgen.media.picture import fit, read_picture
+from flowgen.io import clips
+from flowgen.io.clips import Clip
+from flowgen.io.pictures import fit, read_picture
 from tests.support import PROMPT, flowgen
 
 register_heif_opener()

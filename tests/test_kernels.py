@@ -12,12 +12,15 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from flowgen import Generator, InputError, Listener, RunError
-from flowgen.engine import backends, compiling, fp8, onednn, operations, trials
-from flowgen.engine.attention import Kernels
-from flowgen.engine.operations import gelu_of, rms_norm
+from flowgen.attention import backends
+from flowgen.attention.kernels import Kernels
+from flowgen.caching.policy import uncached
+from flowgen.engine.fingerprint import difference, settings_fingerprint
+from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
-from flowgen.models.registry import MODELS
-from flowgen.resume.recipe import difference, shaping
+from flowgen.models.base import MODELS
+from flowgen.optim import compiling, fp8, onednn, operations, trials
+from flowgen.optim.operations import gelu_of, rms_norm
 from tests.support import PROMPT, QUICK, assert_close, settings_for
 
 CPU = torch.device("cpu")
@@ -218,9 +221,11 @@ def test_a_comparisons_reference_and_a_recipe_know_of_lossy_kernels():
     plain = settings_for(policy="none", overrides={"engine.compile": True})
     for lossy in ({"engine.fp8": True}, {"engine.attention": "fastest"}):
         settings = settings_for(policy="none", overrides=lossy | {"engine.compile": True})
-        assert settings.without_savings() == plain
-        assert difference(shaping(settings), shaping(plain))
-    assert not difference(shaping(plain), shaping(settings_for(policy="none")))
+        assert uncached(settings) == plain
+        assert difference(settings_fingerprint(settings), settings_fingerprint(plain))
+    assert not difference(
+        settings_fingerprint(plain), settings_fingerprint(settings_for(policy="none"))
+    )
 
 
 @pytest.fixture
@@ -276,15 +281,15 @@ def test_real_kernels_stay_near_the_plain_run(device, model, setting, tmp_path):
     if device.type == "cpu":
         pytest.skip("for a GPU")
     MODELS[model].write_random(tmp_path, True, device, torch.bfloat16)
-    card, results = MODELS[model].with_weights(tmp_path), []
-    loaded = card.load(device, torch.bfloat16)
+    spec, results = MODELS[model].with_weights(tmp_path), []
+    loaded = spec.load(device, torch.bfloat16)
     settings = settings_for(model, policy="none", frames=37, steps=4, width=176, height=144)
     for changed in (False, True):
         if changed and setting != "compile":
             pytest.importorskip("torchao")
             fp8.quantise(loaded.blocks)
         run = Run(device, torch.bfloat16, 128, compiles=changed and setting != "fp8")
-        results.append(torch.cat([part.latents for part in loaded.generate(settings, run)], dim=1))
+        results.append(torch.cat([part.latents for part in generate(loaded, settings, run)], dim=1))
     assert run.compiled == (setting != "fp8")
     assert (results[1] - results[0]).norm() / results[0].norm() < 0.2
 
@@ -299,7 +304,7 @@ def test_fp8_through_torchao_on_a_cpu(monkeypatch, backend, model, matrices):
     options = QUICK | {"frames": 37}
     expected, _ = latents(generator, **options)
     made, report = latents(generator, {"engine.fp8": True}, **options)
-    weights = generator._host._model.blocks[0].parameters()
+    weights = generator._pipeline._model.blocks[0].parameters()
     assert sum(type(weight).__name__ == "Float8Tensor" for weight in weights) == matrices
     assert 0 < (made - expected).norm() / expected.norm() < 0.3
     assert any("engine.fp8 computes in 8 bits" in warning for warning in report["warnings"])

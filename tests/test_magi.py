@@ -10,17 +10,24 @@ import torch
 from diffusers import PixArtAlphaPipeline
 
 from flowgen import Generator, InputError
+from flowgen.caching.policy import uncached
+from flowgen.config.presets import preset_names
+from flowgen.engine.forecast import forecast
+from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
-from flowgen.models.contract import Given
-from flowgen.models.magi.cleaning import clean
-from flowgen.models.magi.conditioning import Conditioning
-from flowgen.models.magi.denoiser import Denoiser
-from flowgen.models.magi.planner import Planner
+from flowgen.io.inputs import InputFrames
+from flowgen.models.base import MODELS
 from flowgen.models.magi.schedule import Schedule
-from flowgen.models.registry import MODELS
-from flowgen.settings.presets import preset_names
-from flowgen.settings.resolve import resolve
-from tests.support import PROMPT, Watch, assert_close, count_flops, settings_for, warnings_for
+from flowgen.models.magi.tokenizer import clean
+from tests.support import (
+    PROMPT,
+    Watch,
+    assert_close,
+    count_flops,
+    sample_latents,
+    settings_for,
+    warnings_for,
+)
 
 SPARSE = {"cache.threshold": 0.2, "cache.warmup_steps": 1}
 TOKENS = SPARSE | {"cache.phase1_steps": 1, "cache.polynomial": [0.12]}
@@ -52,44 +59,44 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def card():
+def spec():
     return MODELS["magi-mini"].with_weights(MODELS["magi-mini"].source)
 
 
 @pytest.fixture(scope="module")
-def model(card, device):
-    return card.load(device, torch.float32)
+def model(spec, device):
+    return spec.load(device, torch.float32)
 
 
 def short(policy, overrides=None, base=False, **options):
-    card = MODELS["magi-mini"]
-    card = replace(card, defaults=card.defaults | {"distilled": not base})
+    spec = MODELS["magi-mini"]
+    spec = replace(spec, defaults=spec.defaults | {"distilled": not base})
     options = {"frames": 144, "steps": 8, "width": 32, "height": 48} | options
-    return resolve(card, PROMPT, {"policy": policy, "overrides": overrides, **options})[0]
+    return spec.resolve(PROMPT, {"policy": policy, "overrides": overrides, **options})[0]
 
 
 def sample(model, settings, prompt=None):
     run = Run(model.special.device, model.transformer.dtype, model.transformer.config.head_dim)
-    prompts = model.encode(settings.prompts.values()) if prompt is None else prompt
-    return torch.cat(list(model.sample(settings, run, prompts)), dim=1), run
+    return torch.cat(sample_latents(model, settings, run, prompt)[0], dim=1), run
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_reported_flops_are_the_executed_ones(model, card, name):
+def test_reported_flops_are_the_executed_ones(model, spec, name):
     policy, overrides, options = CASES[name]
     frames = {} if overrides or options else {"frames": 72}  # a preset as it is
-    settings, prompt = short(policy, overrides, **options, **frames), model.encode([PROMPT])
+    settings = short(policy, overrides, **options, **frames)
+    prompt = model.encode_text(settings)
     with count_flops() as counter:
         _, run = sample(model, settings, prompt)
-    assert run.ledger.flops == counter.get_total_flops()
-    assert run.kv_bytes == 4 * card.kv_values(settings)
+    assert run.stats.flops == counter.get_total_flops()
+    assert run.kv_bytes == 4 * spec.kv_values(settings)
 
-    forecast = card.forecast(settings, torch.float32)
-    assert forecast.no_reuse == card.forecast(settings.without_savings(), None).expected.flops
-    assert forecast.certain == (policy in ("none", "auto"))
-    assert forecast.expected.flops >= run.ledger.flops
-    assert not forecast.certain or forecast.expected.flops == run.ledger.flops
-    shares = {share for row in run.ledger.shares.values() for share in row}
+    counted = forecast(spec.plan(settings, torch.float32))
+    assert counted.no_reuse == forecast(spec.plan(uncached(settings), None)).expected.flops
+    assert counted.certain == (policy in ("none", "auto"))
+    assert counted.expected.flops >= run.stats.flops
+    assert not counted.certain or counted.expected.flops == run.stats.flops
+    shares = {share for row in run.stats.shares.values() for share in row}
     assert 0 in shares or not overrides.items() >= SPARSE.items()
     assert shares - {0, 1} or not overrides.items() >= TOKENS.items()
 
@@ -132,27 +139,27 @@ def test_a_rescaled_velocity_keeps_up_with_the_steps(model):
 
 
 def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model, device):
-    schedule = Schedule(short("motioncache"))
-    conditioning = Conditioning(model.transformer, schedule, model.encode([PROMPT]), model.special)
-    denoiser = Denoiser(model.transformer, schedule, conditioning, Run(device, torch.float32, 32))
-    (job,) = Planner(schedule).work(schedule.iteration(0), {(0, 0): True})
-    x, tokens = denoiser.embed(torch.randn(16, 6, 6, 4, device=device)), torch.tensor([1, 8, 30])
-    whole = denoiser.run(job, x)
+    settings = short("motioncache")
+    generation = model.begin(settings, model.encode_text(settings), Run(device, torch.float32, 32))
+    runner = generation.runner(0, scheduler := generation.plan.scheduler(0))
+    (job,) = scheduler.passes(scheduler.iteration(0), {(0, 0): True})
+    x, tokens = runner._embed(torch.randn(16, 6, 6, 4, device=device)), torch.tensor([1, 8, 30])
+    whole = runner._run_pass(job, x)
     with Watch() as watch:
-        some = denoiser.run(replace(job, tokens=tokens.to(device)), x)
+        some = runner._run_pass(replace(job, tokens=tokens.to(device)), x)
     assert_close(some, whole[tokens], 1e-3)
     assert {len(args[0]) for func, args in watch.calls if func is torch.ops.aten.mm.default} == {3}
     assert not watch.waits
 
 
-def test_bfloat16_stays_near_float32(model, card, device):
-    halved, errors = card.load(device, torch.bfloat16), []
+def test_bfloat16_stays_near_float32(model, spec, device):
+    halved, errors = spec.load(device, torch.bfloat16), []
     for seed in range(3):
         settings = short("none", {"kv.budget": 1, "sampler.window_size": 1}, frames=72, seed=seed)
         (latents, run), (expected, _) = sample(halved, settings), sample(model, settings)
         errors.append((latents - expected).norm() / expected.norm())
     assert torch.stack(errors).median() < 0.1
-    assert (latents.dtype, run.kv_bytes) == (torch.float32, 2 * card.kv_values(settings))
+    assert (latents.dtype, run.kv_bytes) == (torch.float32, 2 * spec.kv_values(settings))
     assert_close(halved.vae.decode(latents), model.vae.decode(latents), 0.2)
 
 
@@ -162,12 +169,12 @@ def test_each_kernel_on_heads_of_the_real_size(device, tmp_path, kernel):
     if device.type == "cpu" and kernel in ("cudnn", "efficient"):
         pytest.skip("a GPU's kernel")
     MODELS["magi"].write_random(tmp_path, True, device, torch.bfloat16)
-    card, results = MODELS["magi"].with_weights(tmp_path), []
+    spec, results = MODELS["magi"].with_weights(tmp_path), []
     # Chunks of 90 tokens, which no kernel's tile divides, and one eviction.
     overrides = {"kv.budget": 1, "kv.key_granularity": "chunk", "sampler.window_size": 1}
     settings = short("none", overrides, frames=72, steps=4, width=80)
     for dtype, choice in [(torch.float32, "auto"), (torch.bfloat16, kernel)]:
-        segments = card.load(device, dtype).generate(settings, Run(device, dtype, 128, choice))
+        segments = generate(spec.load(device, dtype), settings, Run(device, dtype, 128, choice))
         results.append(torch.cat([segment.latents for segment in segments], dim=1))
     assert (results[1] - results[0]).norm() / results[0].norm() < 0.05
 
@@ -191,7 +198,7 @@ def test_random_settings_give_the_frames_asked_for(model, device, monkeypatch):
         given = {kind: torch.zeros(n, 32, 32, 3).byte().numpy() for kind, n in start.items()}
         size = {"frames": rng.randint(1, 130), "steps": 4, "height": 32}
         settings = short(policy, overrides, rng.random() < 0.5, **size, **dict.fromkeys(start, "a"))
-        segments = model.generate(settings, Run(device, torch.float32, 32), Given(**given))
+        segments = generate(model, settings, Run(device, torch.float32, 32), InputFrames(**given))
         assert torch.cat([part.frames for part in segments]).shape == (size["frames"], 32, 32, 3)
 
 

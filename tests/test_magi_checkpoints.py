@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flowgen import Generator, InputError, RunError
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
 from tests.support import MINI, PROMPT, files_under
 
 QUICK = {"frames": 24, "steps": 4, "width": 32, "height": 32, "policy": "none"}

@@ -9,14 +9,14 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from flowgen import Generator, InputError
-from flowgen.engine import transfers
-from flowgen.engine.fitting import MemoryPlanner
-from flowgen.engine.limits import stated_limits
+from flowgen.attention.kv_cache import dequantise, quantise
+from flowgen.attention.layout import row_bytes
+from flowgen.engine.generate import generate
+from flowgen.engine.memory import MemoryPlanner, stated_limits
 from flowgen.engine.run import Run
-from flowgen.kv.quantisation import dequantise, quantise
-from flowgen.kv.settings import row_bytes
-from flowgen.models.magi.noise import Noise
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
+from flowgen.models.magi.conditioning import Noise
+from flowgen.optim import offload
 from scripts import trace_memory
 from tests.support import MINI, PROMPT, assert_close, settings_for
 
@@ -36,22 +36,22 @@ def make(device):
     def make(name, **overrides):
         model, frames, own = RUNS[name]
         mini = MODELS[model.replace("base", "mini")]
-        card = mini.with_weights(mini.source)
+        spec = mini.with_weights(mini.source)
         size = {"frames": frames, "steps": 8, "width": 32, "height": 32, "policy": "motioncache"}
         chosen = {key.replace("_", ".", 1): value for key, value in overrides.items()}
         settings = settings_for(model, overrides=TOKENS | own | chosen, **size)
-        run, planner = Run(device, torch.float32, 32), MemoryPlanner(card, 4, True)
+        run, planner = Run(device, torch.float32, 32), MemoryPlanner(spec, 4, True)
         run.plan = planner.choose(settings, stated_limits(settings, device))
-        loaded = card.load(device, torch.float32, run.savings.offload_weights)
-        latents = torch.cat([part.latents for part in loaded.generate(settings, run)], dim=1)
+        loaded = spec.load(device, torch.float32, run.savings.offload_weights)
+        latents = torch.cat([part.latents for part in generate(loaded, settings, run)], dim=1)
         assert run.kv_bytes == run.plan.kv
-        assert any(0 < share < 1 for row in run.ledger.shares.values() for share in row)
+        assert any(0 < share < 1 for row in run.stats.shares.values() for share in row)
         return latents
 
     return cache(make)
 
 
-class LateLink:
+class LateCopyStream:
     """Copies as late as a GPU might: only once something waits for them or for later ones."""
 
     def __init__(self, device):
@@ -74,7 +74,7 @@ class LateLink:
 @pytest.mark.parametrize("name", RUNS)
 def test_offloading_changes_nothing_whenever_the_copies_happen(make, monkeypatch, name):
     assert_close(make(name, engine_offload_kv=5, engine_offload_weights=3), make(name), 1e-4)
-    monkeypatch.setattr(transfers, "Link", LateLink)
+    monkeypatch.setattr(offload, "CopyStream", LateCopyStream)
     assert_close(make(name, engine_offload_kv=3, engine_offload_weights=5), make(name), 1e-4)
 
 
@@ -102,8 +102,8 @@ def test_a_value_is_off_by_about_half_a_step(device, bits, width, dtype):
     assert ((dequantise(rows, bits, width, dtype) - x).abs() <= bound).all()
 
 
-def test_streamed_and_tiled_decoding_equal_diffusers_all_at_once(mini_card, device):
-    vae = mini_card.load(device, torch.float32).vae
+def test_streamed_and_tiled_decoding_equal_diffusers_all_at_once(mini_spec, device):
+    vae = mini_spec.load(device, torch.float32).vae
     latents = torch.randn(16, 3, 4, 30, generator=torch.manual_seed(0)).to(device)
     raw = latents * vae.std.view(-1, 1, 1, 1) + vae.mean.view(-1, 1, 1, 1)
     with vae._arithmetic(), torch.no_grad():
@@ -145,7 +145,7 @@ def test_the_forecast_is_within_a_tenth_of_the_real_code(tmp_path, model, option
     if model == "magi":
         size = size._replace(vae=size.vae.model_copy(update={"depth": 1}))
     plan, stages, snapshot = trace_memory.trace(
-        trace_memory.hollow_card(model, tmp_path, size), options
+        trace_memory.hollow_spec(model, tmp_path, size), options
     )
     assert plan.device == pytest.approx(max(stages.values()), rel=0.1)
     assert stages["text"] <= 1.1 * plan.stages["text"]

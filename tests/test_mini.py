@@ -8,8 +8,8 @@ from diffusers import SkyReelsV2DiffusionForcingPipeline
 
 from flowgen import Generator
 from flowgen.models import toy
-from flowgen.models.pixels import to_frames
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
+from flowgen.models.layouts import to_frames
 from scripts.mini import scenes
 from scripts.mini.judge import judge
 from scripts.mini.magi.train import train

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from flowgen import Generator, InputError, Listener, RunError
-from flowgen.media.destination import Destination, default_stem
-from flowgen.media.mp4 import Mp4Writer
-from flowgen.models.pixels import to_frames
+from flowgen.engine.outputs import Destination, default_stem
+from flowgen.io.mp4 import Mp4Writer
+from flowgen.models.layouts import to_frames
 from tests.support import PROMPT, QUICK, files_under, read_video
 
 
@@ -37,9 +37,9 @@ def test_the_video_is_converted_to_bt709_and_says_so():
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
 
 
-def test_lossless_keeps_the_decoded_latents_exactly(generator, mini_card):
+def test_lossless_keeps_the_decoded_latents_exactly(generator, mini_spec):
     generator.generate(PROMPT, output="a.mp4", save_latents="a.st", lossless=True, **QUICK)
-    vae = mini_card.load(torch.device("cpu"), torch.float32).vae
+    vae = mini_spec.load(torch.device("cpu"), torch.float32).vae
     assert torch.equal(read_video("a.mp4"), to_frames(vae.decode(load_file("a.st")["latents.0"])))
 
 

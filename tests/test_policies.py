@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flowgen.cache.methods import METHODS
-from flowgen.cache.policy import Iteration
-from flowgen.cache.signals import latent_motion, scale_per_frame
+from flowgen.caching.costs import Iteration
+from flowgen.caching.policy import POLICIES
+from flowgen.caching.signals import latent_motion, scale_per_frame
 
 
 def decisions(method, steps=10, change=0.25, motion=None, branch=0, **settings):
     """One chunk's steps as text: C computed, . reused, or the selected tokens."""
-    policy = METHODS[method](**{"threshold": 0.75, "warmup_steps": 2} | settings).start()
+    policy = POLICIES[method](**{"threshold": 0.75, "warmup_steps": 2} | settings).start()
     probe = SimpleNamespace(change=lambda _: change, motion=lambda *_: torch.tensor(motion))
     chosen = (
         policy.decide(Iteration(step, steps, {0: step}, steps - 1, 2), probe)[0, branch]
@@ -73,6 +73,6 @@ def test_latent_motion_is_found_in_the_patch_that_changed():
 
 def test_only_a_signal_past_the_upper_root_is_warned_of():
     quartic = [-52186.2437, 9230.41404, -528.275948, 13.6987616, -0.0499875664]
-    settings = METHODS["flowcache"](threshold=0.1, polynomial=quartic)
+    settings = POLICIES["flowcache"](threshold=0.1, polynomial=quartic)
     assert settings.check_changes([0.0, 0.001, 0.05, 0.1018]) == []
     assert "1 of 2 planned" in settings.check_changes([0.05, 0.102])[0]

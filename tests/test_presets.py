@@ -3,12 +3,16 @@ from pathlib import Path
 import pytest
 
 from flowgen import InputError
-from flowgen.models.registry import MODELS
-from flowgen.settings.presets import find_preset, preset_names
+from flowgen.config.presets import preset_names
+from flowgen.models.base import MODELS
 from tests.support import flowgen, settings_for, warnings_for
 
-METHODS = ("teacache", "flowcache", "motioncache")
-NAMES = {"none", "auto", *(f"{method}-{speed}" for method in METHODS for speed in ("slow", "fast"))}
+POLICIES = ("teacache", "flowcache", "motioncache")
+NAMES = {
+    "none",
+    "auto",
+    *(f"{method}-{speed}" for method in POLICIES for speed in ("slow", "fast")),
+}
 MINE = "schema: 1\ndescription: café\ncache:\n  method: flowcache\n  threshold: 0.2\n"
 
 
@@ -16,11 +20,11 @@ MINE = "schema: 1\ndescription: café\ncache:\n  method: flowcache\n  threshold:
 def test_every_preset_resolves_and_gives_the_source_of_every_value(model):
     assert set(preset_names(MODELS[model].presets)) == NAMES
     for name in NAMES:
-        preset = find_preset(MODELS[model].presets, name)[1]
+        preset = MODELS[model].preset(name)[1]
         values = {*preset.cache, *preset.kv, *["speedup"] * bool(preset.speedup)}
         assert preset.sources.keys() == values - {"method"}
         assert settings_for(model, policy=name).cache.method == name.partition("-")[0]
-    for method in METHODS:
+    for method in POLICIES:
         slow, fast = (settings_for(model, policy=method + end) for end in ("", "-fast"))
         assert slow.policy == f"{method}-slow"
         assert slow.cache.threshold < fast.cache.threshold
@@ -100,7 +104,7 @@ def test_a_preset_that_extends_another_takes_the_models_own_values(model):
     Path("mine.yaml").write_text("extends: FlowCache\ncache:\n  warmup_steps: 9\nkv:\n")
     expected = settings_for(model, policy="flowcache", overrides={"cache.warmup_steps": 9})
     assert settings_for(model, policy="mine.yaml").changed("policy", expected.policy) == expected
-    sources = find_preset(MODELS[model].presets, "mine.yaml")[1].sources
+    sources = MODELS[model].preset("mine.yaml")[1].sources
     assert sources["warmup_steps"] == "Set in mine.yaml" and "FlowCache" in sources["signal"]
     assert settings_for(model, policy="flowcache").cache.warmup_steps != 9
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from flowgen import InputError
-from flowgen.prompts.file import PromptFile, read_prompts
+from flowgen.io.prompts.file import PromptFile, read_prompts
 
 ROWS = [
     {"prompt": 'a café; "open", at night', "seed": 1234, "seconds": 2.5},

@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flowgen import Generator, InputError, Listener, RunError
-from flowgen.kv.store import KVStore
-from flowgen.media.mp4 import Mp4Writer
-from flowgen.models.registry import MODELS
-from flowgen.resume import archive
+from flowgen.attention.kv_cache import KVCache
+from flowgen.io import state_files
+from flowgen.io.mp4 import Mp4Writer
+from flowgen.models.base import MODELS
 from tests.support import PROMPT, files_under, read_video, settings_for
 
 SIZE = {"width": 32, "height": 32, "steps": 8}
@@ -90,14 +90,14 @@ def assert_as_unbroken(make, report, *case, **options):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Keys that are read without having been saved or written again would spoil the video."""
-    create = KVStore.__init__
+    create = KVCache.__init__
 
     def created(store, *arguments):
         create(store, *arguments)
         for layer in store.layers:
             layer.fill_(255 if store.bits else torch.nan)
 
-    monkeypatch.setattr(KVStore, "__init__", created)
+    monkeypatch.setattr(KVCache, "__init__", created)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -228,12 +228,12 @@ def test_a_damaged_file_is_named_and_costs_at_most_a_chunk(make, harm, name, red
 
 
 def test_state_holds_no_pickle_and_a_later_format_is_refused(make, monkeypatch):
-    monkeypatch.setattr(archive, "SCHEMA", 2)
+    monkeypatch.setattr(state_files, "SCHEMA", 2)
     cut(make)
     for path in STATE.iterdir():
         with zipfile.ZipFile(path) as members:
             assert all(b"'descr': '|u1'" in members.read(n)[:64] for n in members.namelist())
-    monkeypatch.setattr(archive, "SCHEMA", 1)
+    monkeypatch.setattr(state_files, "SCHEMA", 1)
     with pytest.raises(InputError, match="a later flowgen"):
         make()
     assert (STATE / "piece-00000a.npz").exists()
@@ -246,9 +246,9 @@ def test_a_full_disk_stops_the_run_and_keeps_its_state(make, monkeypatch, name):
             raise OSError(errno.ENOSPC, "No space left on device")
         real(file, **arrays)
 
-    real = archive.np.savez
+    real = state_files.np.savez
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"state .* No space left"):
-        patch.setattr(archive.np, "savez", savez)
+        patch.setattr(state_files.np, "savez", savez)
         make()
     report = make()
     assert report["resumed"]
@@ -289,7 +289,7 @@ def test_state_that_cannot_be_read_just_now_is_left_alone(make, monkeypatch):
     cut(make)
     before = files_under(STATE)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
-        patch.setattr(archive.np, "load", load)
+        patch.setattr(state_files.np, "load", load)
         make()
     assert files_under(STATE) == before
 
@@ -297,10 +297,10 @@ def test_state_that_cannot_be_read_just_now_is_left_alone(make, monkeypatch):
 def test_a_rehearsal_is_restored_on_the_host():
     settings = settings_for("magi-mini", policy="motioncache", speedup=2)
     forecast = MODELS["magi-mini"].forecast(settings, torch.float32)
-    rehearsal = forecast.budget.policy(0, forecast.expected).rehearsal
-    state, totals = rehearsal.state(), Mock()
+    lookahead = forecast.budget.policy(0, forecast.expected).lookahead
+    state, totals = lookahead.state(), Mock()
     state["policy"]["token_totals"] = {(0, 0): totals}
-    rehearsal.restore(state)
+    lookahead.restore(state)
     totals.to.assert_called_once_with("cpu")
 
 

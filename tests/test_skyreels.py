@@ -6,16 +6,16 @@ import random
 import pytest
 import torch
 
+from flowgen.config.presets import preset_names
+from flowgen.engine.forecast import forecast
+from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
 from flowgen.errors import InputError
-from flowgen.models.registry import MODELS
-from flowgen.models.skyreels.denoiser import Denoiser
-from flowgen.models.skyreels.planner import Pass
-from flowgen.models.skyreels.sampler import WindowSampler
-from flowgen.models.skyreels.sampling import Sampling
+from flowgen.models.base import MODELS
+from flowgen.models.skyreels.runner import SkyReelsRunner
 from flowgen.models.skyreels.schedule import plan_windows
-from flowgen.settings.presets import preset_names
-from tests.support import Watch, assert_close, count_flops, settings_for
+from flowgen.models.skyreels.scheduler import Pass
+from tests.support import Watch, assert_close, count_flops, sample_latents, settings_for
 
 # Two windows of three and two chunks, the second with a noised prefix.
 SHORT = {
@@ -71,8 +71,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def model(mini_card, device):
-    return mini_card.load(device, torch.float32)
+def model(mini_spec, device):
+    return mini_spec.load(device, torch.float32)
 
 
 def short(policy, overrides=None, **options):
@@ -85,50 +85,39 @@ def start(model, device):
     return Run(device, model.transformer.dtype, model.transformer.config.head_dim)
 
 
-def encode(model, settings):
-    return model.encode(settings.texts.values())
-
-
-def sample(model, settings, run, prompts=None):
-    """Each window's latents, with the last one's as the prefix: there is no VAE to count."""
-    sampling = Sampling(model.transformer, settings, prompts or encode(model, settings), run)
-    windows = [None]
-    for number, window in enumerate(plan_windows(settings)):
-        windows.append(sampling.window(number, window, windows[-1]))
-    return windows[1:], sampling
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_reported_flops_are_the_executed_ones(model, mini_card, device, name):
+def test_reported_flops_are_the_executed_ones(model, mini_spec, device, name):
     policy, overrides, options = CASES[name]
     settings, run = short(policy, overrides, **options), start(model, device)
-    prompts = encode(model, settings)
+    prompts = model.encode_text(settings)
     with count_flops() as counter:
-        sample(model, settings, run, prompts)
-    assert run.ledger.flops == counter.get_total_flops()
-    assert run.kv_bytes == 4 * mini_card.kv_values(settings)
+        sample_latents(model, settings, run, prompts)
+    assert run.stats.flops == counter.get_total_flops()
+    assert run.kv_bytes == 4 * mini_spec.kv_values(settings)
 
-    forecast = mini_card.forecast(settings, torch.float32)
-    assert forecast.no_reuse == run.forecast.no_reuse
-    if forecast.certain:
-        assert forecast.expected.flops == run.ledger.flops
-        assert forecast.expected.reuse() == run.ledger.reuse()
+    counted = forecast(mini_spec.plan(settings, torch.float32))
+    assert counted.no_reuse == run.forecast.no_reuse
+    if counted.certain:
+        assert counted.expected.flops == run.stats.flops
+        assert counted.expected.reuse() == run.stats.reuse()
     else:
         assert policy.startswith("motioncache") or settings.cache.signal == "latent"
     if overrides.items() >= TOKENS.items():
-        assert any(share not in (0, 0.5, 1) for row in run.ledger.shares.values() for share in row)
+        assert any(share not in (0, 0.5, 1) for row in run.stats.shares.values() for share in row)
 
 
 def test_no_reuse_is_what_none_executes(model, device):
     plain, cached = start(model, device), start(model, device)
-    sample(model, short("none"), plain)
-    sample(model, short("motioncache", TOKENS), cached)
-    assert cached.ledger.flops < cached.forecast.no_reuse == plain.ledger.flops
+    sample_latents(model, short("none"), plain)
+    sample_latents(model, short("motioncache", TOKENS), cached)
+    assert cached.stats.flops < cached.forecast.no_reuse == plain.stats.flops
 
 
 def test_every_policy_draws_the_same_noise(model, device):
     states = [
-        sample(model, short(*CASES[name][:2]), start(model, device))[1].generator.get_state()
+        sample_latents(model, short(*CASES[name][:2]), start(model, device))[
+            1
+        ].generator.get_state()
         for name in ("none", "late start", "tokens", "full")
     ]
     assert all(torch.equal(state, states[0]) for state in states)
@@ -136,7 +125,7 @@ def test_every_policy_draws_the_same_noise(model, device):
 
 def test_a_video_does_not_depend_on_the_one_before(model, device):
     def frames(settings):
-        return torch.cat([part.frames for part in model.generate(settings, start(model, device))])
+        return torch.cat([part.frames for part in generate(model, settings, start(model, device))])
 
     first = frames(short("motioncache", TOKENS))
     assert not torch.equal(frames(short("motioncache", TOKENS, seed=1)), first)
@@ -147,7 +136,9 @@ def test_a_video_does_not_depend_on_the_one_before(model, device):
 def test_teacache_in_one_chunk_is_the_same_in_both_attention_modes(model, device):
     one_chunk = SPARSE | {"sampler.causal_block_size": 6}
     causal, full = (
-        sample(model, short("teacache", one_chunk | mode, frames=21), start(model, device))[0][0]
+        sample_latents(model, short("teacache", one_chunk | mode, frames=21), start(model, device))[
+            0
+        ][0]
         for mode in ({}, {"sampler.attention": "full"})
     )
     assert_close(causal, full, 1e-4)
@@ -155,24 +146,28 @@ def test_teacache_in_one_chunk_is_the_same_in_both_attention_modes(model, device
 
 def test_a_token_pass_runs_its_tokens_alone_and_never_waits_for_the_device(model, device):
     settings = short("motioncache")
-    sampling = Sampling(model.transformer, settings, encode(model, settings), start(model, device))
-    window = plan_windows(settings)[0]
-    denoiser, latents = Denoiser(sampling.video, window), sampling.draw(window.frames)
-    frames = window.span(0)
+    generation = model.begin(settings, model.encode_text(settings), start(model, device))
+    scheduler = generation.plan.scheduler(window := plan_windows(settings)[0])
+    runner, frames, iteration = (
+        generation.runner(0, scheduler),
+        window.span(0),
+        scheduler.iteration(0),
+    )
     job = {"frames": frames, "outputs": frames, "timesteps": (999,), "active": True}
-    denoiser.embed(latents, frames)
-    denoiser.run(Pass(**job, branches=range(2), shared=True), latents)
-    whole = denoiser.hidden(frames)
+    runner.execute(iteration, [Pass(**job, branches=range(2), shared=True)])
+    whole = runner.hidden(frames)
 
     tokens = torch.tensor([1, 4, 5, 7, 11], device=device)
-    denoiser.predictor.residuals.zero_()
+    runner.residuals.residuals.zero_()
     with Watch() as watch:
-        denoiser.run(Pass(**job, branches=range(1, 2), shared=False, tokens=tokens), latents)
+        runner._run_pass(
+            Pass(**job, branches=range(1, 2), shared=False, tokens=tokens), runner.latents
+        )
     # Nothing else has changed, so the tokens must come out as they did with the others.
     assert_close(
-        denoiser.hidden(frames)[1].flatten(0, 1)[tokens], whole[1].flatten(0, 1)[tokens], 1e-3
+        runner.hidden(frames)[1].flatten(0, 1)[tokens], whole[1].flatten(0, 1)[tokens], 1e-3
     )
-    assert int(denoiser.predictor.residuals.any(-1).sum()) == len(tokens)
+    assert int(runner.residuals.residuals.any(-1).sum()) == len(tokens)
     assert {len(args[1]) for func, args in watch.calls if func is torch.ops.aten.addmm.default} == {
         5
     }
@@ -184,26 +179,26 @@ def fixed_motion(monkeypatch):
     """The same tokens in either dtype: otherwise rounding would change which are selected."""
 
     def motion(sampler, chunk, branch):
-        ramp = torch.linspace(0, 1, sampler.video.settings.frame_tokens)
+        ramp = torch.linspace(0, 1, sampler.settings.frame_tokens)
         return ramp.expand(sampler.window.block, -1).to(sampler.latents.device)
 
-    monkeypatch.setattr(WindowSampler, "motion", motion)
+    monkeypatch.setattr(SkyReelsRunner, "motion", motion)
 
 
 @pytest.mark.usefixtures("fixed_motion")
 @pytest.mark.parametrize("name", ["none", "full", "tokens"])
-def test_bfloat16_stays_near_float32(model, mini_card, device, name):
+def test_bfloat16_stays_near_float32(model, mini_spec, device, name):
     """By the median: on some seeds the model is between two pictures, and any rounding tips it."""
-    halved, errors = mini_card.load(device, torch.bfloat16), []
+    halved, errors = mini_spec.load(device, torch.bfloat16), []
     for seed in range(5):
         settings = short(*CASES[name][:2], frames=13, guidance=1.5, seed=seed)
         run = start(halved, device)
-        (latents,), _ = sample(halved, settings, run)
-        (expected,), _ = sample(model, settings, start(model, device))
+        (latents,), _ = sample_latents(halved, settings, run)
+        (expected,), _ = sample_latents(model, settings, start(model, device))
         errors.append((latents - expected).norm() / expected.norm())
     assert torch.stack(errors).median() < 0.05
     assert latents.dtype == torch.float32
-    assert run.kv_bytes == 2 * mini_card.kv_values(settings)
+    assert run.kv_bytes == 2 * mini_spec.kv_values(settings)
 
 
 @pytest.mark.usefixtures("fixed_motion")
@@ -213,20 +208,20 @@ def test_each_kernel_on_heads_of_the_real_size(device, tmp_path, kernel):
     if device.type == "cpu" and kernel in ("cudnn", "efficient"):
         pytest.skip("a GPU's kernel")
     MODELS["skyreels"].write_random(tmp_path, True, device, torch.bfloat16)
-    card = MODELS["skyreels"].with_weights(tmp_path)
+    spec = MODELS["skyreels"].with_weights(tmp_path)
     # Chunks of 198 tokens, which no kernel's tile divides.
     settings = short("motioncache", TOKENS, frames=21, steps=6, width=176, height=144, guidance=2)
     results = []
     for dtype, choice in [(torch.float32, "auto"), (torch.bfloat16, kernel)]:
-        model = card.load(device, dtype)
-        run = Run(device, dtype, card.head_dim, choice)
-        results.append(sample(model, settings, run)[0][0])
-    assert any(share not in (0, 0.5, 1) for row in run.ledger.shares.values() for share in row)
+        model = spec.load(device, dtype)
+        run = Run(device, dtype, spec.head_dim, choice)
+        results.append(sample_latents(model, settings, run)[0][0])
+    assert any(share not in (0, 0.5, 1) for row in run.stats.shares.values() for share in row)
     assert (results[1] - results[0]).norm() / results[0].norm() < 0.03
 
 
-def test_padding_keeps_its_weight_in_bfloat16(mini_card, device):
-    transformer = mini_card.load(device, torch.bfloat16).transformer
+def test_padding_keeps_its_weight_in_bfloat16(mini_spec, device):
+    transformer = mini_spec.load(device, torch.bfloat16).transformer
     real, _, padding = transformer.text([torch.ones(2, 64)])[0].bias.flatten().tolist()
     assert math.exp(padding - real) == pytest.approx(510, rel=1e-4)
 
@@ -247,7 +242,7 @@ def test_random_settings_give_the_frames_asked_for(model, device):
             settings = short(policy, overrides, **size)
         except InputError:
             continue
-        segments = list(model.generate(settings, start(model, device)))
+        segments = list(generate(model, settings, start(model, device)))
         assert torch.cat([part.frames for part in segments]).shape == (size["frames"], 32, 16, 3)
         made += 1
 

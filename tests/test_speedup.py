@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from flowgen import Generator, InputError
-from flowgen.cache.steering import Steered
-from flowgen.models.magi.sampler import Sampler
+from flowgen.caching.speedup import SteeredPolicy
+from flowgen.models.magi.runner import MagiRunner
 from tests.support import PROMPT, files_under, settings_for
 
 SMALL = {"width": 32, "height": 32}
@@ -76,9 +76,9 @@ def test_a_signal_that_fails_at_the_end_cannot_leave_the_budget_unspent(mini, mo
     def change(sampler, chunk):
         return real(sampler, chunk) if next(calls) < 22 else -1e9
 
-    real, calls = Sampler.change, count()
-    monkeypatch.setattr(Sampler, "change", change)
-    monkeypatch.setattr(Steered, "_solve", solve_once(Steered._solve))
+    real, calls = MagiRunner.change, count()
+    monkeypatch.setattr(MagiRunner, "change", change)
+    monkeypatch.setattr(SteeredPolicy, "_solve", solve_once(SteeredPolicy._solve))
     options = SMALL | {"frames": 24, "steps": 32, "policy": "flowcache", "speedup": 2}
     assert gain(mini("magi-mini").generate(PROMPT, **options)) == pytest.approx(2, rel=0.05)
 

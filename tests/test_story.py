@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from flowgen import Generator, InputError
+from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
-from flowgen.models.registry import MODELS
-from flowgen.prompts.file import PromptFile
-from tests.support import PROMPT, assert_close, count_flops, settings_for
+from flowgen.io.prompts.file import PromptFile
+from flowgen.models.base import MODELS
+from tests.support import PROMPT, assert_close, count_flops, sample_latents, settings_for
 
 LATER = "a blue square moves up over sand on the water"
 WINDOWS = {"sampler.causal_block_size": 2, "sampler.base_num_frames": 21, "sampler.ar_step": 1}
@@ -31,7 +32,7 @@ def test_a_later_prompt_changes_only_what_follows_it(device, name):
         size = {"frames": frames, "steps": 4, "width": 32, "height": 32, "policy": "none"}
         settings = settings_for(model, overrides=overrides, prompt_at=prompt_at, **size)
         run = Run(device, torch.float32, 32)
-        return torch.cat([part.latents for part in loaded.generate(settings, run)], dim=1)
+        return torch.cat([part.latents for part in generate(loaded, settings, run)], dim=1)
 
     plain, story = latents({}), latents({1.2: LATER})
     assert_close(latents({1.2: PROMPT}), plain, 1e-3)
@@ -40,14 +41,14 @@ def test_a_later_prompt_changes_only_what_follows_it(device, name):
 
 
 def test_magi_counts_each_prompts_flops(device):
-    card = MODELS["magi-mini"].with_weights(MODELS["magi-mini"].source)
+    spec = MODELS["magi-mini"].with_weights(MODELS["magi-mini"].source)
     size = {"frames": 144, "steps": 4, "width": 32, "height": 32, "policy": "none"}
     settings = settings_for("magi-mini", prompt_at={1: LATER, 2: "sand", 5: PROMPT}, **size)
-    model, run = card.load(device, torch.float32), Run(device, torch.float32, 32)
-    prompts = model.encode(settings.prompts.values())
+    model, run = spec.load(device, torch.float32), Run(device, torch.float32, 32)
+    prompts = model.encode_text(settings)
     with count_flops() as counter:
-        list(model.sample(settings, run, prompts))
-    assert counter.get_total_flops() == run.ledger.flops == run.forecast.no_reuse
+        sample_latents(model, settings, run, prompts)
+    assert counter.get_total_flops() == run.stats.flops == run.forecast.no_reuse
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ from flowgen.cli.calibrate import calibrate
 from flowgen.cli.compare import compare
 from flowgen.cli.console import say
 from flowgen.cli.doctor import doctor
-from flowgen.cli.download import download
 from flowgen.cli.generate import generate
-from flowgen.cli.presets import presets
+from flowgen.cli.models import download, presets
 from flowgen.errors import FlowgenError
 from flowgen.version import __version__
 

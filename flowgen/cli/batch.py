@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 from flowgen.cli import options as shared
 from flowgen.cli.console import BatchDisplay, say
 from flowgen.cli.options import files
-from flowgen.settings import DEFAULT_POLICY
+from flowgen.config import DEFAULT_POLICY
 
 LISTED = 20  # failed jobs, at the end
 
@@ -64,8 +64,8 @@ def batch(
 ) -> None:
     """Make the videos of a prompt file. Run it again to go on where it stopped."""
     options = shared.video_options(locals())
-    from flowgen.batch.summary import to_text
-    from flowgen.generator import Generator
+    from flowgen.api import Generator
+    from flowgen.workflows.batch.folder import to_text
 
     generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
     with BatchDisplay() as display:

@@ -41,7 +41,7 @@ def calibrate(
 ) -> None:
     """Fit a policy to a checkpoint and its sampler settings, and write a preset."""
     options = shared.video_options(locals())
-    from flowgen.generator import Generator
+    from flowgen.api import Generator
     from flowgen.paths import expand
 
     texts = shared.prompt_list(prompt or [], prompts) if prompt or prompts else None

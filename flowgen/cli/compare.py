@@ -47,9 +47,9 @@ def compare(
 ) -> None:
     """Measure policies against the uncached video, and against simply taking fewer steps."""
     options = shared.video_options(locals())
-    from flowgen.evaluate.table import table
-    from flowgen.generator import Generator
+    from flowgen.api import Generator
     from flowgen.paths import expand
+    from flowgen.workflows.compare.results import table
 
     texts = shared.prompt_list([] if prompt is None else [prompt], prompts)
     names = shared.policy_list(policies)

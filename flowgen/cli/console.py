@@ -1,6 +1,7 @@
 """Messages and progress, on standard error."""
 
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import TYPE_CHECKING, Self
 from rich.console import Console
 
 from flowgen.listener import Listener
-from flowgen.tables import aligned
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
+
 
 # Without markup, so that brackets in a prompt or a path are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -141,3 +142,13 @@ class BatchDisplay(ProgressDisplay):
         self.bar.update(self.whole, completed=self.done, left=f"{count}, {left}")
         ending = f"Failed {name}: {error}" if error else f"Done {name}"
         say(f"{time.strftime('%F %T')} [{count}, {left}] {ending}", "red" if error else None)
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> list[str]:
+    """Never folded, so that a log keeps each row on its line. Empty columns are left out."""
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    first, *others = (max(map(len, column)) for column in columns)
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip()
+        for name, *figures in zip(*columns, strict=True)
+    ]

@@ -19,7 +19,7 @@ def doctor(
     as_json: Annotated[bool, Option("--json", help="Print the checks for a bug report.")] = False,
 ) -> None:
     """Check that flowgen works on this machine, in about a minute and with no download."""
-    from flowgen.doctor.checks import run_checks
+    from flowgen.workflows.doctor.checks import run_checks
 
     lines, checks = console if as_json else Console(soft_wrap=True), []
     for check in run_checks(device):

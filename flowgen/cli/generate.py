@@ -9,10 +9,10 @@ from typer import Argument
 from flowgen.cli import options as shared
 from flowgen.cli.console import ProgressDisplay, say
 from flowgen.cli.options import files
-from flowgen.settings import DEFAULT_POLICY
+from flowgen.config import DEFAULT_POLICY
 
 if TYPE_CHECKING:
-    from flowgen.report import Report
+    from flowgen.engine.report import Report
 
 
 def generate(
@@ -52,7 +52,7 @@ def generate(
 ) -> None:
     """Make one video and its report."""
     options = shared.video_options(locals())
-    from flowgen.generator import Generator
+    from flowgen.api import Generator
 
     generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
     with ProgressDisplay() as display:

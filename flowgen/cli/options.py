@@ -9,7 +9,7 @@ from typer import Option
 from flowgen.errors import InputError
 
 if TYPE_CHECKING:
-    from flowgen.settings.resolve import Options
+    from flowgen.config.resolve import Options
 
 
 def _video(text: str) -> Any:
@@ -82,7 +82,7 @@ Lossless = Annotated[
 
 def video_options(arguments: Mapping[str, Any]) -> "Options":
     """Those of a command's arguments that are options of the library."""
-    from flowgen.settings.resolve import Options
+    from flowgen.config.resolve import Options
 
     chosen = {name: arguments[name] for name in Options.__annotations__ if name in arguments}
     overrides = dict(map(_parse_assignment, arguments["assignments"] or ()))
@@ -94,7 +94,7 @@ def policy_list(text: str) -> list[str]:
 
 
 def prompt_list(given: list[str], file: Path | None) -> list[str]:
-    from flowgen.prompts.file import read_prompts
+    from flowgen.io.prompts.file import read_prompts
 
     if bool(given) == (file is not None):
         raise InputError("Give either a prompt or --prompts FILE.")
@@ -104,7 +104,7 @@ def prompt_list(given: list[str], file: Path | None) -> list[str]:
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:
-    from flowgen.settings.resolve import parse_value
+    from flowgen.config.resolve import parse_value
 
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:

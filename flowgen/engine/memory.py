@@ -1,43 +1,33 @@
-"""The terms in which a run's memory is forecast and planned. It needs no torch."""
+"""Forecasts a run's memory, and chooses the savings with which it fits or says what would fit."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-GIGA = 1e9
+from flowgen.attention.layout import row_bytes
+from flowgen.config.schema import GIGA, Settings
+from flowgen.errors import InputError, RunError, is_out_of_memory
+from flowgen.io.mp4 import BACKLOG
+from flowgen.models.base import Footprint, MemorySavings, ModelSpec
+
+if TYPE_CHECKING:
+    import torch
+
 CONTEXT = 600_000_000  # bytes of a GPU that CUDA takes for itself, by estimate
 USABLE = 0.94  # of the rest. The allocator's gaps and the kernels' workspaces take some.
 PROCESS = {False: 2_000_000_000, True: 500_000_000}  # Python and its libraries, on a GPU and not
-BACKLOG = 2**28  # bytes of frames that may wait for ffmpeg: a SkyReels window at 720p
-FP8_ROUNDING = 4  # times the feed-forward's memory, since torchao rounds through float32 copies
 
 Precisions = Sequence[int | None]  # bits of keys and values
 EXACT: Precisions = (None,)
 ROUNDED: Precisions = (8,)
 
-
-class Savings(NamedTuple):
-    """Only `kv_bits` changes the result beyond float rounding."""
-
-    ffn_slices: int = 1
-    offload_kv: int = 0  # layers
-    offload_weights: int = 0
-    decode_tile: int = 0
-    kv_bits: int | None = None
-
-
-class Footprint(NamedTuple):
-    """A model's bytes, apart from its keys and values."""
-
-    layer: int  # the weights of one
-    fixed: int  # all other weights, the VAE's included
-    stages: dict[str, int]  # the most that `text`, `denoise` and `decode` take on top
-    keeps_kv: bool  # whether the store lives on while frames are decoded
-    host: int
-    latents: int  # of the whole video
-    snapshot: int = 0  # saved state, besides keys and values
-    saved_kv: float = 0  # the share of the store that is saved with it
+SLICES, TILES = (1, 4), (0, 768, 512, 384, 256, 128)
 
 
 class Limits(NamedTuple):
@@ -50,7 +40,7 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
-    savings: Savings
+    savings: MemorySavings
     on_cpu: bool
     stages: dict[str, int]  # the device's peak in each
     weights: int  # on the device
@@ -78,6 +68,180 @@ class MemoryPlan:
         return self.needs[0] if self.on_cpu else self.device / USABLE + CONTEXT
 
 
-def text_encoder_bytes(width: int, prompts: int, rows: int, itemsize: int) -> int:
-    """One block of a T5 of the XXL's proportions, and a group of prompts in it."""
-    return round(11.5 * width**2 + min(prompts, 8) * rows * width * (12 + rows / 16)) * itemsize
+@dataclass(frozen=True)
+class MemoryPlanner:
+    spec: "ModelSpec[Any]"
+    itemsize: int
+    on_cpu: bool
+    offloaded: int = 0  # layers of weights that already live on the host
+
+    def choose(
+        self, settings: Settings, limits: Limits, precisions: Precisions = EXACT
+    ) -> MemoryPlan:
+        """Unless the settings have bits, it takes the first of `precisions` that fits."""
+        for bits in [settings.kv.bits] if settings.kv.bits else precisions:
+            if plan := self._first(settings.changed("kv.bits", bits), limits):
+                return plan
+        raise InputError(self._refusal(settings, limits))
+
+    def plans(self, settings: Settings) -> Iterator[MemoryPlan]:
+        """Fastest first. Slices cost a few more kernels. Copies hide behind arithmetic, and a
+        pass copies only the keys that it sees but all weights. Tiles repeat arithmetic.
+        """
+        engine, layers = settings.engine, self.spec.config.layers
+        counts = [0] if self.on_cpu else range(layers + 1)
+        movable = counts[self.offloaded :] or [0]
+
+        def choices(own: int | None, others: Sequence[int], most: int = 10**9) -> Sequence[int]:
+            return others if own is None else [min(own, most)]
+
+        footprint = cache(
+            lambda slices, tile: self.spec.footprint(
+                settings,
+                self.itemsize,
+                MemorySavings(slices, decode_tile=tile, kv_bits=bits),
+                self.on_cpu,
+            )
+        )
+        head_dim, bits = self.spec.head_dim, settings.kv.bits
+        kv = self.spec.kv_values(settings) // head_dim * row_bytes(head_dim, bits, self.itemsize)
+        for tile, weights, stored, slices in product(
+            choices(engine.decode_tile, TILES),
+            choices(0 if engine.fp8 else engine.offload_weights, movable, layers),
+            choices(engine.offload_kv, counts if kv else [0], layers),
+            choices(engine.ffn_slices, SLICES),
+        ):
+            savings = MemorySavings(slices, stored, weights, tile, bits)
+            yield self._forecast(settings, savings, footprint(slices, tile), kv)
+
+    def _forecast(
+        self, settings: Settings, savings: MemorySavings, sizes: Footprint, kv: int
+    ) -> MemoryPlan:
+        layers, saves = self.spec.config.layers, settings.engine.resume
+        waiting = min(BACKLOG, 3 * settings.width * settings.height * settings.frames)
+
+        def resident(offloaded: int) -> int:
+            return layers - offloaded + min(offloaded, 2)  # they come through two slots
+
+        weights = sizes.fixed + sizes.layer * resident(savings.offload_weights)
+        held = kv // layers * resident(savings.offload_kv)
+        stored = {"text": 0, "denoise": held, "decode": held * sizes.keeps_kv}
+        snapshot = saves * (sizes.snapshot + round(sizes.saved_kv * kv))
+        offloaded = sizes.layer * savings.offload_weights + kv // layers * savings.offload_kv
+        return MemoryPlan(
+            savings=savings,
+            on_cpu=self.on_cpu,
+            stages={name: weights + stored[name] + size for name, size in sizes.stages.items()},
+            weights=weights,
+            kv=kv,
+            host=PROCESS[self.on_cpu] + sizes.host + waiting + offloaded + snapshot,
+            snapshot=snapshot,
+            disk=saves * 2 * (sizes.latents + snapshot),
+        )
+
+    def _first(self, settings: Settings, limits: Limits) -> MemoryPlan | None:
+        for plan in self.plans(settings):
+            device, host = plan.needs
+            if device <= limits.device and host <= limits.host:
+                return plan
+        return None
+
+    def _refusal(self, settings: Settings, limits: Limits) -> str:
+        plans = list(self.plans(settings))
+        if hosts := [plan.host for plan in plans if plan.needs[0] <= limits.device]:
+            problem = (
+                f"To fit the GPU, this run needs {min(hosts) / GIGA:.1f} GB of the host's memory, "
+                f"which has {limits.host / GIGA:.1f} GB."
+            )
+        else:
+            least = min(plan.limit for plan in plans)
+            problem = (
+                f"This run needs at least {math.ceil(100 * least / GIGA) / 100:g} GB of memory, "
+                f"and has {limits.stated / GIGA:.3g} GB."
+            )
+        remedies = [
+            next((flags for flags, other in kind if self._first(other, limits)), None)
+            for kind in _smaller(settings, self.spec.lighter)
+        ]
+        if fitting := list(filter(None, remedies)):
+            return f"{problem} It would fit with {', or with '.join(fitting)}."
+        return f"{problem} Use a smaller --model, or give it more memory."
+
+
+def _smaller(
+    settings: Settings, lighter: Callable[[Any], Iterator[tuple[str, Settings]]]
+) -> list[Iterator[tuple[str, Settings]]]:
+    """Kinds of change that need less memory, each from its mildest on."""
+
+    def sizes() -> Iterator[tuple[str, Settings]]:
+        for eighths in range(7, 0, -1):
+            width, height = (
+                max(s * eighths // 128, 2) * 16 for s in (settings.width, settings.height)
+            )
+            smaller = settings.changed("width", width).changed("height", height)
+            yield f"--width {width} --height {height}", smaller
+
+    chosen = settings.engine.model_dump(include=set(MemorySavings._fields), exclude_none=True)
+    free = settings.changed("engine", settings.engine.model_copy(update=dict.fromkeys(chosen)))
+    return [
+        iter([("engine.fp8 off", settings.changed("engine.fp8", False))] * settings.engine.fp8),
+        iter([(f"engine.{' and engine.'.join(chosen)} left to the planner", free)] * bool(chosen)),
+        ((f"--kv-bits {bits}", settings.changed("kv.bits", bits)) for bits in (8, 4)),
+        lighter(settings),
+        sizes(),
+    ]
+
+
+def stated_limits(settings: Settings, device: "torch.device") -> Limits:
+    stated, host = (
+        GIGA * (gb or math.inf) for gb in (settings.max_memory, settings.engine.host_memory)
+    )
+    if device.type == "cpu":
+        return Limits(min(stated, host), stated=min(stated, host))
+    return Limits(USABLE * (stated - CONTEXT), host, stated)
+
+
+def real_limits(settings: Settings, device: "torch.device", loaded: int) -> Limits:
+    """Also within what is free. `loaded` bytes of the GPU are already the model's own."""
+    import psutil
+    import torch
+
+    own, stated = psutil.Process().memory_info(), stated_limits(settings, device)
+    # Mapped files count as available already.
+    host = float(psutil.virtual_memory().available) + own.rss - getattr(own, "shared", 0)
+    host = min(host, _container_limit())
+    if device.type == "cpu":
+        return Limits(min(stated.device, host), stated=min(stated.stated, host))
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + spare + loaded
+    return Limits(*map(min, stated, (USABLE * free, host, free + CONTEXT)))
+
+
+def _container_limit() -> float:
+    """A container or a Slurm job sees the whole machine's memory, but is killed at its cgroup's."""
+    root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    own = re.search(r"^0::/(.*)", groups.read_text(), re.M) if groups.exists() else None
+    places = [Path(own[1]), *Path(own[1]).parents] if own else []
+    files = (root / place / "memory.max" for place in places)
+    texts = (file.read_text().strip() for file in files if file.exists())
+    return min((int(text) for text in texts if text.isdigit()), default=math.inf)
+
+
+@contextmanager
+def explain_out_of_memory(plan: Callable[[], MemoryPlan | None]) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        on_gpu = not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error)
+        if (failed := plan()) is None:
+            raise RunError("The run ran out of memory. Close other programs.") from error
+        if on_gpu or failed.on_cpu:
+            option, size = "--max-memory ", failed.limit
+        else:
+            option, size = "--set engine.host_memory=", failed.host
+        raise RunError(
+            f"The run ran out of memory, of which it had planned for {size / GIGA:.3g} GB. Close "
+            f"other programs, or run it again with {option}{0.85 * size / GIGA:.3g}."
+        ) from error

@@ -1,5 +1,6 @@
 """The state of one run: its clock, its account of work, and whoever is watching."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,24 +9,29 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from flowgen.cache.policy import Iteration, Policy
-from flowgen.engine.attention import Kernels
-from flowgen.engine.compiling import Compiler, call
-from flowgen.engine.device import Stopwatch, wait_for
-from flowgen.engine.layers import Execution
-from flowgen.engine.ledger import Entry, Ledger
-from flowgen.engine.memory import MemoryPlan, Savings
-from flowgen.engine.operations import check_operations
-from flowgen.engine.transfers import HostBuffers
-from flowgen.errors import RunError
-from flowgen.kv.store import KVStore, Shape
+from flowgen.attention.cached import CachedAttention
+from flowgen.attention.kernels import Kernels
+from flowgen.attention.kv_cache import KVCache
+from flowgen.attention.layout import CacheShape
+from flowgen.caching.costs import IterationCost, RunStats
+from flowgen.caching.policy import Policy
+from flowgen.config.schema import Settings
+from flowgen.engine.memory import MemoryPlan
 from flowgen.listener import STAGES, Listener
-from flowgen.resume.stateful import State
-from flowgen.settings.schema import Settings
+from flowgen.models.base import MemorySavings
+from flowgen.optim.compiling import Compiler, Execution, call
+from flowgen.optim.device import Stopwatch, wait_for
+from flowgen.optim.offload import HostBuffers
+from flowgen.optim.operations import check_operations
+from flowgen.state import State
 
 if TYPE_CHECKING:
-    from flowgen.models.contract import Forecast
-    from flowgen.resume.journal import Journal
+    from flowgen.engine.forecast import Forecast
+    from flowgen.engine.saver import StateSaver
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and has ended an iteration."""
 
 
 class Run:
@@ -55,21 +61,22 @@ class Run:
         self.call = Compiler(warn, fp8, device) if compiles else call
         self.fp8 = fp8
         self.compression = Stopwatch(device)  # a part of `denoise`
-        self.ledger = Ledger()
+        self.stats = RunStats()
         self.kv_bytes = 0
+        self.stopping = threading.Event()  # which any thread may set
         self.plan: MemoryPlan | None = None
         self.buffers = HostBuffers(device)
-        self.journal: Journal | None = None
+        self.saver: StateSaver | None = None
         self.earlier: dict[str, float] | None = None  # what a resumed run had done before
         # For a measurement: a run with more steps whose noise this one must get, a policy that
         # replaces the settings' one, and who else hears of each iteration.
         self.noise_of: Settings | None = None
         self.policy: Policy | None = None
-        self.on_entry: Callable[[int, Entry], None] = lambda window, entry: None
+        self.on_iteration: Callable[[int, IterationCost], None] = lambda window, entry: None
 
     @property
-    def savings(self) -> Savings:
-        return self.plan.savings if self.plan else Savings()
+    def savings(self) -> MemorySavings:
+        return self.plan.savings if self.plan else MemorySavings()
 
     @property
     def compiled(self) -> bool:
@@ -83,7 +90,7 @@ class Run:
     def progress(self) -> float:
         """By forecast FLOPs, since iterations differ a hundredfold in cost."""
         expected = self.forecast.expected
-        return expected.totals[len(self.ledger.totals) - 1] / expected.flops
+        return expected.totals[len(self.stats.totals) - 1] / expected.flops
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -100,56 +107,45 @@ class Run:
             self.listener.warning(message)
 
     def begin(self, forecast: "Forecast", setup_flops: int) -> None:
-        self.forecast, self.ledger = forecast, Ledger(setup_flops)
+        self.forecast, self.stats = forecast, RunStats(setup_flops)
         self.warn(forecast.warnings)
 
-    def steering(self, window: int) -> Policy | None:
-        """The window's policy, if it is not the one that the settings start."""
-        budget = self.forecast.budget
-        return budget.policy(window, self.ledger) if budget else self.policy
-
-    def record(self, window: int, entry: Entry) -> None:
-        self.ledger.add(window, entry)
-        self.on_entry(window, entry)
+    def record(self, window: int, entry: IterationCost) -> None:
+        self.stats.add(window, entry)
+        self.on_iteration(window, entry)
         self.listener.progress(self.progress)
-        if self.journal:
-            self.journal.check()
+        if self.saver:
+            self.saver.check()
+        if self.stopping.is_set():
+            raise Stopped
 
-    def store(self, settings: Settings, shape: Shape, chunks: int) -> KVStore:
+    def attention(self, settings: Settings, shape: CacheShape, chunks: int) -> CachedAttention:
+        """Allocate a KV cache for so many chunks, as the memory plan says, and attend over it."""
         bits, offloaded = self.savings.kv_bits or settings.kv.bits, self.savings.offload_kv
-        store = KVStore(shape, chunks, self.dtype, self.device, bits, offloaded, self.buffers)
-        self.kv_bytes = max(self.kv_bytes, store.nbytes)
-        return store
+        cache = KVCache(shape, chunks, self.dtype, self.device, bits, offloaded, self.buffers)
+        self.kv_bytes = max(self.kv_bytes, cache.nbytes)
+        return CachedAttention(cache, self.kernels, settings.kv, self.compression)
 
     def save(self, latents: torch.Tensor, state: Callable[[], State], large: bool = False) -> None:
         """A window or chunk is finished, and `state` gives what sampling needs to go on."""
-        if self.journal:
+        if self.saver:
             with self.stage("write"):
-                own = {"ledger": self.ledger.state(), "kv_bytes": self.kv_bytes}
+                own = {"ledger": self.stats.state(), "kv_bytes": self.kv_bytes}
                 own["seconds"] = self.seconds["denoise"]
-                self.journal.save(latents, {"run": own, "model": state()}, large)
+                self.saver.save(latents, {"run": own, "model": state()}, large)
 
-    def resume(self) -> tuple[list[Callable[[], torch.Tensor]], State | None]:
+    def resume(self) -> tuple[list[Callable[[], torch.Tensor]], State]:
         """Call it after `begin`. Gives a reader for each saved piece, and the last saved state."""
-        journal = self.journal
-        if journal is None or journal.state is None:
-            return [], None
-        own, state, journal.state = journal.state["run"], journal.state["model"], None
-        self.ledger.restore(own["ledger"])
+        saver = self.saver
+        if saver is None or saver.state is None:
+            return [], {}
+        own, state, saver.state = saver.state["run"], saver.state["model"], None
+        self.stats.restore(own["ledger"])
         self.kv_bytes = own["kv_bytes"]
         self.seconds["denoise"] += own["seconds"]
         self.earlier = {"fraction": self.progress, "denoise_s": own["seconds"]}
         self.listener.resumed(self.progress)
-        return [partial(self._saved, journal, number) for number in range(journal.done)], state
+        return [partial(self._saved, saver, number) for number in range(saver.done)], state
 
-    def _saved(self, journal: "Journal", number: int) -> torch.Tensor:
-        return journal.latents(number).to(self.device)
-
-
-def check_finite(latents: torch.Tensor, iteration: Iteration) -> None:
-    if not latents.sum().isfinite().all():  # one pass, where a test of each value takes four
-        raise RunError(
-            f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
-            f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "
-            "--guidance or --dtype float32."
-        )
+    def _saved(self, saver: "StateSaver", number: int) -> torch.Tensor:
+        return saver.latents(number).to(self.device)

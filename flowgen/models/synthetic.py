@@ -16,7 +16,7 @@ XXL = {"d_kv": 64, "d_ff": 10240, "num_heads": 64, "num_layers": 24}  # T5's and
 TINY_TEXT_ENCODER = {"vocab_size": 64, "d_kv": 16, "d_ff": 64, "num_heads": 4, "num_layers": 1}
 
 
-class Dice:
+class RandomWeights:
     """`device` only makes the numbers. With `meta` there are none, and the files are sparse."""
 
     def __init__(self, device: torch.device) -> None:

@@ -4,28 +4,35 @@ It has more weights than the smaller transformers and runs once for a video, so 
 only one block of the 24, 0.39 GB in bfloat16, and the host maps only one tensor.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from importlib.metadata import version
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from flowgen.engine.device import device_name
 from flowgen.errors import InputError
-from flowgen.models.embeddings import recall
-from flowgen.models.tensor_files import TensorFiles
-from flowgen.resume.recipe import weights_mark
+from flowgen.io.files import weights_hash
+from flowgen.io.tensor_files import TensorFiles
+from flowgen.optim.device import device_name
+from flowgen.paths import assets, remember
 from flowgen.version import __version__
 
 TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
 BLOCK = "encoder.block.{}.layer.{}.weight"
 POSITIONS = "0.SelfAttention.relative_attention_bias"
 GROUP = 8  # prompts that share one reading of the weights
+
+FORMAT = 1  # a part of each file's name, so a release never opens another format's
+MAX_BYTES = 2 * 10**9  # about a thousand SkyReels prompts; the least recently used go first
 
 
 class Config(NamedTuple):
@@ -103,7 +110,7 @@ class TextEncoder:
     def _mark(self) -> tuple[object, ...]:
         """All that shapes a result down to its rounding, besides the prompts."""
         versions = (__version__, torch.__version__, version("transformers"))
-        weights = weights_mark(self.files.paths, dated=True)
+        weights = weights_hash(self.files.paths, dated=True)
         return self.kind, weights, self.dtype, device_name(self.device), versions
 
     @contextmanager
@@ -158,3 +165,26 @@ def _empty(part: nn.Module, *_: object) -> None:
     held = part.state_dict().items()
     empty = {name: t.new_empty((), device="meta").expand(t.shape) for name, t in held}
     part.load_state_dict(empty, assign=True)
+
+
+def recall(key: object, encode: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """`key` must hold everything that shapes the result."""
+    name = f"{FORMAT}-{hashlib.sha256(repr(key).encode()).hexdigest()}"
+    path = assets() / "embeddings" / name
+    with suppress(OSError, SafetensorError):
+        content = path.read_bytes()
+        if hashlib.sha256(content[32:]).digest() == content[:32]:
+            with suppress(OSError):  # another user's file
+                path.touch()
+            stored = load(content[32:])
+            return [stored[str(number)] for number in range(len(stored))]
+
+    texts = encode()
+    content = save({str(number): rows.clone() for number, rows in enumerate(texts)})
+    remember(path, hashlib.sha256(content).digest() + content)
+    with suppress(OSError):  # another process may be doing the same
+        total = 0
+        for entry in sorted(os.scandir(path.parent), key=lambda e: -e.stat().st_mtime):
+            if (total := total + entry.stat().st_size) > MAX_BYTES:
+                (path.parent / entry.name).unlink()
+    return texts

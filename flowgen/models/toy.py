@@ -2,7 +2,7 @@
 
 import re
 
-from flowgen.settings.schema import Settings
+from flowgen.config.schema import Settings
 
 SIZE = 128
 COLOURS = ("red", "green", "blue", "yellow", "purple", "white")

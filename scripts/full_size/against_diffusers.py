@@ -19,12 +19,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from flowgen.config.resolve import Options
+from flowgen.engine.generate import sample
 from flowgen.engine.run import Run
-from flowgen.models.contract import Card
-from flowgen.models.registry import MODELS
-from flowgen.models.skyreels.sampling import Sampling
-from flowgen.models.skyreels.schedule import plan_windows
-from flowgen.settings.resolve import Options, resolve
+from flowgen.models.base import MODELS, ModelSpec
 from scripts.full_size.run import PROMPT, repository
 
 CPU, TOLERANCE = torch.device("cpu"), 1e-4
@@ -36,20 +34,20 @@ class Result(NamedTuple):
 
 
 @torch.inference_mode()
-def sample_flowgen(card: Card[Any], settings: Any, dtype: torch.dtype) -> Result:
+def sample_flowgen(spec: ModelSpec[Any], settings: Any, dtype: torch.dtype) -> Result:
     """The clock covers what a report counts as `denoise`."""
-    model: Any = card.load(CPU, dtype)
+    model = spec.load(CPU, dtype)
     with model.text_encoder.afresh():
-        prompts = model.encode(settings.texts.values())
-    run, (window,) = Run(CPU, dtype, card.head_dim), plan_windows(settings)
+        texts = model.encode_text(settings)
+    run = Run(CPU, dtype, spec.head_dim)
     started = time.perf_counter()
-    latents = Sampling(model.transformer, settings, prompts, run).window(0, window, None)
+    _, latents = next(sample(model.begin(settings, texts, run), run))
     return Result(latents, time.perf_counter() - started)
 
 
 @torch.inference_mode()
-def sample_diffusers(card: Card[Any], settings: Any, dtype: torch.dtype) -> Result:
-    pipeline = card.peer(settings, CPU, dtype)
+def sample_diffusers(spec: ModelSpec[Any], settings: Any, dtype: torch.dtype) -> Result:
+    pipeline = spec.peer(settings, CPU, dtype)
     started = time.perf_counter()
     latents = pipeline.sample(lambda _: True)
     return Result(latents, time.perf_counter() - started)
@@ -57,15 +55,15 @@ def sample_diffusers(card: Card[Any], settings: Any, dtype: torch.dtype) -> Resu
 
 def compare(weights: Path, options: Options, dtypes: Sequence[torch.dtype]) -> bool:
     """Print a row for each dtype, and return whether the targets are met."""
-    card = MODELS["skyreels"].with_weights(weights)
+    spec = MODELS["skyreels"].with_weights(weights)
     lag: Options = {"policy": "none", "overrides": {"sampler.ar_step": 1}}
-    settings, reference, met = resolve(card, PROMPT, lag | options)[0], None, True
+    settings, reference, met = spec.resolve(PROMPT, lag | options)[0], None, True
     print("| dtype | flowgen s | diffusers s | Faster | flowgen's error | diffusers' error |")
     print("|---|--:|--:|--:|--:|--:|", flush=True)
     for dtype in dtypes:
-        ours = sample_flowgen(card, settings, dtype)
+        ours = sample_flowgen(spec, settings, dtype)
         gc.collect()
-        theirs = sample_diffusers(card, settings, dtype)
+        theirs = sample_diffusers(spec, settings, dtype)
         gc.collect()
         reference = theirs.latents if reference is None else reference
         own, other = ((r.latents - reference).norm() / reference.norm() for r in (ours, theirs))

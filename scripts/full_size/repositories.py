@@ -20,20 +20,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import T5Config, T5EncoderModel, UMT5Config, UMT5EncoderModel
 
-from flowgen.engine.fused import stored_apart
 from flowgen.models.magi import synthetic as magi
 from flowgen.models.magi.checkpoint import T5, weights_folder
-from flowgen.models.magi.config import MINI_WEIGHTS
-from flowgen.models.magi.names import stored_name
+from flowgen.models.magi.config import MINI_WEIGHTS, stored_name
 from flowgen.models.magi.transformer import Transformer as MagiTransformer
-from flowgen.models.magi.vit import Decoder, Encoder
+from flowgen.models.magi.vae import Decoder, Encoder
 from flowgen.models.skyreels import checkpoint
 from flowgen.models.skyreels import synthetic as skyreels
-from flowgen.models.skyreels.card import NEGATIVE_PROMPT
-from flowgen.models.skyreels.names import Rules, rename
-from flowgen.models.skyreels.tokenizer import clean
-from flowgen.models.skyreels.wan import Wan
-from flowgen.models.synthetic import WEIGHTS, Dice
+from flowgen.models.skyreels.spec import NEGATIVE_PROMPT
+from flowgen.models.synthetic import WEIGHTS, RandomWeights
+from flowgen.models.wan.names import Rules, rename
+from flowgen.models.wan.tokenizer import clean
+from flowgen.models.wan.vae import Wan
+from flowgen.optim.operations import stored_apart
 
 Tensors = Mapping[str, Tensor]
 
@@ -75,7 +74,7 @@ ORIGINAL_VAE: Rules = [
 @torch.no_grad()
 def write_skyreels(folder: Path, size: skyreels.Size = skyreels.FULL) -> None:
     """The original layout, which is the one that flowgen downloads."""
-    dice, config = Dice(torch.device("cpu")), size.transformer
+    random_weights, config = RandomWeights(torch.device("cpu")), size.transformer
     with torch.device("meta"):
         encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
         vae = Wan(size.vae)
@@ -84,20 +83,20 @@ def write_skyreels(folder: Path, size: skyreels.Size = skyreels.FULL) -> None:
     described |= {"dim": config.dim, "num_heads": config.heads, "num_layers": config.layers}
     _write_json(folder / "config.json", described)
     _write_tokenizer(folder / checkpoint.ORIGINAL_TOKENIZER, size.text_encoder["vocab_size"])
-    tensors = skyreels.random_transformer(config, dice, torch.float32)
+    tensors = skyreels.random_transformer(config, random_weights, torch.float32)
     save_file(dict(tensors), folder / "model.safetensors")
     for network, rules, dtype, name in (
         (vae, ORIGINAL_VAE, torch.float32, checkpoint.ORIGINAL_VAE),
         (encoder, ORIGINAL_TEXT_ENCODER, torch.bfloat16, checkpoint.ORIGINAL_TEXT_ENCODER),
     ):
-        tensors = dice.fill(network.named_parameters(), dtype)
+        tensors = random_weights.fill(network.named_parameters(), dtype)
         torch.save({rename(rules, key): tensor for key, tensor in tensors}, folder / name)
 
 
 @torch.no_grad()
 def write_magi(folder: Path, size: magi.Size = magi.FULL) -> None:
     """The tokenizer is the mini model's."""
-    dice, root = Dice(torch.device("cpu")), folder / "ckpt"
+    random_weights, root = RandomWeights(torch.device("cpu")), folder / "ckpt"
     text = T5Config(
         d_model=size.transformer.text_dim, feed_forward_proj="gated-gelu", **size.text_encoder
     )
@@ -107,11 +106,11 @@ def write_magi(folder: Path, size: magi.Size = magi.FULL) -> None:
         vae = torch.nn.ModuleDict({"encoder": Encoder(size.vae), "decoder": Decoder(size.vae)})
 
     def transformer_shard(shapes: Tensors) -> Tensors:
-        tensors = dice.fill(shapes.items(), None)
+        tensors = random_weights.fill(shapes.items(), None)
         return {stored_name(name): magi.usual_values(name, tensor) for name, tensor in tensors}
 
     def encoder_shard(shapes: Tensors) -> Tensors:
-        tensors = dict(dice.fill(shapes.items(), torch.float32))
+        tensors = dict(random_weights.fill(shapes.items(), torch.float32))
         tied = "shared.weight" in tensors
         return tensors | ({"encoder.embed_tokens.weight": tensors["shared.weight"]} if tied else {})
 
@@ -123,7 +122,9 @@ def write_magi(folder: Path, size: magi.Size = magi.FULL) -> None:
     _write_json(t5 / "config.json", text.to_dict())
     shutil.copyfile(MINI_WEIGHTS / "t5" / "spiece.model", t5 / "spiece.model")
     _write_json(root / "vae" / "config.json", {"ddconfig": size.vae.model_dump()})
-    save_file(dict(dice.fill(vae.named_parameters(), torch.float32)), root / "vae" / WEIGHTS)
+    save_file(
+        dict(random_weights.fill(vae.named_parameters(), torch.float32)), root / "vae" / WEIGHTS
+    )
 
 
 def _write_shards(

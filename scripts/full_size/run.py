@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import torch
 from imageio_ffmpeg import count_frames_and_secs
 
+from flowgen.models.base import MODELS
 from flowgen.models.magi import special_tokens
-from flowgen.models.registry import MODELS
 from scripts.full_size.repositories import write_magi, write_skyreels
 from scripts.stand_in_hub import serve
 
@@ -75,15 +75,15 @@ def generate(
     scenario: Scenario, weights: Path, video: Path, home: Path, options: Sequence[str]
 ) -> dict[str, Any]:
     """Run the command with `home` as its HF_HOME, and return its report."""
-    card, units = MODELS[scenario.model], torch.cpu.get_capabilities()
+    spec, units = MODELS[scenario.model], torch.cpu.get_capabilities()
     native = any(units.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     command = [sys.executable, "-m", "flowgen", "generate", f"--model={scenario.model}"]
     command += ["--policy=motioncache-fast", "--device=cpu", f"--output={video}", "--json"]
     command += [f"--dtype={'bfloat16' if native else 'float32'}", *scenario.options, *options]
     # The user's own token and caches must not reach the stand-in.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    with serve(str(card.source)) as hub:
-        hub.commit(str(card.revision), weights)
+    with serve(str(spec.source)) as hub:
+        hub.commit(str(spec.revision), weights)
         environment |= hub.environment | {"HF_HOME": str(home)}
         print(*command[2:], repr(PROMPT), file=sys.stderr)
         result = subprocess.run([*command, PROMPT], env=environment, stdout=subprocess.PIPE)

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from skimage.metrics import peak_signal_noise_ratio
 
-from flowgen.settings.resolve import Options
+from flowgen.config.resolve import Options
 from scripts.contest import FIRST_SEED
 from scripts.mini.check import COMPARED, balanced_subjects
 from scripts.mini.sampling import Mini

@@ -16,8 +16,8 @@ from statistics import fmean
 
 from torch import Tensor
 
-from flowgen.settings.presets import preset_names
-from flowgen.settings.resolve import Options
+from flowgen.config.presets import preset_names
+from flowgen.config.resolve import Options
 from scripts.mini.judge import judge
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import COLOURS, DIRECTIONS, Subject
@@ -50,9 +50,9 @@ def psnr(frames: Tensor, reference: Tensor) -> float:
 
 def compare(mini: Mini, prompt: str, seed: int) -> Iterator[tuple[str, Row]]:
     """Each variant against the plain sampler with the same history."""
-    frames, others = COMPARED[mini.card.name]
+    frames, others = COMPARED[mini.spec.name]
     shared: Options = {"seed": seed, "frames": frames, "policy": "none"}
-    presets = preset_names(mini.card.presets)
+    presets = preset_names(mini.spec.presets)
     variants: dict[str, Options] = {name: {"policy": name} for name in presets if name != "none"}
     references = {}
     for name, options in (variants | others).items():
@@ -64,7 +64,7 @@ def compare(mini: Mini, prompt: str, seed: int) -> Iterator[tuple[str, Row]]:
             references[unbounded] = mini.clip(prompt, shared | history)
         (reference, plain), (clip, run) = references[unbounded], mini.clip(prompt, shared | options)
         time = plain.seconds["denoise"] / run.seconds["denoise"]
-        yield name, (plain.ledger.flops / run.ledger.flops, time, psnr(clip, reference))
+        yield name, (plain.stats.flops / run.stats.flops, time, psnr(clip, reference))
 
 
 def main() -> None:

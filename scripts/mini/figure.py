@@ -4,54 +4,50 @@ python -m scripts.mini.figure docs/caching.svg
 """
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
 
-from flowgen.evaluate.plots import COLOURS, step_map, svg, text
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from flowgen.workflows.compare.page import COLOURS, draw_steps
 from scripts.mini.demo import PROMPT
 from scripts.mini.sampling import Mini
 
 CAPTIONS = {
-    "teacache-fast": "TeaCache: all active chunks compute together, or none does",
+    "teacache-fast": "TeaCache: all active chunks compute together, or none does. Dark is computed",
     "flowcache-fast": "FlowCache: each chunk decides for itself",
-    "motioncache-fast": "MotionCache: later on, each token does; mid tones are some of a chunk's",
+    "motioncache-fast": "MotionCache: later on, each token does. Mid tones are token steps",
 }
-MARGIN, WIDTH, SLOT = 16, 680, 62
+HISTORIES = {
+    "The KV cache at chunk 9: finished chunks in grey, active ones in blue": [*"012345"],
+    "With --kv-budget 1, each head keeps its best keys of the finished chunks": ["0 to 5"],
+}
 
 
-def steps(mini: Mini) -> Iterator[str]:
-    yield text(MARGIN, 22, "A line for each chunk, iterations to the right. Dark is computed.")
-    for number, (policy, caption) in enumerate(CAPTIONS.items()):
-        top = 50 + 86 * number
-        ledger = mini.clip(PROMPT, {"policy": policy, "frames": 144})[1].ledger
-        drawn = step_map(ledger, COLOURS[number], WIDTH - 2 * MARGIN, 9)
-        yield text(MARGIN, top, caption)
-        yield f'<g transform="translate({MARGIN} {top + 8})">{drawn}</g>'
+def draw_cache(history: list[str], axes: Axes) -> None:
+    names = [*history, "6", "7", "8", "9"]
+    colours = ["#c8c8c8"] * len(history) + [COLOURS[5]] * 4
+    bars = axes.bar(range(len(names)), 1, width=0.95, color=colours)
+    axes.bar_label(bars, names, label_type="center")
+    axes.set_xlim(-0.5, 9.5)
+    axes.set_axis_off()
 
 
-def store(top: int, caption: str, history: list[str]) -> Iterator[str]:
-    yield text(MARGIN, top, caption)
-    for slot, name in enumerate([*history, "6", "7", "8", "9"]):
-        left, colour = MARGIN + SLOT * slot, "#c8c8c8" if slot < len(history) else COLOURS[5]
-        yield f'<rect x="{left}" y="{top + 8}" width="{SLOT - 3}" height="26" fill="{colour}"/>'
-        yield text(left + SLOT / 2 - 1, top + 25, name, "middle")
-
-
+@rc_context({"svg.fonttype": "none", "svg.hashsalt": "flowgen", "font.size": 9})
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parts = [
-        '<rect width="100%" height="100%" fill="white"/>',
-        *steps(Mini("magi-mini")),
-        *store(
-            322, "The KV store at chunk 9: finished chunks in grey, active in blue", [*"012345"]
-        ),
-        *store(
-            380, "With --kv-budget 1: each head keeps its best keys of the finished", ["0 to 5"]
-        ),
-    ]
-    picture = svg(WIDTH, 430, "Steps computed by each cache, and the KV store", "".join(parts))
-    parser.parse_args().output.write_text(picture + "\n")
+    output, mini = parser.parse_args().output, Mini("magi-mini")
+    figure = Figure((7.5, 5.6), layout="constrained")
+    panels = figure.subplots(5, height_ratios=(2, 2, 2, 0.8, 0.8))
+    for policy, colour, axes in zip(CAPTIONS, COLOURS, panels, strict=False):
+        draw_steps(mini.clip(PROMPT, {"policy": policy, "frames": 144})[1].stats, colour, axes)
+    for history, axes in zip(HISTORIES.values(), panels[3:], strict=True):
+        draw_cache(history, axes)
+    for caption, axes in zip([*CAPTIONS.values(), *HISTORIES], panels, strict=True):
+        axes.set_title(caption, loc="left", fontsize=10)
+    figure.savefig(output, metadata={"Date": None})
 
 
 if __name__ == "__main__":

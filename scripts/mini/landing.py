@@ -10,9 +10,9 @@ import sys
 from itertools import product
 from pathlib import Path
 
-from flowgen.engine.ledger import NEAR
+from flowgen.caching.costs import NEAR
+from flowgen.config.resolve import Options
 from flowgen.errors import InputError
-from flowgen.settings.resolve import Options
 from scripts.contest import COUNT, FIRST_SEED, SPEEDUPS
 from scripts.mini.check import COMPARED, balanced_subjects
 from scripts.mini.sampling import Mini
@@ -36,7 +36,7 @@ def main() -> None:
             except InputError as refusal:
                 print(refusal)
                 break
-            gains.append(run.forecast.no_reuse / run.ledger.flops)
+            gains.append(run.forecast.no_reuse / run.stats.flops)
             if run.forecast.certain:  # the same for every prompt
                 break
         misses += [abs(speedup / gain - 1) for gain in gains]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flowgen.engine.fused import Fused
+from flowgen.optim.operations import Fused
 from scripts.mini.precision import FAST
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import yaml
 
-from flowgen.settings.presets import ROOT
+from flowgen.config.presets import ROOT
 
 
 def fit_threshold(share: Callable[[float], float], target: float, low: float, high: float) -> float:

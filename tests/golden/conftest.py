@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
 
 
 @pytest.fixture(scope="session")
@@ -37,10 +37,10 @@ def original_layout(skyreels, manifests, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_card(skyreels):
+def tiny_spec(skyreels):
     return MODELS["skyreels"].with_weights(skyreels / "tiny-diffusers")
 
 
 @pytest.fixture(scope="session")
-def tiny(tiny_card, device):
-    return tiny_card.load(device, torch.float32)
+def tiny(tiny_spec, device):
+    return tiny_spec.load(device, torch.float32)

@@ -6,16 +6,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from flowgen.cache.policy import Iteration
-from flowgen.cache.signals import hidden_motion, scale_per_frame
-from flowgen.engine.fused import joining
+from flowgen.caching.costs import Iteration
+from flowgen.caching.predictors import Predictor
+from flowgen.caching.signals import hidden_motion, scale_per_frame
+from flowgen.engine.loop import SamplingLoop
 from flowgen.engine.run import Run
-from flowgen.models.skyreels.config import TransformerConfig
-from flowgen.models.skyreels.sampler import WindowSampler
-from flowgen.models.skyreels.sampling import Sampling
+from flowgen.models.skyreels.model import SkyReels
+from flowgen.models.skyreels.runner import TimeTable
 from flowgen.models.skyreels.schedule import plan_windows
-from flowgen.models.skyreels.timetable import TimeTable
-from flowgen.models.skyreels.transformer import Transformer
+from flowgen.models.wan.config import TransformerConfig
+from flowgen.models.wan.transformer import Transformer
+from flowgen.optim.operations import joining
 from tests.support import assert_close, settings_for
 
 RUNS = {
@@ -59,7 +60,9 @@ def data(golden, device):
 def test_whole_run(data, device, name):
     settings = settings_of(name)
     prompts = [data.inputs["prompt_embeds"][0], data.inputs["negative_embeds"][0]]
-    video = Sampling(data.transformer, settings, prompts, Run(device, torch.float32, 24)).video
+    model = SkyReels(None, None, None, data.transformer)
+    generation = model.begin(settings, prompts, Run(device, torch.float32, 24))
+    generation.draw = lambda frames: data.inputs["prefix_noise"]
     windows = [
         w for n, w in enumerate(plan_windows(settings)) if f"{name}.latents.{n}" in data.runs
     ]
@@ -71,8 +74,10 @@ def test_whole_run(data, device, name):
             latents[:, :5] = previous[:, -5:]
         computed = torch.zeros(window.iterations, 2, 5, 60, dtype=torch.bool, device=device)
         active = torch.zeros_like(computed)
-        sampler = WindowSampler(video, window, latents)
-        for iteration, passes in sampler.run(lambda _: data.inputs["prefix_noise"]):
+        runner = generation.runner(number, scheduler := generation.plan.scheduler(window))
+        runner.latents = latents
+        loop = SamplingLoop(settings.cache.start(), scheduler, runner, Predictor(runner))
+        for iteration, passes in loop.run():
             timesteps = data.runs[f"timesteps.{number}"][iteration.index].tolist()
             assert window.timesteps(iteration.index) == timesteps
             active[iteration.index, :, list(iteration.steps)] = True

@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from flowgen.models.skyreels.card import NEGATIVE_PROMPT
-from flowgen.models.skyreels.rotary import rotary_table
 from flowgen.models.skyreels.schedule import Window, noise_levels
 from flowgen.models.skyreels.solver import UniPC
-from flowgen.models.skyreels.tokenizer import clean
-from flowgen.models.skyreels.transformer import Transformer
+from flowgen.models.skyreels.spec import NEGATIVE_PROMPT
+from flowgen.models.wan.tokenizer import clean
+from flowgen.models.wan.transformer import Transformer, rotary_table
 from tests.support import assert_close
 
 TOLERANCE = 1e-4
@@ -78,8 +77,8 @@ def test_forward_without_fps_branch(skyreels, tiny, device):
     assert_close(*run_forward(skyreels, transformer, "no_fps_branch", device), TOLERANCE)
 
 
-def test_forward_in_bfloat16_follows_the_precision_rules(skyreels, tiny_card, device):
-    transformer = tiny_card.load(device, torch.bfloat16).transformer
+def test_forward_in_bfloat16_follows_the_precision_rules(skyreels, tiny_spec, device):
+    transformer = tiny_spec.load(device, torch.bfloat16).transformer
     dtypes = {name: tensor.dtype for name, tensor in transformer.state_dict().items()}
     for name in ("time_projection.1.weight", "fps_embedding.weight", "head.head.weight"):
         assert dtypes[name] == torch.float32

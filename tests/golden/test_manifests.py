@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 
-from flowgen.engine.fused import stored_apart
-from flowgen.models import tensor_files
-from flowgen.models.registry import MODELS
-from flowgen.models.skyreels.config import LARGE, SMALL
-from flowgen.models.skyreels.names import rename, text_encoder_name, transformer_name, vae_name
-from flowgen.models.skyreels.transformer import Transformer
+from flowgen.io import tensor_files
+from flowgen.models.base import MODELS
+from flowgen.models.wan.config import LARGE, SMALL
+from flowgen.models.wan.names import rename, text_encoder_name, transformer_name, vae_name
+from flowgen.models.wan.transformer import Transformer
+from flowgen.optim.operations import stored_apart
 from scripts.full_size.repositories import ORIGINAL_TEXT_ENCODER, ORIGINAL_VAE
 
 SIZES = [("transformer-1.3b", SMALL, "skyreels"), ("transformer-14b", LARGE, "skyreels-14b")]
@@ -77,9 +77,9 @@ def test_loading_at_full_size(
     monkeypatch.setattr(tensor_files.TensorFiles, "_list_pickle", staticmethod(listing))
     monkeypatch.setattr(tensor_files.TensorFiles, "read", read)
 
-    card = MODELS["skyreels-mini"].with_weights(tmp_path)
-    assert (card.config, card.presets, card.checkpoint.warnings) == (config, presets, [])
-    model = card.load(torch.device("meta"), torch.bfloat16)
+    spec = MODELS["skyreels-mini"].with_weights(tmp_path)
+    assert (spec.config, spec.presets, spec.checkpoint.warnings) == (config, presets, [])
+    model = spec.load(torch.device("meta"), torch.bfloat16)
     for part, manifest in [(model.vae.network, "vae"), (model.text_encoder.stack, "text-encoder")]:
         count = sum(math.prod(tensor.shape) for tensor in part.state_dict().values())
         assert count == manifests[manifest]["parameters"]

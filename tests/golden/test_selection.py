@@ -5,8 +5,8 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from flowgen.kv import compression
-from flowgen.kv.settings import KVSettings
+from flowgen.attention import compression
+from flowgen.config.schema import KVSettings
 from tests.support import assert_close
 
 GRANULARITIES = {1: "token", 50: "token", 20: "frame", 60: "chunk"}

@@ -6,11 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from flowgen.engine.generate import generate as generate_video
 from flowgen.engine.run import Run
-from flowgen.models.contract import Given
-from flowgen.models.pixels import to_frames, to_pixels
-from flowgen.models.registry import MODELS
-from flowgen.models.skyreels.settings import SamplerSettings
+from flowgen.io.inputs import InputFrames
+from flowgen.models.base import MODELS
+from flowgen.models.layouts import to_frames, to_pixels
+from flowgen.models.skyreels.schedule import SamplerSettings
 from tests.support import assert_close, settings_for
 
 CASES = [
@@ -33,7 +34,9 @@ def generate(skyreels, model, name, device, policy="none", **overrides):
     case = json.loads((skyreels / "cases.json").read_bytes())[name]["settings"]
     sampler = {f"sampler.{k}": case[k] for k in SamplerSettings.model_fields if case[k] is not None}
     tensors = load_file(skyreels / f"cases/{name}.safetensors")
-    inputs = {key: tensors[f"input.{key}"] for key in Given._fields if f"input.{key}" in tensors}
+    inputs = {
+        key: tensors[f"input.{key}"] for key in InputFrames._fields if f"input.{key}" in tensors
+    }
     inputs = {key: frames.view(-1, *frames.shape[-3:]).numpy() for key, frames in inputs.items()}
     clip = len(inputs.get("video", ()))
     if clip:
@@ -50,7 +53,7 @@ def generate(skyreels, model, name, device, policy="none", **overrides):
         overrides=sampler | overrides,
     )
     run = Run(device, torch.float32, model.transformer.config.head_dim)
-    return list(model.generate(settings, run, Given(**inputs)))
+    return list(generate_video(model, settings, run, InputFrames(**inputs)))
 
 
 def assert_latents(segments, expected):

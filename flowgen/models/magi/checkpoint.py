@@ -3,21 +3,74 @@
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+
+from flowgen.config.schema import LATENT_CHANNELS, SPACE_STRIDE
 from flowgen.errors import InputError
-from flowgen.models.config_files import read_config, read_json, required
-from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE
+from flowgen.io.tensor_files import TensorFiles, find_shards, read_config, read_json, required
 from flowgen.models.magi import special_tokens
-from flowgen.models.magi.config import LARGE, TransformerConfig
-from flowgen.models.magi.names import stored_name
-from flowgen.models.magi.reference_config import SCALE_FACTOR, ReferenceConfig
-from flowgen.models.magi.vae_config import VaeConfig, VaeFile
-from flowgen.models.tensor_files import TensorFiles, find_shards
+from flowgen.models.magi.config import LARGE, TransformerConfig, VaeConfig, VaeFile, stored_name
+from flowgen.models.magi.schedule import SamplerSettings
 from flowgen.paths import expand
+
+SCALE_FACTOR = 0.18215  # of the published VAE's latents
 
 T5 = "t5-v1_1-xxl"
 WANTED = "a folder with MAGI-1's ckpt/ in it, or a config JSON of its code"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # few runs read one
+
+
+class _Network(_Part):
+    """The tensors give the dimensions."""
+
+    x_rescale_factor: PositiveFloat = 1
+    layernorm_epsilon: PositiveFloat = 1e-6
+    apply_layernorm_1p: Literal[True]
+
+
+class _Runtime(_Part):
+    model_config = ConfigDict(extra="allow")
+
+    load: str
+    t5_pretrained: str
+    vae_pretrained: str
+    scale_factor: PositiveFloat = SCALE_FACTOR
+    cfg_number: Literal[1, 3]
+    chunk_width: Literal[6] = 6
+    temporal_downsample_factor: Literal[4] = 4
+
+
+class _Engine(_Part):
+    distill: bool = False
+    fp8_quant: bool = False
+    distill_nearly_clean_chunk_threshold: float = 0.3
+    shortcut_mode: str = "8,16,16"
+
+
+class ReferenceConfig(_Part):
+    network: _Network = Field(alias="model_config")
+    runtime: _Runtime = Field(alias="runtime_config")
+    engine: _Engine = Field(alias="engine_config")
+
+    def defaults(self) -> dict[str, Any]:
+        """Its settings under flowgen's names. The seed is not taken."""
+        stored = self.runtime.model_extra or {}
+        names = {
+            "num_frames": "frames",
+            "video_size_w": "width",
+            "video_size_h": "height",
+            "num_steps": "steps",
+            "fps": "fps",
+        }
+        sampler = {key: stored[key] for key in SamplerSettings.model_fields if key in stored}
+        sampler["nearly_clean_threshold"] = self.engine.distill_nearly_clean_chunk_threshold
+        sampler["shortcut_mode"] = self.engine.shortcut_mode or "8,16,16"
+        return {names[key]: stored[key] for key in names if key in stored} | {"sampler": sampler}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 CHUNK = 6  # latent frames
 TILE_FRAMES = 3  # latent frames that the VAE takes at a time
@@ -9,6 +12,39 @@ FREQUENCIES = 256  # values in a time's sinusoid
 # Rows of the null caption that stand in the condition vector, with and without a prompt.
 PROMPTED, UNPROMPTED = -2, -1
 NULL_ROWS = 50  # of the null caption, which a pass without a prompt reads as its text
+MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "magi-mini"
+SCALE_FRAME = (256, 256)
+
+_OUTER = {
+    "patches": "x_embedder",
+    "time": "t_embedder.mlp",
+    "null_caption": "y_embedder.null_caption_embedding",
+    "text_projection": "y_embedder.y_proj_xattn.0",
+    "text_condition": "y_embedder.y_proj_adaln.0",
+    "bands": "rope.bands",
+    "blocks": "videodit_blocks.layers",
+    "final_norm": "videodit_blocks.final_layernorm",
+    "head": "final_linear.linear",
+}
+_LAYER = {
+    "gates": "ada_modulate_layer.proj.0",
+    "attention_norm": "self_attention.linear_qkv.layer_norm",
+    "q": "self_attention.linear_qkv.q",
+    "k": "self_attention.linear_qkv.k",
+    "v": "self_attention.linear_qkv.v",
+    "text_q": "self_attention.linear_qkv.qx",
+    "text_kv": "self_attention.linear_kv_xattn",
+    "q_norm": "self_attention.q_layernorm",
+    "k_norm": "self_attention.k_layernorm",
+    "text_q_norm": "self_attention.q_layernorm_xattn",
+    "text_k_norm": "self_attention.k_layernorm_xattn",
+    "out": "self_attention.linear_proj",
+    "attention_post_norm": "self_attn_post_norm",
+    "mlp_norm": "mlp.layer_norm",
+    "fc1": "mlp.linear_fc1",
+    "fc2": "mlp.linear_fc2",
+    "mlp_post_norm": "mlp_post_norm",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +101,73 @@ LARGE = replace(
 MINI = TransformerConfig(
     layers=5, dim=128, ffn_dim=384, heads=4, kv_heads=2, cond_dim=32, text_dim=64
 )
-MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "magi-mini"
 # An eighth of SMALL's width, on an eighth of its tokens, keeps its ratio of attention to the rest.
 SCALE = TransformerConfig(
     layers=2, dim=384, ffn_dim=1536, heads=3, kv_heads=1, cond_dim=96, text_dim=256
 )
-SCALE_FRAME = (256, 256)
+
+
+class VaeConfig(BaseModel):
+    embed_dim: PositiveInt
+    depth: PositiveInt
+    num_heads: PositiveInt
+    mlp_ratio: PositiveFloat = 4
+    patch_size: PositiveInt
+    patch_length: Literal[4]
+    video_size: PositiveInt
+    video_length: PositiveInt
+    in_chans: Literal[3] = 3
+    z_chans: Literal[16]
+    double_z: Literal[True] = True
+    ln_in_attn: Literal[True]
+    qkv_bias: Literal[True]
+    conv_last_layer: Literal[True]
+    with_cls_token: Literal[True] = True
+    norm_code: Literal[False] = False
+    use_rope: Literal[False] = False
+    use_final_proj: Literal[False] = False
+    attention: bool = True  # our own switch; magi-mini codes each patch by itself
+
+    @property
+    def patch(self) -> tuple[int, int, int]:
+        return self.patch_length, self.patch_size, self.patch_size
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Of the position embedding."""
+        side = self.video_size // self.patch_size
+        return self.video_length // self.patch_length, side, side
+
+    @model_validator(mode="after")
+    def _splits_evenly(self) -> Self:
+        pixels = self.patch_length * self.patch_size**2
+        if self.embed_dim % self.num_heads or self.embed_dim % pixels:
+            raise ValueError(f"embed_dim must be a multiple of num_heads and of {pixels}")
+        return self
+
+
+class VaeFile(BaseModel):
+    ddconfig: VaeConfig
+
+
+# For a forecast before the download.
+PUBLISHED_VAE = VaeConfig(
+    embed_dim=1024,
+    depth=24,
+    num_heads=16,
+    patch_size=8,
+    patch_length=4,
+    video_size=256,
+    video_length=16,
+    z_chans=16,
+    ln_in_attn=True,
+    qkv_bias=True,
+    conv_last_layer=True,
+)
+
+
+def stored_name(name: str) -> str:
+    first, *rest = name.split(".")
+    if first == "blocks":
+        rest[1] = _LAYER[rest[1]]
+    return ".".join([_OUTER[first], *rest])

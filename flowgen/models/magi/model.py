@@ -1,30 +1,33 @@
-"""A loaded MAGI model: from a prompt to frames, one chunk after another."""
+"""A loaded MAGI model, and one video of it: its noise, its text and its decoding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from flowgen.engine.run import Run
-from flowgen.models.contract import NOTHING, Given, Segment
-from flowgen.models.geometry import LATENT_CHANNELS, SPACE_STRIDE, TIME_STRIDE
+from flowgen.config.schema import LATENT_CHANNELS, SPACE_STRIDE, TIME_STRIDE
+from flowgen.errors import InputError
+from flowgen.io.inputs import NO_INPUTS, InputFrames
+from flowgen.io.tensor_files import TensorFiles
+from flowgen.models.base import Generation, RunContext, Segment
+from flowgen.models.layouts import to_frames, to_pixels
 from flowgen.models.magi.checkpoint import Checkpoint
-from flowgen.models.magi.conditioning import Conditioning
-from flowgen.models.magi.config import CHUNK
-from flowgen.models.magi.cost import Cost
-from flowgen.models.magi.denoiser import Denoiser
-from flowgen.models.magi.loading import load_special_tokens, load_transformer
-from flowgen.models.magi.noise import Noise
-from flowgen.models.magi.sampler import Sampler
-from flowgen.models.magi.schedule import Schedule
-from flowgen.models.magi.settings import MagiSettings
+from flowgen.models.magi.conditioning import Conditioning, Noise
+from flowgen.models.magi.config import CHUNK, stored_name
+from flowgen.models.magi.cost import MagiPlan
+from flowgen.models.magi.runner import MagiRunner
+from flowgen.models.magi.schedule import MagiSettings
+from flowgen.models.magi.scheduler import MagiScheduler
+from flowgen.models.magi.special_tokens import ARRAYS, URL
 from flowgen.models.magi.tokenizer import Tokenizer
 from flowgen.models.magi.transformer import Transformer
 from flowgen.models.magi.vae import Vae
-from flowgen.models.pixels import to_frames, to_pixels
-from flowgen.models.tensor_files import TensorFiles
 from flowgen.models.text_encoder import TextEncoder
+from flowgen.optim.offload import HOST
+from flowgen.optim.operations import joining, stored_apart
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Magi:
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
     ) -> "Magi":
         """The small parts come first, so that a fault in them shows before the long read."""
-        assert checkpoint.special_tokens is not None, "call Card.completed first"
+        assert checkpoint.special_tokens is not None, "call ModelSpec.completed first"
         config = checkpoint.config
         tokenizer = Tokenizer(checkpoint.tokenizer, config.text_len)
         special = load_special_tokens(checkpoint.special_tokens, config.text_dim).to(device)
@@ -59,64 +62,87 @@ class Magi:
     def blocks(self) -> torch.nn.Module:
         return self.transformer.blocks
 
-    def encode(self, prompts: Iterable[str]) -> list[Tensor]:
-        """`[tokens, text_dim]` for each."""
-        return self.text_encoder.encode([self.tokenizer.ids(prompt) for prompt in prompts])
+    def check_text(self, settings: MagiSettings) -> list[str]:
+        return self.tokenizer.check(settings)
 
-    @torch.inference_mode()
-    def generate(
-        self, settings: MagiSettings, run: Run, given: Given = NOTHING
-    ) -> Iterator[Segment]:
-        with run.stage("text"):
-            run.warn(self.tokenizer.check(settings))
-            prompts = self.encode(settings.prompts.values())
-        prefix = None
-        start = to_pixels(given.image if given.video is None else given.video, run.device)
-        if start is not None:
-            with run.stage("decode"):
-                prefix = self.vae.encode(start)
-        del start
+    def encode_text(self, settings: MagiSettings) -> list[Tensor]:
+        return self.text_encoder.encode(list(map(self.tokenizer.ids, settings.prompts.values())))
 
-        chunks, wanted = self.sample(settings, run, prompts, prefix), settings.frames
-        position = Schedule(settings).hidden  # in latent frames
-        while wanted:
-            latents = next(chunks)
-            with run.stage("decode"):
-                frames = to_frames(self.vae.decode(latents)[:, :wanted])
-            wanted -= len(frames)
-            places = [divmod(position + n // TIME_STRIDE, CHUNK) for n in range(len(frames))]
-            position += latents.shape[1]
-            yield Segment(latents.cpu(), frames, 0, places)
+    def begin(
+        self,
+        settings: MagiSettings,
+        texts: list[Tensor],
+        run: RunContext,
+        inputs: InputFrames = NO_INPUTS,
+    ) -> "MagiGeneration":
+        return MagiGeneration(self, settings, texts, run, inputs)
 
-    def sample(
-        self, settings: MagiSettings, run: Run, prompts: list[Tensor], prefix: Tensor | None = None
-    ) -> Iterator[Tensor]:
-        """The transformer's share of a video: each chunk's latents as it is finished."""
-        with run.stage("denoise"):
-            schedule = Schedule(settings)
-            cost = Cost(self.transformer.config, schedule, list(map(len, prompts)))
-            run.begin(cost.forecast(), cost.setup())
-            policy = run.steering(0)  # as planned from the start, also when resuming
-            saved, state = run.resume()
-        yield from (read() for read in saved)
 
-        with run.stage("denoise"):
-            size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
-            if prefix is None:
-                prefix = torch.empty(LATENT_CHANNELS, 0, *size, device=run.device)
-            conditioning = Conditioning(self.transformer, schedule, prompts, self.special)
-            denoiser = Denoiser(self.transformer, schedule, conditioning, run)
-            noise = Noise(settings.seed, schedule.chunks, size)
-            sampler = Sampler(schedule, denoiser, noise, prefix, policy)
-            if state:
-                sampler.restore(state)
-            del state
-        turns = sampler.run()
-        for left in reversed(range(schedule.chunks - schedule.first - len(saved))):
-            with run.stage("denoise"):
-                finished = None
-                while finished is None:
-                    iteration, work, finished = next(turns)
-                    run.record(0, cost.entry(iteration, work))
-            run.save(finished, sampler.state if left else dict, large=left > 0)
-            yield finished
+class MagiGeneration(Generation):
+    """Each chunk is decoded when it is finished, while the later ones are still being denoised."""
+
+    plan: MagiPlan
+
+    def __init__(
+        self,
+        model: Magi,
+        settings: MagiSettings,
+        texts: list[Tensor],
+        run: RunContext,
+        inputs: InputFrames,
+    ) -> None:
+        self.model, self.texts, self.run, self.inputs = model, texts, run, inputs
+        rows = list(map(len, texts))
+        self.plan = MagiPlan(settings=settings, config=model.transformer.config, prompt_rows=rows)
+        self.size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
+        self.prefix = torch.empty(LATENT_CHANNELS, 0, *self.size, device=run.device)
+        self.frames_left, self.position = settings.frames, self.plan.schedule.hidden
+
+    def encode_inputs(self, window: int) -> None:
+        frames = self.inputs.image if self.inputs.video is None else self.inputs.video
+        if (pixels := to_pixels(frames, self.run.device)) is not None:
+            self.prefix = self.model.vae.encode(pixels)
+
+    def runner(self, window: int, scheduler: MagiScheduler) -> MagiRunner:
+        schedule, transformer = scheduler.schedule, self.model.transformer
+        conditioning = Conditioning(transformer, schedule, self.texts, self.model.special)
+        noise = Noise(schedule.settings.seed, schedule.chunks, self.size)
+        return MagiRunner(scheduler, transformer, conditioning, self.run, noise, self.prefix)
+
+    def decode(self, window: int, latents: Tensor) -> Iterator[Segment]:
+        frames = to_frames(self.model.vae.decode(latents)[:, : self.frames_left])
+        places = [divmod(self.position + n // TIME_STRIDE, CHUNK) for n in range(len(frames))]
+        self.frames_left -= len(frames)
+        self.position += latents.shape[1]  # in latent frames
+        yield Segment(latents.cpu(), frames, window, places)
+
+
+def load_transformer(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int = 0
+) -> Transformer:
+    with torch.device("meta"):
+        transformer = Transformer(checkpoint.config).cast(dtype).requires_grad_(False)
+    files, empty = checkpoint.transformer, stored_apart(transformer)
+    files.check({stored_name(name): tensor.shape for name, tensor in empty.items()})
+
+    def read_part(name: str, device: torch.device = HOST) -> Tensor:
+        return files.read(stored_name(name), empty[name].dtype, device)
+
+    read, names = joining(transformer, read_part), transformer.state_dict()
+    hosted = transformer.blocks.offload(offloaded, read, device)
+    tensors = {name: read(name, device) for name in names if name not in hosted}
+    transformer.load_state_dict(tensors, strict=False, assign=True)
+    return transformer
+
+
+def load_special_tokens(path: Path, width: int) -> Tensor:
+    """One float32 table, rounded to float16 as the reference does."""
+    try:
+        with np.load(path) as archive:
+            arrays = [archive[name].reshape(rows, width) for name, rows in ARRAYS.items()]
+    except Exception as error:  # a damaged archive can raise anything
+        raise InputError(
+            f"{path} does not hold MAGI's special tokens of width {width}. Put the file that "
+            f"belongs to these weights beside them; the published one is {URL}"
+        ) from error
+    return torch.from_numpy(np.concatenate(arrays).astype(np.float16)).float()

@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 
 from flowgen.errors import RunError
-from flowgen.models.magi.settings import SamplerSettings
+from flowgen.models.magi.schedule import SamplerSettings
 from flowgen.paths import assets
 
 NAME = "special_tokens.npz"

@@ -10,15 +10,21 @@ import torch
 from torch import Tensor
 from transformers import T5Config, T5EncoderModel
 
-from flowgen.engine.fused import stored_apart
 from flowgen.models.magi.checkpoint import weights_folder
-from flowgen.models.magi.config import MINI_WEIGHTS, SCALE, SMALL, TransformerConfig
-from flowgen.models.magi.names import stored_name
+from flowgen.models.magi.config import (
+    MINI_WEIGHTS,
+    PUBLISHED_VAE,
+    SCALE,
+    SMALL,
+    TransformerConfig,
+    VaeConfig,
+    stored_name,
+)
 from flowgen.models.magi.special_tokens import ARRAYS, NAME
 from flowgen.models.magi.transformer import Transformer
-from flowgen.models.magi.vae_config import PUBLISHED_VAE, VaeConfig
-from flowgen.models.magi.vit import Decoder, Encoder
-from flowgen.models.synthetic import TINY_TEXT_ENCODER, WEIGHTS, XXL, Dice, save_shards
+from flowgen.models.magi.vae import Decoder, Encoder
+from flowgen.models.synthetic import TINY_TEXT_ENCODER, WEIGHTS, XXL, RandomWeights, save_shards
+from flowgen.optim.operations import stored_apart
 
 
 class Size(NamedTuple):
@@ -39,18 +45,18 @@ SCALED = Size(
 @torch.no_grad()
 def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dtype) -> None:
     """The tokenizer is the mini model's."""
-    dice, width = Dice(device), size.transformer.text_dim
+    random_weights, width = RandomWeights(device), size.transformer.text_dim
     text = T5Config(d_model=width, feed_forward_proj="gated-gelu", **size.text_encoder)
     with torch.device("meta"):
         transformer, encoder = Transformer(size.transformer), T5EncoderModel(text)
         vae = torch.nn.ModuleDict({"encoder": Encoder(size.vae), "decoder": Decoder(size.vae)})
 
     weights = folder / "magi" / size.variant / weights_folder(size.variant.endswith("distill"))
-    tensors = dice.fill(stored_apart(transformer).items(), dtype)
+    tensors = random_weights.fill(stored_apart(transformer).items(), dtype)
     named = ((stored_name(name), usual_values(name, tensor)) for name, tensor in tensors)
     save_shards(named, weights / "model.safetensors")
-    dice.write(encoder, dtype, folder / "t5" / "model.safetensors")
-    dice.write(vae, dtype, folder / "vae" / WEIGHTS)
+    random_weights.write(encoder, dtype, folder / "t5" / "model.safetensors")
+    random_weights.write(vae, dtype, folder / "vae" / WEIGHTS)
     (folder / "vae" / "config.json").write_text(json.dumps({"ddconfig": size.vae.model_dump()}))
     tokenizer = Path("t5", "spiece.model")
     shutil.copyfile(MINI_WEIGHTS / tokenizer, folder / tokenizer)

@@ -1,23 +1,151 @@
-"""The MAGI-1 transformer. It holds weights only, and evaluates one chunk at a time.
+"""The MAGI-1 DiT. It holds weights only, and evaluates one chunk at a time.
 
-Time runs from 0, noise, to 1, clean. `names.py` has each tensor's name in a checkpoint.
+Time runs from 0, noise, to 1, clean. Tokens are `[B, n, D]`. For attention they become
+`[B, G, n * g, d]`: the g query heads that share one of the G key heads lie side by side as if they
+were tokens. No mask tells them apart, so every kernel runs GQA without copying the keys.
 """
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flowgen.engine.attention import AttendAt
-from flowgen.engine.layers import PLAIN, Blocks, Execution
-from flowgen.engine.operations import linear
-from flowgen.models.geometry import LATENT_CHANNELS, PATCH, PATCH_VALUES
-from flowgen.models.magi.config import FREQUENCIES, TransformerConfig
-from flowgen.models.magi.layer import Layer, OffsetNorm
-from flowgen.models.patches import to_patches
+from flowgen.attention.cached import Attend, AttendAt
+from flowgen.config.schema import LATENT_CHANNELS, PATCH, PATCH_VALUES
+from flowgen.models.layouts import to_patches
+from flowgen.models.magi.config import CHUNK, FREQUENCIES, TransformerConfig
+from flowgen.optim.compiling import PLAIN, Execution, in_slices
+from flowgen.optim.offload import Blocks
+from flowgen.optim.operations import Fused, Linear, float32_product, gelu_of, linear
+
+SIDE = 16  # a frame of any size is laid on a centred grid of this side's area
+
+# The two attentions' outputs alternate in this many slices, a trace of 8-way parallel training.
+SLICES = 8
+
+
+def rotary_table(bands: Tensor, chunk: int, rows: int, columns: int) -> Tensor:
+    """Cosines and sines `[2, tokens, 3 * bands]` for a chunk at its place in the video."""
+
+    def centred(size: int, other: int) -> Tensor:
+        extent = SIDE * (size / other) ** 0.5 - 1
+        return (torch.arange(size, device=bands.device) - (size - 1) / 2) * extent / (size - 1)
+
+    frames = torch.arange(CHUNK, device=bands.device).float() + CHUNK * chunk
+    axes = torch.meshgrid(frames, centred(rows, columns), centred(columns, rows), indexing="ij")
+    angles = torch.cat([position.reshape(-1, 1) * bands for position in axes], dim=1)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    """Turn `[B, tokens, G, g, d]`. Channel m pairs with m + 3d/8, and the last quarter stays."""
+    cos, sin = rotation[..., None, None, :]
+    pairs = cos.shape[-1]
+    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
+    turned = (first * cos).addcmul_(second, sin, value=-1), (first * sin).addcmul_(second, cos)
+    return torch.cat([*turned, rest], dim=-1)
+
+
+class OffsetNorm(nn.LayerNorm):
+    """A layer norm in float32 whose gain is one plus its weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x.float(), self.normalized_shape, 1 + self.weight, self.bias, self.eps)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        dim, eps = config.dim, config.eps
+        self.gates = nn.Linear(config.cond_dim, 2 * dim)
+        self.attention_norm, self.mlp_norm = (nn.LayerNorm(dim, eps) for _ in range(2))
+        widths = {"q": dim, "text_q": dim, "k": config.kv_dim, "v": config.kv_dim}
+        self.qkv = Fused(dim, widths, bias=False)
+        self.text_kv = nn.Linear(dim, 2 * config.kv_dim, bias=False)
+        self.q_norm, self.k_norm, self.text_q_norm, self.text_k_norm = (
+            OffsetNorm(config.head_dim, eps) for _ in range(4)
+        )
+        self.out = nn.Linear(2 * dim, dim, bias=False)
+        self.fc1 = Linear(dim, (1 + config.gated) * config.ffn_dim, bias=False)
+        self.fc2 = Linear(config.ffn_dim, dim, bias=False)
+        self.attention_post_norm, self.mlp_post_norm = (OffsetNorm(dim, eps) for _ in range(2))
+
+    def forward(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        rotation: Tensor,
+        text: Sequence[Any],
+        attend: Attend,
+        keys_only: bool = False,
+        execution: Execution = PLAIN,
+    ) -> Tensor:
+        """`gates` is `[B, 2, D]`, and `text` the keys and values that `text_keys` made."""
+        if keys_only:
+            k, v = self.qkv.apart(self.attention_norm(x), slice(2, None))
+            attend(None, self.heads(k, self.k_norm, rotation), self.heads(v))
+            return x
+        call = execution.call
+        text_queries, *own = call(Layer._project, self, x, rotation)
+        attended, read = attend(*own), F.scaled_dot_product_attention(text_queries, *text)
+        del text_queries, own  # what follows is the layer's peak of memory
+        x = call(Layer._add_attentions, self, x, attended, read, gates[:, :1])
+        del attended, read
+        return call(Layer._add_feed_forward, self, x, gates[:, 1:], execution.slices)
+
+    def text_keys(self, text: Tensor) -> Tensor:
+        """Projected text `[B, rows, D]` to its keys and values, `[2, B, G, rows, d]`."""
+        # Keys and values alternate head by head.
+        pairs = self.text_kv(text).unflatten(-1, (-1, 2, self.config.head_dim))
+        keys, values = (part.flatten(2) for part in pairs.unbind(3))
+        return torch.stack([self.heads(keys, self.text_k_norm), self.heads(values)])
+
+    def heads(
+        self, x: Tensor, norm: OffsetNorm | None = None, rotation: Tensor | None = None
+    ) -> Tensor:
+        heads = x.unflatten(-1, (self.config.kv_heads, -1, self.config.head_dim))
+        if norm is not None:
+            heads = norm(heads)
+        if rotation is not None:
+            heads = rotate(heads, rotation)
+        return heads.to(x.dtype).transpose(1, 2).flatten(2, 3)
+
+    def _project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries for the text, and then the queries, keys and values for the video."""
+        q, text_q, k, v = self.qkv.apart(self.attention_norm(x))
+        return (
+            self.heads(text_q, self.text_q_norm),
+            self.heads(q, self.q_norm, rotation),
+            self.heads(k, self.k_norm, rotation),
+            self.heads(v),
+        )
+
+    def _add_attentions(self, x: Tensor, attended: Tensor, read: Tensor, gate: Tensor) -> Tensor:
+        """Like the feed-forward, their sum is gated before it is normalised."""
+        batch, tokens, _ = x.shape
+        halves = (
+            part.unflatten(2, (tokens, -1)).transpose(1, 2).reshape(batch, tokens, SLICES, -1)
+            for part in (attended, read)
+        )
+        update = torch.cat(list(halves), dim=3).view(1, batch * tokens, -1)
+        update = float32_product(update, self.out.weight.T[None]).view(x.shape)
+        update = self.attention_post_norm(gate * update)
+        return (x + update).to(x.dtype)
+
+    def _add_feed_forward(self, x: Tensor, gate: Tensor, slices: int) -> Tensor:
+        update = self.mlp_post_norm(gate * in_slices(self._feed_forward, x, slices))
+        return (x + update).to(x.dtype)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        if not self.config.gated:
+            return self.fc2(gelu_of(self.fc1, self.mlp_norm(x), "none"))
+        switch, hidden = self.fc1(self.mlp_norm(x)).chunk(2, dim=-1)
+        return self.fc2(F.silu(switch) * hidden)
 
 
 def _rates() -> Tensor:
@@ -81,13 +209,13 @@ class Transformer(nn.Module):
 
     def gates(self, condition: Tensor) -> Tensor:
         """Float32 `[layers, K, 2, D]`"""
-        gates = torch.stack([layer.gates(F.silu(condition)) for layer in self.blocks.in_turn()])
+        gates = torch.stack([layer.gates(F.silu(condition)) for layer in self.blocks.prefetched()])
         return gates.float().tanh().to(self.dtype).float().unflatten(-1, (2, -1))
 
     def text(self, rows: Tensor) -> Tensor:
         """Text `[B, rows, text_dim]` to keys and values `[layers, 2, B, G, rows, d]`."""
         projected = F.silu(self.text_projection(rows)).to(self.dtype)
-        return torch.stack([layer.text_keys(projected) for layer in self.blocks.in_turn()])
+        return torch.stack([layer.text_keys(projected) for layer in self.blocks.prefetched()])
 
     def embed(self, latents: Tensor) -> Tensor:
         """Latents `[B, 16, F, h, w]` to float32 tokens `[B, n, D]`."""
@@ -107,7 +235,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Tokens through all layers, or with `keys_only` as far as the last keys and values."""
         x = x.to(self.dtype)
-        for index, block in enumerate(self.blocks.in_turn()):
+        for index, block in enumerate(self.blocks.prefetched()):
             stops = keys_only and index == self.config.layers - 1
             own = partial(attend, index)
             x = block(x, gates[index], rotation, text[index], own, stops, execution)

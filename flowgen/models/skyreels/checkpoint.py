@@ -5,13 +5,11 @@ from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
+from flowgen.config.schema import LATENT_CHANNELS
 from flowgen.errors import InputError
-from flowgen.models.config_files import read_config, read_json, required
-from flowgen.models.geometry import LATENT_CHANNELS
-from flowgen.models.skyreels.config import TransformerConfig
-from flowgen.models.skyreels.names import transformer_name
-from flowgen.models.skyreels.vae_config import VaeConfig
-from flowgen.models.tensor_files import TensorFiles, find_shards
+from flowgen.io.tensor_files import TensorFiles, find_shards, read_config, read_json, required
+from flowgen.models.wan.config import TransformerConfig, VaeConfig
+from flowgen.models.wan.names import transformer_name
 
 ORIGINAL_VAE = "Wan2.1_VAE.pth"
 ORIGINAL_TEXT_ENCODER = "models_t5_umt5-xxl-enc-bf16.pth"

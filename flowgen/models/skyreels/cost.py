@@ -1,23 +1,65 @@
-"""The transformer's matrix products, at two FLOPs per multiply-add."""
+"""What a SkyReels video costs: the FLOPs of its passes, and its memory besides the KV cache.
 
+Each term of the memory counts tensors that are alive together. `scripts/trace_memory.py` checks
+the sums against the real code.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property
+from statistics import fmean
 
-from flowgen.cache.policy import Iteration
-from flowgen.engine.ledger import Entry, TokenPass
-from flowgen.models.geometry import PATCH_VALUES
-from flowgen.models.skyreels.config import TransformerConfig
-from flowgen.models.skyreels.planner import Pass
-from flowgen.models.skyreels.schedule import Window, distinct_timesteps
-from flowgen.models.skyreels.settings import SkyReelsSettings
+from flowgen.caching.costs import Iteration, IterationCost, TokenPass, straight_change
+from flowgen.config.schema import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE
+from flowgen.models.base import (
+    FP8_ROUNDING,
+    Footprint,
+    MemorySavings,
+    VideoPlan,
+    text_encoder_bytes,
+)
+from flowgen.models.skyreels.schedule import (
+    SkyReelsSettings,
+    Window,
+    distinct_timesteps,
+    plan_windows,
+)
+from flowgen.models.skyreels.scheduler import Pass, SkyReelsScheduler
+from flowgen.models.wan.config import TransformerConfig, VaeConfig, reach, tiles
 
 
-@dataclass(frozen=True)
-class Cost:
+@dataclass(frozen=True, kw_only=True)
+class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
     config: TransformerConfig
-    settings: SkyReelsSettings
     text_rows: int  # the text keys that cross-attention reads
+    # The change of the adaLN modulation, by window, chunk and iteration. It depends only on the
+    # timestep, so it is known beforehand once the weights are there.
+    modulation_change: Callable[[Window, int | None, int], float] | None = None
 
-    def setup(self) -> int:
+    @cached_property
+    def windows(self) -> list[Window]:
+        return plan_windows(self.settings)
+
+    @property
+    def knows_signal(self) -> bool:
+        return bool(self.modulation_change) and self.settings.cache.signal_source == "modulation"
+
+    def scheduler(self, window: Window) -> SkyReelsScheduler:
+        return SkyReelsScheduler(self.settings, window)
+
+    def signal(self, window: Window) -> Callable[[Iteration, int | None], float]:
+        @cache
+        def change(index: int, chunk: int | None) -> float:
+            if self.knows_signal and self.modulation_change:
+                return self.modulation_change(window, chunk, index)
+            return fmean(
+                straight_change(*(window.timestep(each, at) / 1000 for at in (index - 1, index)))
+                for each in (range(window.chunks) if chunk is None else [chunk])
+            )
+
+        return lambda iteration, chunk: change(iteration.index, chunk)
+
+    def setup_flops(self) -> int:
         """What a video computes once: its text keys and values, and each timestep's modulation."""
         config, dim = self.config, self.config.dim
         time = len(distinct_timesteps(self.settings)) * 2 * dim * (config.freq_dim + 7 * dim)
@@ -25,7 +67,7 @@ class Cost:
         texts = self.settings.branches * (1 + len(self.settings.prompt_at))
         return texts * self._text(self.text_rows) + time + fps
 
-    def entry(self, window: Window, iteration: Iteration, passes: list[Pass]) -> Entry:
+    def cost(self, window: Window, iteration: Iteration, passes: list[Pass]) -> IterationCost:
         """One iteration: its passes, and the embedding and head of its active chunks."""
         frame_tokens, branches = self.settings.frame_tokens, self.settings.branches
         chunk_tokens = window.block * frame_tokens
@@ -52,9 +94,12 @@ class Cost:
             for job in passes
             if job.tokens is not None
         ]
-        return Entry(ends + heads + sum(costs), shares, prices, ends + once, partial)
+        return IterationCost(ends + heads + sum(costs), shares, prices, ends + once, partial)
 
-    def paper_baseline(self, window: Window) -> int:
+    def paper_baseline(self) -> int:
+        return sum(map(self._paper_window, self.windows))
+
+    def _paper_window(self, window: Window) -> int:
         """Every chunk and the text in every iteration, with only unmasked pairs counted."""
         config, tokens = self.config, window.block * self.settings.frame_tokens
         total = self._text(config.text_len)
@@ -94,3 +139,73 @@ class Cost:
     def _patch(self) -> int:
         """One token through the embedding, or through the head."""
         return 2 * PATCH_VALUES * self.config.dim
+
+
+def footprint(
+    config: TransformerConfig,
+    vae: VaeConfig,
+    settings: SkyReelsSettings,
+    itemsize: int,
+    savings: MemorySavings,
+    on_cpu: bool,
+) -> Footprint:
+    windows, dim = plan_windows(settings), config.dim
+    window = max(windows, key=lambda each: each.frames)
+    layer = dim * (8 * dim + 2 * config.ffn_dim) * itemsize
+    vae_itemsize = 4 if on_cpu else itemsize
+    others = 4 * (config.parameters - config.layers * layer // itemsize)
+    # Of the longest text. A token has a byte or more.
+    rows = min(max(len(text.encode()) for text in settings.texts.values()) + 2, config.text_len)
+    spans = min(1 + len(settings.prompt_at), window.chunks)
+    text = spans * config.layers * 2 * settings.branches * rows * dim * itemsize
+    frame = 3 * settings.width * settings.height
+    waiting = TIME_STRIDE * window.frames * vae_itemsize if savings.decode_tile else 0
+    return Footprint(
+        layer=layer,
+        fixed=others + 3450 * (1 + vae.blocks) * vae.width**2 * vae_itemsize,
+        stages={
+            "text": text_encoder_bytes(config.text_dim, len(settings.texts), rows, itemsize),
+            "denoise": text + _denoising(config, settings, window, itemsize, savings),
+            "decode": text + _decoding(vae, settings, window, savings.decode_tile) * vae_itemsize,
+        },
+        keeps_kv=False,
+        host=frame * (waiting + 3 * 4 * settings.sampler.overlap_history),
+        latents=sum(each.frames for each in windows) * settings.frame_tokens * PATCH_VALUES * 4,
+    )
+
+
+def _denoising(
+    config: TransformerConfig,
+    settings: SkyReelsSettings,
+    window: Window,
+    itemsize: int,
+    savings: MemorySavings,
+) -> int:
+    dim, branches = config.dim, settings.branches
+    tokens = window.frames * settings.frame_tokens
+    # Residuals, embeddings, rotation, and the latents with their solvers' copies.
+    held = tokens * (dim * (4 * branches + itemsize) + 4 * config.head_dim + 8 * 4 * PATCH_VALUES)
+    passing = branches * (window.block * settings.frame_tokens if settings.causal else tokens)
+    hidden = 2 * config.ffn_dim * itemsize // savings.ffn_slices
+    hidden *= FP8_ROUNDING if settings.engine.fp8 else 1
+    feed_forward = passing * (dim * (4 + 3 * itemsize) + hidden)
+    attention = passing * dim * (16 + 4 * itemsize)
+    seen = branches * window.capacity(settings.kv.budget) * window.block * settings.frame_tokens
+    if savings.kv_bits and settings.causal:  # one layer's, widened again
+        attention = max(attention, passing * dim * (4 + 6 * itemsize) + 2 * seen * dim * itemsize)
+    if settings.kv.budget is not None and window.chunks > settings.kv.budget + 1:
+        history = (settings.kv.budget + 1) * passing * dim
+        attention = max(attention, passing * dim * (4 + 5 * itemsize) + 4 * history + 2**27)
+    return held + max(feed_forward, attention)
+
+
+def _decoding(vae: VaeConfig, settings: SkyReelsSettings, window: Window, tile: int) -> int:
+    """In numbers. The encoder takes less."""
+    size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
+    cut = tiles(*size, tile // SPACE_STRIDE, reach(vae.blocks))
+    pixels = max(rows.size * columns.size for rows, columns in cut) * SPACE_STRIDE**2
+    # Two frames before each convolution, at four sizes, and four frames in the making.
+    history = 2 * (2 * vae.blocks * (1 + 1 / 2 + 1 / 4 + 1 / 16) + 1 + 1 / 8)
+    working = TIME_STRIDE * 5.5
+    cells = 4 * size[0] * size[1] * (20 + (window.frames if len(cut) > 1 else 0))
+    return round(vae.width * (pixels * (history + working) + cells))

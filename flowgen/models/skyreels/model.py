@@ -1,24 +1,36 @@
-"""A loaded SkyReels model: from a prompt to frames, one window after another."""
+"""A loaded SkyReels model, and one video of it: its noise, its text and its decoding."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from flowgen.engine.run import Run
-from flowgen.engine.transfers import HOST
-from flowgen.models.contract import NOTHING, Given, Segment
-from flowgen.models.pixels import to_frames, to_pixels
+from flowgen.config.schema import LATENT_CHANNELS, SPACE_STRIDE
+from flowgen.io.inputs import NO_INPUTS, InputFrames
+from flowgen.io.tensor_files import TensorFiles
+from flowgen.models.base import Generation, RunContext, Segment
+from flowgen.models.layouts import to_frames, to_pixels
 from flowgen.models.skyreels.checkpoint import Checkpoint
-from flowgen.models.skyreels.loading import load_text, load_transformer
-from flowgen.models.skyreels.sampling import Sampling
-from flowgen.models.skyreels.schedule import latent_frames, plan_windows
-from flowgen.models.skyreels.settings import SkyReelsSettings
-from flowgen.models.skyreels.tokenizer import Tokenizer
-from flowgen.models.skyreels.transformer import Transformer
-from flowgen.models.skyreels.vae import Vae
+from flowgen.models.skyreels.cost import SkyReelsPlan
+from flowgen.models.skyreels.runner import Conditioning, SkyReelsRunner, TimeTable
+from flowgen.models.skyreels.schedule import (
+    SkyReelsSettings,
+    Window,
+    chunk_frames,
+    latent_frames,
+    plan_windows,
+)
+from flowgen.models.skyreels.scheduler import SkyReelsScheduler
 from flowgen.models.text_encoder import TextEncoder
+from flowgen.models.wan.names import text_encoder_name
+from flowgen.models.wan.tokenizer import Tokenizer
+from flowgen.models.wan.transformer import TextKeys, Transformer, runs_in_float32
+from flowgen.models.wan.vae import Vae
+from flowgen.optim.offload import HOST
+from flowgen.optim.operations import joining, stored_apart
+from flowgen.state import State
 
 
 @dataclass(frozen=True)
@@ -31,8 +43,8 @@ class SkyReels:
     @classmethod
     def load(
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
-    ) -> "SkyReels":
-        """The small parts come first, so that a fault in them shows before the long read."""
+    ) -> Self:
+        """Load the small parts first, so that a fault in them shows before the long read."""
         tokenizer, encoder = load_text(checkpoint, device, dtype)
         vae = Vae(checkpoint.vae, checkpoint.vae_config, device, dtype)
         transformer = load_transformer(checkpoint, device, dtype, offloaded=offloaded)
@@ -42,56 +54,170 @@ class SkyReels:
     def blocks(self) -> torch.nn.Module:
         return self.transformer.blocks
 
-    def encode(self, texts: Iterable[str]) -> list[Tensor]:
-        """`[tokens, text_dim]` for each text."""
-        return self.text_encoder.encode([self.tokenizer.ids(text) for text in texts])
+    def check_text(self, settings: SkyReelsSettings) -> list[str]:
+        return self.tokenizer.check(settings.texts)
 
-    @torch.inference_mode()
-    def generate(
-        self, settings: SkyReelsSettings, run: Run, given: Given = NOTHING
-    ) -> Iterator[Segment]:
-        with run.stage("text"):
-            run.warn(self.tokenizer.check(settings.texts))
-            prompts = self.encode(settings.texts.values())
-        with run.stage("denoise"):
-            sampling = Sampling(self.transformer, settings, prompts, run)
-            saved, state = run.resume()
-            if state is not None:
-                sampling.restore(state)
+    def encode_text(self, settings: SkyReelsSettings) -> list[Tensor]:
+        return self.text_encoder.encode(list(map(self.tokenizer.ids, settings.texts.values())))
 
-        tile = run.savings.decode_tile
-        with run.stage("decode"):
-            image, end, tail = (to_pixels(frames, HOST) for frames in given)
-            prefix, end = (None if p is None else self.vae.encode(p, tile) for p in (image, end))
+    def begin(
+        self,
+        settings: SkyReelsSettings,
+        texts: list[Tensor],
+        run: RunContext,
+        inputs: InputFrames = NO_INPUTS,
+    ) -> "SkyReelsGeneration":
+        return SkyReelsGeneration(self, settings, texts, run, inputs)
 
-        overlap, wanted = settings.sampler.overlap_history, settings.frames
-        for number, window in enumerate(plan_windows(settings)):
-            if number < len(saved):
-                latents = saved[number]()
-            else:
-                if tail is not None:
-                    with run.stage("decode"):
-                        # The overlap goes through pixels: a window's first latent is one frame.
-                        prefix = self.vae.encode(tail, tile)
-                with run.stage("denoise"):
-                    latents = sampling.window(number, window, prefix, end)
-                run.save(latents, sampling.state)
 
-            skipped, unsent = 0 if tail is None else overlap, latents.cpu()
-            recent, decoded = [], self.vae.stream(latents, tile)
-            for index in range(latents.shape[1]):
-                with run.stage("decode"):
-                    pixels = next(decoded)
-                    if index >= latents.shape[1] - latent_frames(overlap):
-                        recent.append(pixels.cpu())
-                    frames = to_frames(pixels[:, skipped:][:, :wanted])
-                    skipped, wanted = max(skipped - pixels.shape[1], 0), wanted - len(frames)
-                if len(frames):
-                    yield Segment(
-                        unsent, frames, number, [divmod(index, window.block)] * len(frames)
-                    )
-                    unsent = unsent[:, :0]
-                if not wanted:
-                    return
-            tail = torch.cat(recent, dim=1)[:, -overlap:]
-            del decoded, pixels, recent  # the decoder's history makes room for the next window
+class SkyReelsGeneration(Generation):
+    """Each window starts from the last frames of the one before, and is decoded when it ends."""
+
+    plan: SkyReelsPlan
+
+    def __init__(
+        self,
+        model: SkyReels,
+        settings: SkyReelsSettings,
+        texts: list[Tensor],
+        run: RunContext,
+        inputs: InputFrames,
+    ) -> None:
+        self.model, self.settings, self.texts, self.run, self.inputs = (
+            model,
+            settings,
+            texts,
+            run,
+            inputs,
+        )
+        self.times = TimeTable(model.transformer, settings)
+        self.text_keys = {0: self._text_keys(0)}  # of the prompts that the current window reads
+        self.plan = SkyReelsPlan(
+            settings=settings,
+            config=model.transformer.config,
+            text_rows=self.text_keys[0][0].keys.shape[2],
+            modulation_change=self.times.change,
+        )
+        self.generator = torch.Generator("cpu").manual_seed(settings.seed)
+        self.overlap = to_pixels(inputs.video, HOST)  # the pixels that the next window starts from
+        self.prefix: Tensor | None = None  # their latents, or those of the start image
+        self.end: Tensor | None = None
+        self.frames_left = settings.frames
+
+    def state(self) -> State:
+        """Between windows only the noise has a state, since the overlap is decoded again."""
+        return {"noise": self.generator.get_state()}
+
+    def restore(self, state: State) -> None:
+        self.generator.set_state(state["noise"])
+
+    def encode_inputs(self, window: int) -> None:
+        # The overlap goes through pixels, because a window's first latent stands for one frame.
+        tile = self.run.savings.decode_tile
+        start = (
+            self.overlap
+            if self.inputs.image is None or window
+            else to_pixels(self.inputs.image, HOST)
+        )
+        if start is not None:
+            self.prefix = self.model.vae.encode(start, tile)
+        if (
+            self.plan.windows[window].suffix
+            and (end := to_pixels(self.inputs.end_image, HOST)) is not None
+        ):
+            self.end = self.model.vae.encode(end, tile)
+
+    def runner(self, window: int, scheduler: SkyReelsScheduler) -> SkyReelsRunner:
+        own = scheduler.window
+        if window and isinstance(self.run.noise_of, SkyReelsSettings):
+            self._skip_noise(
+                self.plan.windows[window - 1], plan_windows(self.run.noise_of)[window - 1]
+            )
+        latents = self.draw(own.frames - own.suffix)
+        if self.end is not None:
+            latents = torch.cat([latents, self.end], dim=1)
+        if self.prefix is not None:
+            given = own.prefix * own.block
+            latents[:, :given] = self.prefix[:, :given]
+        prompts = list(map(self.settings.span_of, chunk_frames(self.settings, window, own)))
+        self.text_keys = {
+            prompt: keys for prompt, keys in self.text_keys.items() if prompt in prompts
+        }
+        self.text_keys |= {
+            prompt: self._text_keys(prompt) for prompt in {*prompts} - self.text_keys.keys()
+        }
+        conditioning = Conditioning(self.times, self.text_keys, prompts, self.draw)
+        return SkyReelsRunner(scheduler, self.model.transformer, conditioning, self.run, latents)
+
+    def decode(self, window: int, latents: Tensor) -> Iterator[Segment]:
+        overlap, block = self.settings.sampler.overlap_history, self.plan.windows[window].block
+        repeated = 0 if self.overlap is None else overlap  # frames that the video already has
+        recent, unsent = [], latents.cpu()
+        for index, pixels in enumerate(
+            self.model.vae.stream(latents, self.run.savings.decode_tile)
+        ):
+            if index >= latents.shape[1] - latent_frames(overlap):
+                recent.append(pixels.cpu())
+            frames = to_frames(pixels[:, repeated:][:, : self.frames_left])
+            repeated = max(repeated - pixels.shape[1], 0)
+            self.frames_left -= len(frames)
+            if len(frames):
+                yield Segment(unsent, frames, window, [divmod(index, block)] * len(frames))
+                unsent = unsent[:, :0]
+            if not self.frames_left:
+                return
+        self.overlap = torch.cat(recent, dim=1)[:, -overlap:]
+
+    def draw(self, frames: int) -> Tensor:
+        """Draw noise in one call on the CPU, so that a seed means the same on every device."""
+        size = (self.settings.height // SPACE_STRIDE, self.settings.width // SPACE_STRIDE)
+        noise = torch.randn(LATENT_CHANNELS, frames, *size, generator=self.generator)
+        return noise.to(self.run.device)
+
+    def _skip_noise(self, sampled: Window, with_more_steps: Window) -> None:
+        """Make up for the prefix noise that a window with fewer iterations did not draw."""
+        for _ in range(
+            with_more_steps.iterations - sampled.iterations if sampled.prefix_noise else 0
+        ):
+            self.draw(sampled.prefix * sampled.block)
+
+    def _text_keys(self, prompt: int) -> list[TextKeys]:
+        """Every prompt is padded to the longest, so that every chunk costs the same."""
+        branches, longest = self.settings.branches, max(map(len, self.texts))
+        own = self.texts[prompt + branches - 1 if prompt else 0]
+        return self.model.transformer.text([own, *self.texts[1:branches]], longest)
+
+
+def load_text(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> tuple[Tokenizer, TextEncoder]:
+    tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.config.text_len)
+    files = TensorFiles(checkpoint.text_encoder, text_encoder_name if checkpoint.original else str)
+    encoder = TextEncoder("umt5", files, device, dtype)
+    encoder.check(tokenizer.backend.get_vocab_size(), checkpoint.config.text_dim)
+    return tokenizer, encoder
+
+
+def load_transformer(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    only: tuple[str, ...] = ("",),
+    offloaded: int = 0,
+) -> Transformer:
+    """Tensors whose names do not start with one of `only` stay on the meta device."""
+    with torch.device("meta"):
+        transformer = Transformer(checkpoint.config).to(dtype).requires_grad_(False)
+    stored = stored_apart(transformer)
+    checkpoint.transformer.check({checkpoint.stored_name(n): t.shape for n, t in stored.items()})
+
+    def read_part(name: str, device: torch.device = HOST) -> torch.Tensor:
+        # Upstream rounds every weight to the model's dtype, also those it then uses in float32.
+        tensor = checkpoint.transformer.read(checkpoint.stored_name(name), dtype, device)
+        return tensor.float() if runs_in_float32(name) else tensor
+
+    read, names = joining(transformer, read_part), transformer.state_dict()
+    hosted = transformer.blocks.offload(offloaded, read, device)
+    tensors = {n: read(n, device) for n in names if n.startswith(only) and n not in hosted}
+    transformer.load_state_dict(tensors, strict=False, assign=True)
+    return transformer

@@ -12,14 +12,13 @@ from diffusers import (
 )
 from torch import Tensor
 
-from flowgen.engine.fused import stored_apart
 from flowgen.models.skyreels.checkpoint import Checkpoint
-from flowgen.models.skyreels.loading import load_text
-from flowgen.models.skyreels.names import transformer_name
-from flowgen.models.skyreels.schedule import generated_frames, noise_levels
-from flowgen.models.skyreels.settings import SkyReelsSettings
+from flowgen.models.skyreels.model import load_text
+from flowgen.models.skyreels.schedule import SkyReelsSettings, generated_frames, noise_levels
 from flowgen.models.skyreels.synthetic import diffusers_config
-from flowgen.models.skyreels.transformer import Transformer
+from flowgen.models.wan.names import transformer_name
+from flowgen.models.wan.transformer import Transformer
+from flowgen.optim.operations import stored_apart
 
 
 class _Scheduler(UniPCMultistepScheduler):  # type: ignore[misc]

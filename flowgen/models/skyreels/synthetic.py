@@ -9,16 +9,22 @@ import torch
 from torch import Tensor
 from transformers import UMT5Config, UMT5EncoderModel
 
-from flowgen.cache.signals import relative_change
-from flowgen.engine.fused import stored_apart
-from flowgen.models.geometry import LATENT_CHANNELS, PATCH
-from flowgen.models.skyreels.config import MINI_WEIGHTS, SCALE, SMALL, TransformerConfig
-from flowgen.models.skyreels.names import transformer_name
+from flowgen.caching.signals import relative_change
+from flowgen.config.schema import LATENT_CHANNELS, PATCH
 from flowgen.models.skyreels.schedule import noise_levels
-from flowgen.models.skyreels.transformer import TIME_NETWORKS, Transformer
-from flowgen.models.skyreels.vae_config import VaeConfig
-from flowgen.models.skyreels.wan import Wan
-from flowgen.models.synthetic import TINY_TEXT_ENCODER, WEIGHTS, XXL, Dice, Named, save_shards
+from flowgen.models.synthetic import (
+    TINY_TEXT_ENCODER,
+    WEIGHTS,
+    XXL,
+    Named,
+    RandomWeights,
+    save_shards,
+)
+from flowgen.models.wan.config import MINI_WEIGHTS, SCALE, SMALL, TransformerConfig, VaeConfig
+from flowgen.models.wan.names import transformer_name
+from flowgen.models.wan.transformer import TIME_NETWORKS, Transformer
+from flowgen.models.wan.vae import Wan
+from flowgen.optim.operations import stored_apart
 
 
 class Size(NamedTuple):
@@ -34,30 +40,38 @@ SCALED = Size(SCALE, TINY_TEXT_ENCODER, VaeConfig(base_dim=4))
 @torch.no_grad()
 def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dtype) -> None:
     """The tokenizer is the mini model's, which gives one token a word."""
-    dice, config = Dice(device), size.transformer
+    random_weights, config = RandomWeights(device), size.transformer
     with torch.device("meta"):
         encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
         vae = Wan(size.vae)
 
-    save_transformer(config, random_transformer(config, dice, dtype), folder / "transformer")
-    dice.write(encoder, dtype, folder / "text_encoder" / "model.safetensors")
-    dice.write(vae, torch.float32, folder / "vae" / WEIGHTS)
+    save_transformer(
+        config, random_transformer(config, random_weights, dtype), folder / "transformer"
+    )
+    random_weights.write(encoder, dtype, folder / "text_encoder" / "model.safetensors")
+    random_weights.write(vae, torch.float32, folder / "vae" / WEIGHTS)
     (folder / "vae" / "config.json").write_text(size.vae.model_dump_json())
     tokenizer = Path("tokenizer", "tokenizer.json")
     (folder / tokenizer.parent).mkdir(exist_ok=True)
     shutil.copyfile(MINI_WEIGHTS / tokenizer, folder / tokenizer)
 
 
-def random_transformer(config: TransformerConfig, dice: Dice, dtype: torch.dtype) -> Named:
+def random_transformer(
+    config: TransformerConfig, random_weights: RandomWeights, dtype: torch.dtype
+) -> Named:
     """Return the transformer's tensors under their original names, each made when it is read."""
     with torch.device("meta"):
         transformer = Transformer(config)
     shapes = stored_apart(transformer).items()
-    time = dict(dice.fill((s for s in shapes if s[0].startswith(TIME_NETWORKS)), torch.float32))
-    if dice.device.type != "meta":
+    time = dict(
+        random_weights.fill((s for s in shapes if s[0].startswith(TIME_NETWORKS)), torch.float32)
+    )
+    if random_weights.device.type != "meta":
         transformer.load_state_dict(time, strict=False, assign=True)
         _smooth_time(transformer)
-    return ((n, time[n].to(dtype) if n in time else t) for n, t in dice.fill(shapes, dtype))
+    return (
+        (n, time[n].to(dtype) if n in time else t) for n, t in random_weights.fill(shapes, dtype)
+    )
 
 
 def slow_frequencies(config: TransformerConfig) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from flowgen.models.geometry import TIME_STRIDE
+from flowgen.config.schema import TIME_STRIDE
 from flowgen.models.magi.config import CHUNK
 from flowgen.models.toy import SIZE
 from scripts.mini.magi.train_vae import encode

@@ -14,13 +14,11 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from torch import Tensor, nn
 from transformers import T5Config, T5EncoderModel
 
-from flowgen.engine.fused import stored_apart
-from flowgen.models.magi.config import CHUNK, FREQUENCIES, MINI, NULL_ROWS, PROMPTED
-from flowgen.models.magi.names import stored_name
-from flowgen.models.magi.rotary import rotary_table
-from flowgen.models.magi.transformer import Transformer
-from flowgen.models.patches import from_patches
+from flowgen.models.layouts import from_patches
+from flowgen.models.magi.config import CHUNK, FREQUENCIES, MINI, NULL_ROWS, PROMPTED, stored_name
+from flowgen.models.magi.transformer import Transformer, rotary_table
 from flowgen.models.toy import WORDS
+from flowgen.optim.operations import stored_apart
 from scripts.mini.magi.batches import CHUNKS, CLEAN, Batch, Clip, draw_batch
 from scripts.mini.optimiser import Optimiser, update_average
 from scripts.mini.precision import mixed_precision

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from flowgen.engine.convolution import FramewiseConvolutions
-from flowgen.models.magi.vae_config import VaeConfig
-from flowgen.models.magi.vit import Decoder, Encoder
+from flowgen.models.magi.config import VaeConfig
+from flowgen.models.magi.vae import Decoder, Encoder
+from flowgen.optim.operations import FramewiseConvolutions
 from scripts.mini.optimiser import Optimiser
 from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_psnr

@@ -10,7 +10,8 @@ from functools import partial
 
 import torch
 
-from flowgen.settings.resolve import Options
+from flowgen.config.resolve import Options
+from flowgen.engine.generate import sample
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import Subject
 from scripts.mini.thresholds import fit_threshold, write_value
@@ -31,9 +32,9 @@ def computed_share(mini: Mini, policy: str, threshold: float) -> float:
     options: Options = {"policy": policy, "frames": FRAMES}
     options["overrides"] = {"cache.threshold": threshold}
     settings, run = mini.start(Subject.draw(random.Random(0)).prompt, options)
-    for _ in mini.model.sample(settings, run, mini.model.encode([settings.prompt])):
+    for _ in sample(mini.model.begin(settings, mini.model.encode_text(settings), run), run):
         pass
-    return run.ledger.flops / run.forecast.expected.flops
+    return run.stats.flops / run.forecast.expected.flops
 
 
 @torch.inference_mode()

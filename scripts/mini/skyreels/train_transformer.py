@@ -12,13 +12,11 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 
-from flowgen.engine.fused import stored_apart
-from flowgen.models.skyreels.config import MINI
-from flowgen.models.skyreels.layer import TextKeys
-from flowgen.models.skyreels.rotary import rotary_table
 from flowgen.models.skyreels.synthetic import save_transformer, slow_frequencies
-from flowgen.models.skyreels.transformer import Transformer
 from flowgen.models.toy import WORDS
+from flowgen.models.wan.config import MINI
+from flowgen.models.wan.transformer import TextKeys, Transformer, rotary_table
+from flowgen.optim.operations import stored_apart
 from scripts.mini.optimiser import Optimiser, update_average
 from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_loss

@@ -7,6 +7,7 @@ Each threshold is then the one whose share of computed work is nearest to the pu
 """
 
 import random
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -14,11 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowgen.cache.signals import relative_change
-from flowgen.models.skyreels.sampler import WindowSampler
-from flowgen.models.skyreels.sampling import Sampling
-from flowgen.models.skyreels.schedule import plan_windows
-from flowgen.settings.resolve import Options
+from flowgen.caching.policy import NoCache, uncached
+from flowgen.caching.predictors import Predictor
+from flowgen.caching.signals import relative_change
+from flowgen.config.resolve import Options
+from flowgen.engine.forecast import forecast
+from flowgen.engine.generate import sample
+from flowgen.engine.loop import SamplingLoop
+from flowgen.engine.run import Run
+from flowgen.models.base import Generation
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import Subject
 from scripts.mini.thresholds import fit_threshold, write_value
@@ -34,26 +39,25 @@ SHARES = {
 }
 
 
-def begin(mini: Mini, seed: int, options: Options) -> Sampling:
+def begin(mini: Mini, seed: int, options: Options) -> tuple[Generation, Run]:
     settings, run = mini.start(Subject.draw(random.Random(seed)).prompt, options | {"seed": seed})
-    prompts = mini.model.encode(settings.texts.values())
-    return Sampling(mini.model.transformer, settings, prompts, run)
+    return mini.model.begin(settings, mini.model.encode_text(settings), run), run
 
 
 def fit_polynomial(mini: Mini, seeds: range) -> list[float]:
     signals, changes = [], []
     for seed in seeds:
-        sampling = begin(mini, seed, {"policy": "none"})
-        window = plan_windows(sampling.video.settings)[0]
-        sampler = WindowSampler(sampling.video, window, sampling.draw(window.frames))
+        generation, _ = begin(mini, seed, {"policy": "flowcache"})  # for its signal
+        plan = generation.plan
+        runner = generation.runner(0, plan.scheduler(plan.windows[0]))
+        scheduler = replace(plan, settings=uncached(plan.settings)).scheduler(plan.windows[0])
         before: dict[int, Tensor] = {}
-        for iteration, _ in sampler.run(sampling.draw):
-            residuals = sampler.denoiser.predictor.residuals.split(window.block, dim=1)
+        for iteration, _ in SamplingLoop(NoCache(), scheduler, runner, Predictor(runner)).run():
             for chunk in iteration.steps:
                 if chunk in before:
-                    signals.append(sampling.video.times.change(window, chunk, iteration.index))
-                    changes.append(relative_change(residuals[chunk], before[chunk]))
-                before[chunk] = residuals[chunk].clone()
+                    signals.append(runner.change(chunk))
+                    changes.append(relative_change(runner.residual(chunk), before[chunk]))
+                before[chunk] = runner.residual(chunk).clone()
     return [float(f"{value:.6g}") for value in np.polyfit(signals, changes, 4)]
 
 
@@ -61,11 +65,11 @@ def computed_share(mini: Mini, policy: str, polynomial: list[float], threshold: 
     overrides = {"cache.polynomial": polynomial, "cache.threshold": threshold}
     shares = []
     for seed in range(2):
-        sampling = begin(mini, seed, {"policy": policy, "overrides": overrides})
-        if sampling.run.forecast.certain:
-            return sampling.run.forecast.expected.reuse()["computed_fraction"]
-        sampling.window(0, plan_windows(sampling.video.settings)[0], None)
-        shares.append(sampling.run.ledger.reuse()["computed_fraction"])
+        generation, run = begin(mini, seed, {"policy": policy, "overrides": overrides})
+        if (counted := forecast(generation.plan)).certain:
+            return counted.expected.reuse()["computed_fraction"]
+        next(sample(generation, run))
+        shares.append(run.stats.reuse()["computed_fraction"])
     return fmean(shares)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from flowgen.models.registry import MODELS
+from flowgen.models.base import MODELS
 
 
 class Goldens:
@@ -19,11 +19,11 @@ class Goldens:
     def tensors(self, name):
         return load_file(self.folder / f"{name}.safetensors", device=str(self.device))
 
-    def card(self, config="config.json"):
+    def spec(self, config="config.json"):
         return MODELS["magi"].with_weights(self.folder / "tiny" / config)
 
     def _model(self, config="config.json"):
-        return self.card(config).load(self.device, torch.float32)
+        return self.spec(config).load(self.device, torch.float32)
 
 
 @pytest.fixture(scope="session")

@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from flowgen.kv.settings import Eviction
-from flowgen.models.magi.planner import MAIN, Pass
-from flowgen.models.magi.sampler import Sampler
+from flowgen.attention.layout import Eviction
+from flowgen.caching.predictors import Predictor
+from flowgen.engine.loop import SamplingLoop
+from flowgen.models.layouts import to_patches
+from flowgen.models.magi.config import SMALL
+from flowgen.models.magi.runner import MagiRunner
 from flowgen.models.magi.schedule import Schedule
-from flowgen.models.patches import to_patches
+from flowgen.models.magi.scheduler import MAIN, MagiScheduler, Pass
 from tests.support import assert_close, settings_for
 
 RUNS = {
@@ -32,26 +35,34 @@ def data(golden, device):
     return load_file(golden / "caching/magi_toy.safetensors", device=str(device))
 
 
-def toy_sampler(data, policy, overrides):
-    settings = settings_for(
-        "magi", policy=policy, overrides=overrides, frames=168, width=48, height=48
-    )
+class ToyRunner(MagiRunner):
+    def __init__(self, data, scheduler):
+        self.data, noise = data, data["noise"].split(6, dim=1).__getitem__
+        transformer = SimpleNamespace(config=SMALL)
+        run = SimpleNamespace(execution=None, attention=lambda *_: None)
+        super().__init__(scheduler, transformer, None, run, noise, data["noise"][:, :0])
 
-    def run(job, _):
+    def _run_pass(self, job, _):
         if not job.weight:
             return None
-        x, target = sampler.latents[job.chunk], data["target"].split(6, dim=1)[job.chunk]
-        velocity = (1 + data["t"][job.step]) * target - x + 0.2 * torch.sin(3 * x)
+        x, target = self.latents[job.chunk], self.data["target"].split(6, dim=1)[job.chunk]
+        velocity = (1 + self.data["t"][job.step]) * target - x + 0.2 * torch.sin(3 * x)
         patches = to_patches(velocity[None]).reshape(54, 4, 4).mT.flatten(1)  # channels last
         return patches if job.tokens is None else patches[job.tokens]
 
-    def embed(latents):
-        return F.linear(to_patches(latents[None]), data["patch_embed"].flatten(1))
+    def _embed(self, latents):
+        return F.linear(to_patches(latents[None]), self.data["patch_embed"].flatten(1))
 
-    denoiser = SimpleNamespace(embed=embed, run=run, rearrange=lambda change: None)
-    noise = data["noise"].split(6, dim=1).__getitem__
-    sampler = Sampler(Schedule(settings), denoiser, noise, data["noise"][:, :0])
-    return sampler
+    def _rearrange(self, change):
+        pass
+
+
+def toy_loop(data, policy, overrides):
+    settings = settings_for(
+        "magi", policy=policy, overrides=overrides, frames=168, width=48, height=48
+    )
+    runner = ToyRunner(data, scheduler := MagiScheduler(Schedule(settings)))
+    return SamplingLoop(settings.cache.start(), scheduler, runner, Predictor(runner))
 
 
 def passes(work):
@@ -60,10 +71,11 @@ def passes(work):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_whole_run(data, device, name):
-    sampler, pieces, window_totals = toy_sampler(data, *RUNS[name]), [], []
+    loop, pieces, window_totals = toy_loop(data, *RUNS[name]), [], []
     computed = torch.zeros(7, 64, 54, dtype=torch.bool, device=device)
     alone, totals = torch.zeros_like(computed[..., 0]), torch.zeros(7, 64, 54, device=device)
-    for iteration, work, finished in sampler.run():
+    for iteration, work in loop.run():
+        finished = loop.runner.finished(iteration)
         pieces += [] if finished is None else [finished]
         for job in passes(work):
             if job.branch == MAIN:
@@ -71,10 +83,10 @@ def test_whole_run(data, device, name):
             else:
                 alone[job.chunk, job.step] = True
         if name == "teacache":
-            window_totals.append(sampler.policy.accumulators[0].total)
+            window_totals.append(loop.policy.accumulators[0].total)
         for chunk, step in iteration.steps.items() if "_" in name else ():
-            tokens = getattr(sampler.policy, "token_totals", {}).get((chunk, 0))
-            total = sampler.policy.accumulators[chunk].total
+            tokens = getattr(loop.policy, "token_totals", {}).get((chunk, 0))
+            total = loop.policy.accumulators[chunk].total
             totals[chunk, step] = total if tokens is None else tokens.flatten()
 
     assert_close(torch.cat(pieces, dim=1), data[f"{name}.latents"], 2e-5)
@@ -92,17 +104,17 @@ def test_whole_run(data, device, name):
 
 
 def test_motion_weights(data):
-    sampler = toy_sampler(data, *RUNS["motioncache_slow"])
-    sampler.latents = dict(enumerate(data["importance.latents"].split(6, dim=1)))
-    motion = torch.cat([sampler.motion(chunk, 0) for chunk in range(4)])
+    loop = toy_loop(data, *RUNS["motioncache_slow"])
+    loop.runner.latents = dict(enumerate(data["importance.latents"].split(6, dim=1)))
+    motion = torch.cat([loop.runner.motion(chunk, 0) for chunk in range(4)])
     assert_close(0.5 + 0.5 * motion, data["importance.weights"], 2e-5)
 
 
 @pytest.mark.parametrize("total", [5, 6])
 def test_when_compression_runs_and_what_chunks_then_see(golden, data, total):
-    sampler = toy_sampler(data, "flowcache-fast", {"kv.budget": total - 4})
+    loop = toy_loop(data, "flowcache-fast", {"kv.budget": total - 4})
     visible, events, judge = torch.zeros(7, 64, dtype=torch.long), [], None
-    for iteration, work, _ in sampler.run():
+    for iteration, work in loop.run():
         for job in work:
             if isinstance(job, Eviction):
                 sizes = [54 * job.finished, 54 * job.kept]

@@ -7,20 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flowgen.models.config_files import read_config
-from flowgen.models.magi.cleaning import clean
+from flowgen.io.tensor_files import TensorFiles, find_shards, read_config
+from flowgen.models.layouts import from_patches, to_frames
 from flowgen.models.magi.conditioning import Conditioning
-from flowgen.models.magi.config import SMALL
-from flowgen.models.magi.cost import Cost
-from flowgen.models.magi.planner import Pass, Planner
-from flowgen.models.magi.rotary import rotary_table
+from flowgen.models.magi.config import SMALL, VaeFile
+from flowgen.models.magi.cost import MagiPlan
 from flowgen.models.magi.schedule import Schedule, time_grid
+from flowgen.models.magi.scheduler import MagiScheduler, Pass
 from flowgen.models.magi.special_tokens import STYLES
+from flowgen.models.magi.tokenizer import clean
+from flowgen.models.magi.transformer import rotary_table
 from flowgen.models.magi.vae import Vae
-from flowgen.models.magi.vae_config import VaeFile
-from flowgen.models.patches import from_patches
-from flowgen.models.pixels import to_frames
-from flowgen.models.tensor_files import TensorFiles, find_shards
 from tests.golden.magi.support import TOLERANCE, assert_calls, assert_frames
 from tests.support import assert_close, settings_for
 
@@ -34,7 +31,11 @@ def test_text_encoder(magi):
     model, expected = magi.model(), magi.tensors("text")
     for number, case in enumerate(magi.json("text")["encode"]):
         assert model.tokenizer.ids(case["prompt"]) == case["ids"]
-        assert_close(model.encode([case["prompt"]])[0], expected[f"embeds.{number}"], TOLERANCE)
+        assert_close(
+            model.text_encoder.encode([model.tokenizer.ids(case["prompt"])])[0],
+            expected[f"embeds.{number}"],
+            TOLERANCE,
+        )
 
 
 @pytest.mark.parametrize(
@@ -81,9 +82,9 @@ def test_counts_and_costs(magi):
         size = {"frames": given.pop("num_frames"), "steps": given.pop("num_steps")}
         overrides = {f"sampler.{key}": value for key, value in given.items()}
         schedule = Schedule(settings_for("magi", policy="none", overrides=overrides, **size))
-        planner, counts = Planner(schedule), Counter()
+        scheduler, counts = MagiScheduler(schedule), Counter()
         for iteration in map(schedule.iteration, range(schedule.iterations)):
-            for job in planner.work(iteration, dict.fromkeys(iteration.pairs(), True)):
+            for job in scheduler.passes(iteration, dict.fromkeys(iteration.pairs(), True)):
                 if isinstance(job, Pass) and job.branch is None:
                     counts["nearly_clean_evals"] += 1
                 elif isinstance(job, Pass):
@@ -92,7 +93,9 @@ def test_counts_and_costs(magi):
         counts["nearly_clean_evals"] += size["steps"] // 4  # the first chunk's change nothing
         assert counts == {key: n for key, n in case.items() if key.endswith(("evals", "pairs"))}
         assert schedule.iterations == case["model_calls"]
-        baseline = Cost(SMALL, schedule, [1]).forecast().paper_baseline
+        baseline = MagiPlan(
+            settings=schedule.settings, config=SMALL, prompt_rows=[1]
+        ).paper_baseline()
         assert round(baseline / 1e15, 2) == case["pflops_without_clean"]
         if "calls" in case:
             assert_calls(schedule, case["calls"])

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from flowgen.engine.fused import stored_apart
-from flowgen.models import tensor_files
+from flowgen.io import tensor_files
+from flowgen.models.base import MODELS
 from flowgen.models.magi.checkpoint import weights_folder
-from flowgen.models.magi.names import stored_name
+from flowgen.models.magi.config import stored_name
 from flowgen.models.magi.special_tokens import ARRAYS
-from flowgen.models.registry import MODELS
+from flowgen.optim.operations import stored_apart
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
 
@@ -32,7 +32,7 @@ def test_loading_at_full_size(magi, tmp_path, monkeypatch, name):
     for path, content in files.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(json.dumps(content))
-    shutil.copy(magi.card().checkpoint.tokenizer, tmp_path / "t5/t5-v1_1-xxl")
+    shutil.copy(magi.spec().checkpoint.tokenizer, tmp_path / "t5/t5-v1_1-xxl")
     np.savez(
         tmp_path / "special_tokens", **{n: np.zeros((rows, 4096)) for n, rows in ARRAYS.items()}
     )
@@ -47,11 +47,11 @@ def test_loading_at_full_size(magi, tmp_path, monkeypatch, name):
     monkeypatch.setattr(tensor_files.TensorFiles, "_list_pickle", staticmethod(listing))
     monkeypatch.setattr(tensor_files.TensorFiles, "read", read)
 
-    card = published.with_weights(tmp_path)
-    assert (card.config, card.presets) == (published.config, name)
-    assert card.parameters == dit["parameter_count"]
-    assert card.config.rescale == dit["model_config"]["x_rescale_factor"]
-    model = card.load(torch.device("meta"), torch.bfloat16)
+    spec = published.with_weights(tmp_path)
+    assert (spec.config, spec.presets) == (published.config, name)
+    assert spec.parameters == dit["parameter_count"]
+    assert spec.config.rescale == dit["model_config"]["x_rescale_factor"]
+    model = spec.load(torch.device("meta"), torch.bfloat16)
     for key, tensor in stored_apart(model.transformer).items():
         shape, dtype = dit["tensors"][stored_name(key)]
         # The text attention's two norms are float32 here, and bfloat16 in the reference.

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
-from flowgen.models.contract import Given
+from flowgen.io.inputs import InputFrames
+from flowgen.models.base import MODELS
 from flowgen.models.magi.schedule import Schedule
-from flowgen.models.registry import MODELS
-from flowgen.settings.resolve import resolve
 from tests.golden.magi.support import TOLERANCE, assert_calls, assert_frames
 from tests.support import assert_close
 
@@ -21,9 +21,9 @@ CASES = [
 ]
 
 
-def check_video(magi, name, card=None, policy="none", **overrides):
+def check_video(magi, name, spec=None, policy="none", **overrides):
     case, expected = magi.json("e2e")[name], magi.tensors(f"e2e_{name}")
-    model = card.load(magi.device, torch.float32) if card else magi.model(case["config"])
+    model = spec.load(magi.device, torch.float32) if spec else magi.model(case["config"])
     sampler = ("window_size", "noise2clean_kvrange", "clean_chunk_kvrange")
     overrides |= {f"sampler.{key}": case[key] for key in sampler}
     overrides |= {f"sampler.{switch.lower()}": True for switch in case["switches"]}
@@ -35,12 +35,12 @@ def check_video(magi, name, card=None, policy="none", **overrides):
         given, "given"
     )
     options |= {"frames": case["frames_out"], "steps": case["num_steps"], "policy": policy}
-    card = card or magi.card(case["config"])
-    settings = resolve(card, case["prompt"], options | {"overrides": overrides})[0]
+    spec = spec or magi.spec(case["config"])
+    settings = spec.resolve(case["prompt"], options | {"overrides": overrides})[0]
     assert_calls(Schedule(settings), case["calls"])
 
-    run = Run(magi.device, torch.float32, card.head_dim)
-    latents, frames, *_ = zip(*model.generate(settings, run, Given(**given)), strict=True)
+    run = Run(magi.device, torch.float32, spec.head_dim)
+    latents, frames, *_ = zip(*generate(model, settings, run, InputFrames(**given)), strict=True)
     assert [piece.shape[1] for piece in latents] == case["latent_frames_per_piece"]
     assert [len(piece) for piece in frames] == case["frames_per_piece"]
     assert_close(torch.cat(latents, dim=1), expected["latents"][0], TOLERANCE)

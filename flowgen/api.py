@@ -1,0 +1,274 @@
+"""The Python API: load a model once, and generate many videos."""
+
+import time
+from collections import abc
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
+
+from flowgen.config.resolve import Options
+from flowgen.engine.fingerprint import latents_fingerprint
+from flowgen.engine.memory import EXACT, ROUNDED
+from flowgen.engine.outputs import Destination, default_stem
+from flowgen.engine.report import Report, to_json
+from flowgen.errors import InputError
+from flowgen.listener import Listener
+from flowgen.paths import PathLike
+from flowgen.pipeline import Pipeline, Request
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+    from flowgen.engine.run import Run
+
+
+class Frames(NamedTuple):
+    """A stretch of finished frames."""
+
+    pixels: "ndarray"  # uint8 RGB, [frames, height, width, 3]
+    start: int  # the number of its first frame in the video, from 0
+    progress: float  # the share of the whole video's denoising that is done
+
+
+class VideoStream:
+    """An iterator over a video's `Frames`. The work happens as it is iterated."""
+
+    def __init__(self, pipeline: Pipeline, request: Request, run: "Run") -> None:
+        self.report: Report | None = None  # set once the last frames have been read
+        self._stopping, self._frames = run.stopping, self._produce(pipeline, request, run)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Frames:
+        return next(self._frames)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Leaving a `with` block frees the run's memory, even if frames were left unread."""
+        self._frames.close()
+
+    def stop(self) -> None:
+        """End the stream after the current denoising step. Any thread may call this."""
+        self._stopping.set()
+
+    def _produce(
+        self, pipeline: Pipeline, request: Request, run: "Run"
+    ) -> abc.Generator[Frames, None, None]:
+        import numpy as np
+
+        started, start = time.perf_counter(), 0
+        kept = (
+            Frames(np.array(f)[None], 0, 0.0) for f in request.inputs.kept_frames(request.settings)
+        )
+        made = (Frames(s.frames.numpy(), 0, run.progress) for s in pipeline.stream(request, run))
+        try:
+            for frames in chain(kept, made):
+                yield frames._replace(start=start)
+                start += len(frames.pixels)
+                if run.stopping.is_set():
+                    return
+        finally:
+            run.buffers.held.clear()
+        if start == request.kept_frames + request.settings.frames:
+            self.report = pipeline.report(request, run, time.perf_counter() - started, None)
+
+
+class Generator:
+    """Weights load with the first video, once its settings and destination have been checked."""
+
+    def __init__(
+        self,
+        model: str = "skyreels",
+        *,
+        checkpoint: PathLike | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        self._pipeline = Pipeline(model, checkpoint, device, dtype)
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        output: PathLike | None = None,
+        report: PathLike | None = None,
+        save_latents: PathLike | None = None,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> Report:
+        """Write one video and its report, and return the report."""
+        started, pipeline = time.perf_counter(), self._pipeline
+        request = pipeline.request(prompt, options)
+        stem, inputs = default_stem(prompt, request.settings.seed), request.inputs.paths.values()
+        fingerprint = latents_fingerprint(request.settings, request.given)
+        with Destination(stem, fingerprint, output, report, save_latents, inputs) as destination:
+            precisions = destination.unfinished.precisions(fingerprint) or (*EXACT, *ROUNDED)
+            run = pipeline.start(request.settings, listener, precisions=precisions)
+            run.warn(request.warnings)
+            run.seconds["load"] = time.perf_counter() - started
+            try:
+                with pipeline.explaining():
+                    self._render(request, run, destination)
+                seconds = time.perf_counter() - started
+                result = pipeline.report(request, run, seconds, destination.video.path)
+                destination.report.write(to_json(result))
+                destination.publish()
+            except BaseException:
+                if run.saver and run.saver.done:
+                    run.listener.kept(destination.unfinished.path)
+                raise
+        return result
+
+    def stream(
+        self, prompt: str, *, listener: Listener | None = None, **options: Unpack[Options]
+    ) -> VideoStream:
+        """Check the settings, and return an iterator over the frames. It writes no file."""
+        request = self._pipeline.request(prompt, options)
+        settings = request.settings.changed("engine.resume", False)
+        run = self._pipeline.start(settings, listener, precisions=(*EXACT, *ROUNDED))
+        run.warn(request.warnings)
+        return VideoStream(self._pipeline, request._replace(settings=settings), run)
+
+    def dry_run(self, prompt: str, **options: Unpack[Options]) -> Report:
+        """The report as far as it can be forecast. Needs no weights, network or GPU."""
+        return self._pipeline.forecast(self._pipeline.request(prompt, options))
+
+    def compare(
+        self,
+        prompts: str | Sequence[str],
+        policies: Sequence[str],
+        output_dir: PathLike,
+        *,
+        lpips: bool = False,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Write compare.json, compare.mp4 and compare.html, and return the first's content."""
+        from flowgen.workflows.compare.results import ComparisonFolder
+        from flowgen.workflows.experiment import Experiment
+
+        experiment = Experiment(
+            self._pipeline, [prompts] if isinstance(prompts, str) else prompts, policies, options
+        )
+        if not experiment.policies:
+            raise InputError("Every comparison runs `none`. Name another policy to set against it.")
+        with ComparisonFolder(output_dir, experiment.request.inputs.paths.values()) as folder:
+            from flowgen.workflows.compare.comparison import Comparison
+
+            return Comparison(self._pipeline, experiment, folder, listener or Listener()).run(lpips)
+
+    def calibrate(
+        self,
+        prompts: str | Sequence[str] | None,
+        output: PathLike,
+        *,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Fit `policy` on the prompts, or on four of our own. Write the preset and return it."""
+        from flowgen.workflows.calibrate.job import CalibrationJob, PresetFile
+
+        job = CalibrationJob(
+            self._pipeline, [prompts] if isinstance(prompts, str) else prompts, options
+        )
+        with PresetFile(output, job.experiment.request.inputs.paths.values()) as file:
+            from flowgen.workflows.calibrate.calibration import Calibration
+
+            return Calibration(self._pipeline, job, file, listener or Listener()).run()
+
+    def batch(
+        self,
+        file: PathLike,
+        output_dir: PathLike,
+        *,
+        report_dir: PathLike | None = None,
+        samples: int | None = None,
+        layout: str | None = None,
+        names: PathLike | None = None,
+        inputs: PathLike | None = None,
+        dimensions: str | Sequence[str] = (),
+        shard: str | None = None,
+        workers: int | None = None,
+        ray_address: str | None = None,
+        overwrite: bool = False,
+        dry_run: bool = False,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Make a prompt file's videos that are still missing. Return the shard's summary."""
+        from flowgen.workflows.batch.batch import Batch
+        from flowgen.workflows.batch.folder import BatchFolder
+        from flowgen.workflows.batch.jobs import BatchOptions
+
+        listed = dimensions if isinstance(dimensions, str) else ",".join(dimensions)
+        order = BatchOptions(
+            file=file,
+            layout=layout,
+            samples=samples,
+            names=names,
+            inputs=inputs,
+            dimensions=tuple(listed.replace(",", " ").lower().split()),
+            shard=shard,
+            workers=workers,
+            ray_address=ray_address,
+            overwrite=overwrite,
+            dry_run=dry_run,
+        )
+        folder = BatchFolder(output_dir, report_dir)
+        return Batch(self._pipeline, order, options, folder, listener or Listener()).run()
+
+    def bench(
+        self,
+        policies: Sequence[str],
+        *,
+        prompt: str | None = None,
+        repeats: int = 3,
+        random_weights: bool = False,
+        scale: bool = False,
+        weights_dir: PathLike | None = None,
+        peer: bool | None = None,
+        mp4: bool = True,
+        profile: bool = False,
+        report: PathLike | None = None,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Time `none` and the policies side by side. Write the figures as JSON and return them."""
+        from flowgen.workflows.bench.job import BenchFolder, BenchJob
+
+        job = BenchJob(
+            policies=policies,
+            prompt=prompt,
+            repeats=repeats,
+            random_weights=random_weights,
+            scale=scale,
+            weights_dir=weights_dir,
+            peer=peer,
+            mp4=mp4,
+            profile=profile,
+            options=options,
+        )
+        pipeline, experiment = self._pipeline, job.check(self._pipeline)
+        with BenchFolder(report, pipeline.spec.name) as folder:
+            from flowgen.workflows.bench.benchmark import Benchmark
+
+            assert folder.scratch is not None
+            result = Benchmark(
+                pipeline, job, experiment, folder.scratch, listener or Listener()
+            ).run()
+            result["path"] = str(folder.report.path)
+            folder.report.write(to_json(result))
+            folder.publish()
+        return result
+
+    def _render(self, request: Request, run: "Run", destination: Destination) -> None:
+        from safetensors.torch import save
+
+        file = destination.latents
+        latents = self._pipeline.render(request, run, destination.unfinished, file is not None)
+        if file:
+            with run.stage("write"):
+                file.write(save(latents))

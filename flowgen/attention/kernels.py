@@ -1,0 +1,125 @@
+"""How a layer calls attention, and which kernel a run uses for it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from flowgen.attention import backends
+from flowgen.errors import InputError, RunError, first_line, is_out_of_memory
+from flowgen.optim import trials
+from flowgen.optim.device import check_alive
+
+
+class Kernels:
+    """The attention kernels of a run. One that fails gives way to the next, with a warning.
+
+    `choice` is `auto` for the fastest exact kernel, `fastest` for any, or the name of the only
+    one that may run self-attention.
+    """
+
+    def __init__(
+        self,
+        choice: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        head_dim: int,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.device, self.warn, self.named = device, warn, choice not in ("auto", "fastest")
+        setting = (device, dtype, head_dim)
+        present = backends.present(*setting, choice)
+        allowed = {"auto": set(present) - {backends.LOSSY}, "fastest": present}.get(
+            choice, {choice}
+        )
+        checked = {n: backends.check(n, *setting).failure for n in present if n in allowed}
+        working = {n: backends.kernel(n) for n, failure in checked.items() if not failure}
+
+        self.milliseconds = None  # of a trial, for each kernel that passed it
+        if len(working) > 1 or working.keys() & backends.PACKAGES:
+            builds = [backends.build(name) for name in working if name in backends.PACKAGES]
+            self.milliseconds = trials.remembered(
+                working, *setting, builds, lambda: trials.time_attention(working, *setting)
+            )
+        timed = self.milliseconds
+        self.usable = dict.fromkeys(working, 0.0) if timed is None else dict(timed)
+        failures = {
+            name: failure or "it fails on long sequences"
+            for name, failure in checked.items()
+            if name not in self.usable
+        }
+        if not self.usable and (self.named or device.type == "cuda"):
+            raise InputError(_refusal(choice, failures, present, *setting))
+        for name, failure in failures.items():
+            warn(f"The attention kernel {name} does not work here, and is left out: {failure}.")
+
+        self.general = []  # for every attention but the transformer's self-attention
+        for name in (n for n in backends.GENERAL if n in present and n not in failures):
+            if cause := backends.check(name, *setting, text=True).failure:
+                warn(f"The attention kernel {name} is left out for the text: {cause}.")
+            else:
+                self.general.append(name)
+        self._choose()
+
+    @property
+    def described(self) -> dict[str, object]:
+        return {
+            "attention": self.name,
+            "token_attention": self.varying,
+            "attention_trial_ms": self.milliseconds,
+        }
+
+    def for_other_attention(self) -> AbstractContextManager[None]:
+        """Within this, the text encoder, the VAE and attention to the text take tried kernels."""
+        return backends.preferring(self.general)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, varying_shape: bool = False
+    ) -> Tensor:
+        """Run self-attention. A token step has a `varying_shape`."""
+        name = self.varying if varying_shape else self.name
+        try:
+            return backends.kernel(name, self.general)(queries, keys, values)
+        except Exception as error:  # no trial can cover every shape
+            if is_out_of_memory(error) or name not in self.usable:
+                raise
+            self._drop(name, error)
+        return self.attend(queries, keys, values, varying_shape)
+
+    def _choose(self) -> None:
+        self.name = trials.fastest(self.usable) or "math"
+        # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
+        others = {name: time for name, time in self.usable.items() if name != "cudnn"}
+        self.varying = trials.fastest(others) or self.name
+
+    def _drop(self, name: str, error: Exception) -> None:
+        check_alive(self.device, error)
+        problem = f"The attention kernel {name} failed: {first_line(error)}."
+        if self.named:
+            raise RunError(f"{problem} Leave engine.attention at auto.") from error
+        del self.usable[name]
+        self.general = [other for other in self.general if other != name]
+        self._choose()
+        self.warn(f"{problem} The run goes on with {self.name}.")
+
+
+def _refusal(
+    choice: str,
+    failures: dict[str, str],
+    present: list[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+) -> str:
+    causes = "".join(f" ({name}: {failure})" for name, failure in failures.items())
+    if choice in ("auto", "fastest"):
+        remedy = "Run `flowgen doctor`." if dtype == torch.float32 else "Use --dtype float32."
+        return (
+            f"No fused attention kernel runs {dtype} on this GPU{causes}, and without one a "
+            f"chunk's attention would not fit in memory. {remedy}"
+        )
+    problem = f"cannot run {dtype} heads of {head_dim} on {device}{causes}"
+    if choice in backends.PACKAGES and choice not in present:
+        problem = f"needs the module {backends.PACKAGES[choice][0]}, which is not installed"
+    return f"engine.attention={choice} {problem}. Leave it at auto."

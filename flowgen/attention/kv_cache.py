@@ -1,0 +1,179 @@
+"""The keys and values that chunks leave for each other."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+import torch
+from torch import Tensor
+
+from flowgen.attention.compression import survivors
+from flowgen.attention.layout import CacheAccess, CacheShape, Eviction, group_size, row_bytes
+from flowgen.config.schema import KVSettings
+from flowgen.optim.offload import HostBuffers, Index, Prefetcher, spread
+
+ALL = slice(None)
+
+
+class KVCache:
+    """Written by position, so a chunk and its history are one view.
+
+    Each layer has `[branches, heads, tokens, head_dim]` keys, stored after their norm and
+    rotation, and values of the same shape. What survived eviction comes first, then whole chunks.
+    With `bits`, the last axis is a row of quantised bytes. `offloaded` layers live on the host.
+    """
+
+    def __init__(
+        self,
+        shape: CacheShape,
+        chunks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        bits: int | None = None,
+        offloaded: int = 0,
+        buffers: HostBuffers | None = None,
+    ) -> None:
+        self.frame_tokens, self.chunk_tokens = shape.frame_tokens, shape.frames * shape.frame_tokens
+        self.bits, self.dtype, self.head_dim = bits, dtype, shape.head_dim
+        self.branches = shape.branches
+        kind = torch.uint8 if bits else dtype
+        width = row_bytes(shape.head_dim, bits, dtype.itemsize) // kind.itemsize
+        size = (2, shape.branches, shape.heads, chunks * self.chunk_tokens, width)
+        buffers = buffers or HostBuffers(device)
+
+        def on_host(layer: int) -> Tensor:
+            """A branch's run of tokens is one stretch of memory there."""
+            flat = buffers.get(layer, prod(size) * kind.itemsize).view(kind)
+            return flat.view(size[1], size[3], 2, size[2], width).permute(2, 0, 3, 1, 4)
+
+        hosted = {layer: on_host(layer) for layer in spread(offloaded, shape.layers)}
+        self.prefetcher = Prefetcher(hosted, device)
+        self.layers = [
+            hosted[layer] if layer in hosted else torch.empty(size, dtype=kind, device=device)
+            for layer in range(shape.layers)
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def write(self, layer: int, access: CacheAccess, keys: Tensor, values: Tensor) -> None:
+        """Keys and values of one branch are copied to all of the access's."""
+        branches, seen, tokens = access.branches, access.seen, access.tokens
+        own = slice(seen.stop - self.chunk_tokens, seen.stop)
+        kept = slice(seen.start, own.start) if tokens is None else seen
+        self.prefetcher.fetch(layer, _stretches(branches, kept))
+        for half, new in zip(
+            self._at_hand(layer)[:, branches, :, own], (keys, values), strict=True
+        ):
+            half[:, :, ALL if tokens is None else tokens] = (
+                quantise(new, self.bits) if self.bits else new
+            )
+        self.prefetcher.write_back(layer, _stretches(branches, own))
+
+    def read(
+        self, layer: int, access: CacheAccess, keys: Tensor, values: Tensor
+    ) -> Sequence[Tensor]:
+        """What the pass sees once it has written these. It sees them unrounded."""
+        branches = slice(access.branches.start, access.branches.start + len(keys))
+        seen = [self._decoded(half) for half in self._at_hand(layer)[:, branches, :, access.seen]]
+        if self.bits:
+            for half, new in zip(seen, (keys, values), strict=True):
+                own = half[:, :, -self.chunk_tokens :]
+                own[:, :, ALL if access.tokens is None else access.tokens] = new
+        return seen
+
+    def share(self, rows: slice) -> None:
+        """Give every branch the first one's keys and values in these rows."""
+        for layer in range(len(self.layers)):
+            self.prefetcher.fetch(layer, _stretches(slice(0, 1), rows))
+            stored = self._at_hand(layer)
+            stored[:, 1:, :, rows] = stored[:, :1, :, rows]
+            self.prefetcher.write_back(layer, _stretches(slice(1, stored.shape[1]), rows))
+
+    def compress(
+        self, layer: int, eviction: Eviction, queries: Tensor, settings: KVSettings, branches: int
+    ) -> None:
+        """Keep the best of the history, by queries `[1 or branches, heads, Q, g, head_dim]`.
+
+        `branches` is 1 where all of them hold the same history.
+        """
+        size = self.chunk_tokens
+        with self._whole(layer) as stored:
+            history = stored[0, :branches, :, : eviction.finished * size]
+            sizes = (eviction.kept * size, self.frame_tokens, size)
+            kept = [
+                survivors(settings, scoring_queries, self._decoded(keys), *sizes)
+                for scoring_queries, keys in zip(
+                    queries.expand(branches, *[-1] * 4), history, strict=True
+                )
+            ]
+            rows = torch.stack(kept)[..., None].expand(*stored.shape[:3], -1, stored.shape[4])
+            self._evict(layer, eviction, stored.gather(3, rows))
+
+    def forget(self, eviction: Eviction) -> None:
+        """Drop the history's oldest chunks whole, as a bounded range does."""
+        for layer in range(len(self.layers)):
+            with self._whole(layer) as stored:
+                self._evict(layer, eviction, stored[:, :, :, :0])
+
+    def slots(self, chunks: range) -> list[Tensor]:
+        """Views of some chunks' worth in each layer, to save or restore while the device idles."""
+        rows = slice(chunks.start * self.chunk_tokens, chunks.stop * self.chunk_tokens)
+        return [layer[:, :, :, rows] for layer in self.layers]
+
+    def _at_hand(self, layer: int) -> Tensor:
+        return self.prefetcher.slots.get(layer, self.layers[layer])
+
+    @contextmanager
+    def _whole(self, layer: int) -> Iterator[Tensor]:
+        self.prefetcher.fetch(layer)
+        yield self._at_hand(layer)
+        self.prefetcher.write_back(layer)
+
+    def _decoded(self, rows: Tensor) -> Tensor:
+        return dequantise(rows, self.bits, self.head_dim, self.dtype) if self.bits else rows
+
+    def _evict(self, layer: int, eviction: Eviction, front: Tensor) -> None:
+        """Freed rows take later chunks. If none will come, the layer moves to a smaller tensor."""
+        size, rows = self.chunk_tokens, eviction.capacity * self.chunk_tokens
+        old = new = self._at_hand(layer)
+        if rows != old.shape[3] and layer not in self.prefetcher.hosted:
+            new = self.layers[layer] = old.new_empty(*old.shape[:3], rows, old.shape[4])
+        new[:, :, :, : front.shape[3]] = front
+        targets = new[:, :, :, front.shape[3] :]
+        sources = old[:, :, :, front.shape[3] + (eviction.finished - eviction.kept) * size :]
+        # Chunk by chunk, since one copy would overlap itself.
+        for start in range(0, min(targets.shape[3], sources.shape[3]), size):
+            targets.narrow(3, start, size).copy_(sources.narrow(3, start, size))
+
+
+def _stretches(branches: slice, rows: slice) -> list[Index]:
+    return [(ALL, branch, ALL, rows) for branch in range(branches.start, branches.stop)]
+
+
+def quantise(x: Tensor, bits: int) -> Tensor:
+    """Turn `[..., d]` into uint8 rows: the codes, then each group's low end and step in bfloat16.
+
+    A token's codes and scales are one row of bytes. So a token step, an eviction or an offload
+    moves rows as it would unquantised ones, and nothing is ever rounded twice.
+    """
+    groups, top = x.unflatten(-1, (-1, group_size(x.shape[-1]))).float(), 2**bits - 1
+    low, high = torch.aminmax(groups, dim=-1, keepdim=True)
+    low = low.bfloat16()
+    step = ((high - low) / top).clamp_(min=1e-30).bfloat16()
+    codes = (groups - low).div_(step).round_().clamp_(0, top).to(torch.uint8).flatten(-2)
+    if bits == 4:
+        first, second = codes.chunk(2, dim=-1)
+        codes = first | (second << 4)
+    scales = torch.cat([low, step], dim=-1).flatten(-2).contiguous().view(torch.uint8)
+    return torch.cat([codes, scales], dim=-1)
+
+
+def dequantise(rows: Tensor, bits: int, width: int, dtype: torch.dtype) -> Tensor:
+    codes, scales = rows.tensor_split([width * bits // 8], dim=-1)
+    if bits == 4:
+        codes = torch.cat([codes & 15, codes >> 4], dim=-1)
+    scales = scales.contiguous().view(torch.bfloat16).to(dtype).unflatten(-1, (-1, 2))
+    groups = codes.unflatten(-1, (-1, group_size(width)))
+    return torch.addcmul(scales[..., :1], groups, scales[..., 1:]).flatten(-2)

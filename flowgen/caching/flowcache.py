@@ -1,0 +1,40 @@
+"""FlowCache (arXiv 2602.10825): one decision for each chunk."""
+
+from collections import defaultdict
+from typing import ClassVar, Literal
+
+from flowgen.caching.costs import Iteration
+from flowgen.caching.policy import Accumulator, Decisions, Policy, ReuseSettings, Signals
+
+
+class FlowCacheSettings(ReuseSettings):
+    per_chunk: ClassVar[bool] = True
+
+    method: str = "flowcache"
+    finished_kv: Literal["exact", "clean", "last_step"] = "last_step"
+    force_last: bool = True  # each chunk's last step
+    force_end: bool = False  # the window's last iteration
+
+    def forces_chunk(self, iteration: Iteration, chunk: int) -> bool:
+        ends = self.force_end and iteration.index == iteration.count - 1
+        return ends or self.forces(iteration.steps[chunk], iteration.last_step)
+
+    def start(self) -> Policy:
+        return FlowCache(self)
+
+
+class FlowCache(Policy):
+    saved = ("accumulators",)
+
+    def __init__(self, settings: FlowCacheSettings) -> None:
+        self.settings = settings
+        self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))
+
+    def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
+        computes = {
+            chunk: self.accumulators[chunk].computes(
+                self.settings.forces_chunk(iteration, chunk), iteration, signals, chunk
+            )
+            for chunk in iteration.steps
+        }
+        return {(chunk, branch): computes[chunk] for chunk, branch in iteration.pairs()}

@@ -1,0 +1,208 @@
+"""The protocol between a cache policy and the sampling loop, and the registry of policies.
+
+A policy decides what to compute and never computes it. It sees step numbers and the model's
+`Signals`, and knows nothing else of the model. No module of this package but `signals` imports
+torch, so that settings can be checked before torch loads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar, cast
+
+from pydantic import Field
+
+from flowgen.caching.costs import Iteration, WindowCosts
+from flowgen.caching.predictors import ChunkStepper, Predictor
+from flowgen.config.schema import CacheSettings, KVSettings, Settings
+from flowgen.registry import Registry
+from flowgen.state import Stateful
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# True computes the whole chunk, False skips it, and a tensor computes the tokens at its indices.
+Selection: TypeAlias = "bool | Tensor"
+# A selection for each (chunk, CFG branch). Branch 0 reads the prompt.
+Decisions: TypeAlias = dict[tuple[int, int], Selection]
+S = TypeVar("S", bound=Settings)
+
+
+class Signals(Protocol):
+    """What a policy can measure of the model at the start of an iteration."""
+
+    def change(self, chunk: int | None) -> float:
+        """Return `mean|now - before| / mean|before|` of a chunk's signal, or of the window's."""
+
+    def motion(self, chunk: int, branch: int) -> "Tensor":
+        """Return how much each token moves, `[frames, tokens of a frame]`, from 0 to 1."""
+
+
+class Policy(Stateful, ABC):
+    """Makes the decisions of one window. It lists in `saved` what a resumed run needs of it."""
+
+    @abstractmethod
+    def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
+        """Return a selection for each pair in `iteration.pairs()`."""
+
+
+class BudgetPlanner(Hashable, Protocol):
+    """Plans a window's decisions for a given cost, which must lie between `least` and `most`."""
+
+    least: int
+    most: int
+
+    def policy(self, flops: float) -> Policy: ...
+
+
+class PolicySettings(CacheSettings, ABC):
+    """A policy's `cache.` settings, which also make its per-window objects."""
+
+    @abstractmethod
+    def start(self) -> Policy:
+        """Return a new policy for one window."""
+
+    def predictor(self, stepper: ChunkStepper) -> Predictor:
+        """Return what stands in for the skipped work of one window."""
+        return Predictor(stepper)
+
+    def planner(self, costs: WindowCosts) -> BudgetPlanner | None:
+        """Return a planner for `--speedup`, or None to have the threshold steered instead."""
+        return None
+
+    def check_changes(self, changes: Sequence[float]) -> list[str]:
+        """Return warnings about the values that `Signals.change` is going to give."""
+        return []
+
+
+class ThresholdSettings(PolicySettings):
+    """The settings of a policy that repeats a chunk's last result until a threshold is reached.
+
+    A higher threshold must skip more. `--speedup` moves it during the run, so the policy reads it
+    through `threshold_at`.
+    """
+
+    threshold: float = Field(
+        ge=0, description="How much may accumulate before a step is computed. 0 turns reuse off"
+    )
+    residual: Literal["hidden", "increment", "velocity"] = Field(
+        "hidden", description="What a skipped step repeats"
+    )
+    warmup_steps: int = Field(5, ge=1, description="The first steps, which are always computed")
+    force_last: bool = Field(False, description="Always compute the last step")
+
+    @property
+    def reuses(self) -> bool:
+        """A threshold of 0 turns reuse off, even where the distance is negative."""
+        return self.threshold > 0
+
+    @property
+    def repeats(self) -> str | None:
+        return self.residual if self.reuses else None
+
+    def forces(self, step: int, last_step: int) -> bool:
+        """Return whether a step must be computed whatever has accumulated."""
+        last = self.force_last and step == last_step
+        return not self.reuses or step < self.warmup_steps or last
+
+    def threshold_at(self, iteration: Iteration) -> float:
+        """Return the threshold that holds now. Under `--speedup` it may be infinite or negative."""
+        return self.threshold if iteration.threshold is None else iteration.threshold
+
+
+class ReuseSettings(ThresholdSettings):
+    """The settings of a policy that accumulates the change of a signal, as TeaCache does."""
+
+    signal: Literal["modulation", "embedding", "latent"] = Field(
+        "modulation", description="What is measured from step to step"
+    )
+    polynomial: list[float] | None = Field(
+        None,
+        min_length=1,
+        max_length=16,
+        description="Rescales the signal's change; the highest power comes first",
+    )
+
+    @property
+    def signal_source(self) -> str | None:
+        return self.signal if self.reuses else None
+
+    def distance(self, change: float) -> float:
+        """Rescale a change. The published thresholds were tuned with negative results left in."""
+        if self.polynomial is None:
+            return change
+        distance = 0.0
+        for coefficient in self.polynomial:
+            distance = distance * change + coefficient
+        return distance
+
+    def check_changes(self, changes: Sequence[float]) -> list[str]:
+        # Past its upper root a fitted quartic is negative and falling, which stalls all computing.
+        beyond = [c for c in changes if self.distance(1.001 * c) < self.distance(c) < 0]
+        if not beyond:
+            return []
+        return [
+            f"In {len(beyond)} of {len(changes)} planned decisions the signal (up to "
+            f"{max(beyond):.3f}) is past the range that cache.polynomial was fitted on, so steps "
+            "are reused where the model changes most. Use more steps, the preset's own shift, or "
+            "--policy none."
+        ]
+
+
+class Accumulator(Stateful):
+    """Adds up the signal's change, and computes when the sum reaches the threshold.
+
+    All three published caches share this rule.
+    """
+
+    saved = ("total",)
+
+    def __init__(self, settings: ReuseSettings) -> None:
+        self.settings = settings
+        self.total = 0.0
+
+    def computes(
+        self, forced: bool, iteration: Iteration, signals: Signals, chunk: int | None
+    ) -> bool:
+        if not forced:
+            self.total += self.settings.distance(signals.change(chunk))
+            if self.total < self.settings.threshold_at(iteration):
+                return False
+        self.total = 0.0
+        return True
+
+
+class NoCacheSettings(PolicySettings):
+    """The plain sampler computes every chunk on every step."""
+
+    method: str = "none"
+
+    def start(self) -> Policy:
+        return NoCache()
+
+
+class NoCache(Policy):
+    def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
+        return dict.fromkeys(iteration.pairs(), True)
+
+
+POLICIES: Registry[type[PolicySettings]] = Registry(
+    "flowgen.policies",
+    {
+        "none": "flowgen.caching.policy:NoCacheSettings",
+        "teacache": "flowgen.caching.teacache:TeaCacheSettings",
+        "flowcache": "flowgen.caching.flowcache:FlowCacheSettings",
+        "motioncache": "flowgen.caching.motioncache:MotionCacheSettings",
+        "auto": "flowgen.caching.auto:AutoSettings",
+    },
+)
+
+
+def policy_settings(settings: Settings) -> PolicySettings:
+    """Return `settings.cache` under its real type, which the config package cannot name."""
+    return cast(PolicySettings, settings.cache)
+
+
+def uncached(settings: S) -> S:
+    """Return the settings of the run that `--policy none` makes with the same sampler values."""
+    plain = {"cache": NoCacheSettings(), "kv": KVSettings(), "engine": settings.engine.exact}
+    return settings.model_copy(update=plain | {"speedup": None})

@@ -1,0 +1,297 @@
+"""Merges a model's defaults, a preset and the user's options, and checks the result once."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, TypedDict
+
+from pydantic import BaseModel, ValidationError
+
+from flowgen.config import DEFAULT_POLICY
+from flowgen.config.presets import Preset, find_preset
+from flowgen.config.schema import MAX_FRAMES, NAMES, CacheSettings, Settings
+from flowgen.config.timed_prompts import first_frames, parse_spans
+from flowgen.config.validation import explain, flag, unknown_key
+from flowgen.errors import InputError
+from flowgen.paths import PathLike, expand
+from flowgen.registry import Registry
+
+SECTIONS = ("sampler", "cache", "kv", "engine")
+
+
+class Constraint(NamedTuple):
+    """A value that one setting must take because of another. It follows unless the user set it."""
+
+    key: str  # dotted, as for `--set`
+    value: Any
+    cause: str
+    quiet: bool = False  # the documented meaning of `cause`, which needs no warning
+
+
+class ModelSchema(Protocol):
+    """What resolving needs to know of a model. `ModelSpec` describes each member."""
+
+    settings_type: ClassVar[type[Settings]]
+    cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def defaults(self) -> Mapping[str, Any]: ...
+    @property
+    def presets(self) -> str | Path: ...
+    @property
+    def parameters(self) -> int: ...
+    def constraints(
+        self, settings: Any, chosen: Set[str], clip_length: int | None
+    ) -> Iterator[Constraint]: ...
+    def check(self, settings: Any) -> list[str]: ...
+    def chunk_frames(self, settings: Any) -> list[range]: ...
+
+
+class OpenedInputs(Protocol):
+    """What resolving needs to know of the pictures and the clip. `Inputs` has the details."""
+
+    @property
+    def sizes(self) -> dict[str, tuple[int, int]]: ...
+    def clip_length(self, fps: float) -> int | None: ...
+
+
+class Options(TypedDict, total=False):
+    """The options of `flowgen generate` that shape the video. None leaves one at its default."""
+
+    policy: str | None
+    prompt_at: Mapping[Any, str] | Sequence[Any] | None  # {seconds: prompt}
+    negative: str | None
+    seed: int | None
+    frames: int | None
+    seconds: float | None
+    width: int | None
+    height: int | None
+    fps: float | None
+    steps: int | None
+    guidance: float | None
+    speedup: float | None
+    lossless: bool | None
+    image: PathLike | None
+    end_image: PathLike | None
+    video: PathLike | None
+    keep_clip: bool | None
+    kv_budget: int | None
+    kv_bits: int | None
+    max_memory: float | None
+    overrides: Mapping[str, Any] | None  # as `--set` gives them: {"cache.threshold": 0.2}
+    # Whole sections, as a report's settings have them.
+    sampler: Mapping[str, Any] | None
+    cache: Mapping[str, Any] | None
+    kv: Mapping[str, Any] | None
+    engine: Mapping[str, Any] | None
+
+
+FLAGS = [flag(name) for name in Options.__annotations__ if name not in ("overrides", *SECTIONS)]
+
+
+def resolve(
+    spec: ModelSchema,
+    policies: Registry[Any],
+    prompt: str,
+    options: Options,
+    inputs: OpenedInputs | None = None,
+) -> tuple[Settings, list[str]]:
+    """The settings of a run, and warnings about them. Some follow the `inputs`, once opened."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if strange := given.keys() - Options.__annotations__.keys():
+        raise InputError(unknown_key(min(strange), Options.__annotations__))
+    overrides = {f"{s}.{key}": value for s in SECTIONS for key, value in given.pop(s, {}).items()}
+    overrides |= given.pop("overrides", {})
+    for key in ("kv.budget", "kv.bits"):
+        value = given.pop(key.replace(".", "_"), None)
+        if value is not None and str(overrides.setdefault(key, value)) != str(value):
+            raise InputError(f"{flag(key)} and {key} are one setting. Give one of them.")
+    given["prompt_at"] = parse_spans(given.get("prompt_at", ()))
+    given |= {name: str(expand(given[name]).absolute()) for name in NAMES if name in given}
+    seconds = given.pop("seconds", None)
+    policy, preset = find_preset(spec.presets, policies, str(given.pop("policy", DEFAULT_POLICY)))
+
+    method = str(preset.cache.get("method", "")).lower()
+    if overrides.get("cache.method", method) != method:
+        raise InputError(f"The preset sets cache.method. Use --policy {overrides['cache.method']}.")
+    if method not in policies:
+        raise InputError(f"cache.method must be one of {', '.join(policies)}, not {method!r}.")
+    keys = _dotted_keys(spec.settings_type, policies[method])
+    choices = {key: own for key, own in spec.cache_choices.items() if f"cache.{key}" in keys}
+    tuned = {key: own[0] for key, own in choices.items()} | preset.cache | {"method": method}
+    sections = {"sampler": dict(spec.defaults.get("sampler", {})), "engine": {}}
+    sections |= {"cache": dict(tuned), "kv": dict(preset.kv)}
+    for key, value in overrides.items():
+        if key not in keys:
+            raise InputError(_misplaced(key, method, keys, policies))
+        section, _, name = key.partition(".")
+        sections[section][name] = value
+
+    if preset.speedup and "cache.threshold" not in overrides:
+        given.setdefault("speedup", preset.speedup)
+    warnings = _follow_signal(tuned, sections["cache"], {*overrides, *given})
+    for key, own in choices.items():
+        if (value := sections["cache"][key]) not in own:
+            raise InputError(
+                f"Policy {policy}: cache.{key} cannot be {value!r} on {spec.name}. Use "
+                f"{' or '.join(own)}."
+            )
+    try:
+        cache = policies[method].model_validate(sections["cache"])
+    except ValidationError as error:
+        raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
+    if cache.predicts and "speedup" not in given:
+        raise InputError(f"Policy {policy} plans for a cost. Give one, such as --speedup 3.")
+    named = {"model": spec.name, "policy": policy, "prompt": prompt, "cache": cache}
+    try:
+        settings = spec.settings_type.model_validate(
+            {**spec.defaults, **given, **sections, **named}
+        )
+    except ValidationError as error:
+        raise InputError(explain(error, [*keys, *FLAGS])) from error
+    if seconds is not None:
+        if "frames" in given:
+            raise InputError("--frames and --seconds both set the length. Give one of them.")
+        settings = settings.model_copy(update={"frames": _frames(seconds, settings.fps)})
+    if settings.speedup is not None and not cache.reuses:
+        raise InputError("--speedup needs a policy that reuses work, such as --policy motioncache.")
+    if settings.speedup is not None and overrides.get("cache.threshold") not in (
+        None,
+        tuned.get("threshold"),
+    ):
+        raise InputError("--speedup chooses cache.threshold. Give one of them.")
+    settings, followed = follow(spec, settings, {*given, *overrides}, inputs)
+    warnings = followed + spec.check(settings) + warnings
+    if settings.prompt_at:
+        first_frames(settings, spec.chunk_frames(settings))
+    return settings, warnings + _check_tuning(preset, settings, spec)
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Lists and null are JSON. Any other value stays text, which its setting's type converts."""
+    if text != "null" and not text.startswith("["):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{key} cannot be {text!r}: write a list as [1, 0.5].") from error
+
+
+def _dotted_keys(settings: type[Settings], cache: type[CacheSettings]) -> list[str]:
+    types = {name: field.annotation for name, field in settings.model_fields.items()}
+    return [
+        f"{section}.{name}"
+        for section, kind in (types | {"cache": cache}).items()
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+        for name in kind.model_fields
+    ]
+
+
+def _misplaced(key: str, method: str, keys: list[str], policies: Registry[Any]) -> str:
+    section, _, name = key.partition(".")
+    owners = [other for other in policies.built_in if name in policies[other].model_fields]
+    if section == "cache" and owners:
+        return f"{key} has no effect on the policy {method}. It belongs to {', '.join(owners)}."
+    return unknown_key(key, [*keys, *FLAGS])
+
+
+def _follow_signal(tuned: dict[str, Any], cache: dict[str, Any], chosen: set[str]) -> list[str]:
+    """A polynomial and a threshold mean something only with the signal they were tuned on."""
+    if cache.get("signal") == tuned.get("signal"):
+        return []
+    if "cache.polynomial" not in chosen:
+        cache["polynomial"] = None
+    if chosen & {"cache.threshold", "speedup"}:
+        return []
+    return [
+        "The preset's threshold and polynomial were tuned on another cache.signal. The polynomial "
+        "is off unless you set one; choose a cache.threshold too."
+    ]
+
+
+def _frames(seconds: float, fps: float) -> int:
+    frames = math.floor(seconds * fps + 0.5) if math.isfinite(seconds * fps) else 0
+    if not 1 <= frames <= MAX_FRAMES:
+        raise InputError(
+            f"--seconds cannot be {seconds:g}: at {fps:g} fps it should be between "
+            f"{1 / fps:.3g} and {MAX_FRAMES / fps:.0f}."
+        )
+    return frames
+
+
+def _check_tuning(preset: Preset, settings: Settings, spec: ModelSchema) -> list[str]:
+    actual = flatten(settings) | {"parameters": spec.parameters}
+    if strange := [key for key in preset.tuned_for if key not in actual]:
+        raise InputError(f"Under tuned_for in {settings.policy}: {unknown_key(strange[0], actual)}")
+    apart = [
+        f"{key}={tuned} (here {actual[key]})"
+        for key, tuned in preset.tuned_for.items()
+        if actual[key] != tuned
+    ]
+    # Steering makes up for a threshold, but not for the rest of a calibration.
+    if not apart or not settings.cache.reuses or (settings.speedup and not preset.fitted_on):
+        return []
+    return [
+        f"{settings.policy} was tuned for {', '.join(apart)}. Its speed and fidelity may differ; "
+        "check against --policy none."
+    ]
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    """Every value by its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.model_dump().items():
+        inner = value.items() if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}.{name}": v for name, v in inner}
+    return flat
+
+
+def follow(
+    spec: ModelSchema, settings: Settings, chosen: Set[str], inputs: OpenedInputs | None
+) -> tuple[Settings, list[str]]:
+    """`chosen` has the keys that the user set. A clash with one of them is refused."""
+    if settings.keep_clip and settings.video is None:
+        raise InputError("--keep-clip needs a clip to keep. Give one with --video.")
+    length, before = inputs.clip_length(settings.fps) if inputs else None, flatten(settings)
+    changes: dict[str, list[str]] = {}
+    for constraint in [
+        *_orientation(settings, chosen, inputs),
+        *spec.constraints(settings, chosen, length),
+    ]:
+        if before[constraint.key] == constraint.value:
+            continue
+        wanted = _assignment(constraint.key, constraint.value)
+        if constraint.key in chosen:
+            raise InputError(
+                f"{constraint.cause} needs {wanted}, but you set "
+                f"{_assignment(constraint.key, before[constraint.key])}. Leave that out, and it "
+                "will follow."
+            )
+        settings = settings.changed(constraint.key, constraint.value)
+        if not constraint.quiet:
+            changes.setdefault(constraint.cause, []).append(wanted)
+    if length is not None and length < settings.clip_frames:
+        raise InputError(
+            f"--video is {length} frames long at {settings.fps:g} fps, and {spec.name} continues "
+            f"from the last {settings.clip_frames}. Give a longer clip, or its last frame as "
+            "--image."
+        )
+    return settings, [f"{cause} sets {', '.join(made)}." for cause, made in changes.items()]
+
+
+def _orientation(
+    settings: Settings, chosen: Set[str], inputs: OpenedInputs | None
+) -> Iterator[Constraint]:
+    if inputs and inputs.sizes and not {"width", "height"} & chosen:
+        width, height = next(iter(inputs.sizes.values()))
+        if (width - height) * (settings.width - settings.height) < 0:
+            cause = f"A {'portrait' if height > width else 'landscape'} input"
+            yield Constraint("width", settings.height, cause)
+            yield Constraint("height", settings.width, cause)
+
+
+def _assignment(key: str, value: Any) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"

@@ -1,0 +1,193 @@
+"""The settings that every model has. A model's own class adds `sampler`."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from flowgen.config.validation import Section
+
+NAMES = ("image", "end_image", "video")
+
+GIGA = 1e9
+
+LATENT_CHANNELS = 16
+PATCH = 2  # latent cells per side of a token
+PATCH_VALUES = LATENT_CHANNELS * PATCH * PATCH
+SPACE_STRIDE = 8  # pixels per latent cell
+TIME_STRIDE = 4  # video frames per latent frame
+
+LAST_TOKENS = 50  # the queries that `token` granularity uses
+
+MAX_FRAMES = 100_000
+SEEDS = 2**32  # torch's CPU generator reads 32 bits, so a larger seed would repeat a smaller
+MAX_PROMPT = 20_000  # characters
+
+
+class KVSettings(Section):
+    budget: int | None = Field(default=None, ge=1, le=10_000)  # chunks' worth of finished history
+    key_granularity: Literal["token", "frame", "chunk"] = "token"  # what is kept or evicted whole
+    query_granularity: Literal["token", "frame", "chunk"] = "chunk"  # whose attention counts
+    mix_lambda: float = Field(default=0.07, ge=0, le=1)  # importance's share of the score
+    bits: int | None = None
+
+    @field_validator("bits")
+    @classmethod
+    def _can_be_packed(cls, bits: int | None) -> int | None:
+        if bits not in (None, 4, 8):
+            raise ValueError("it must be 8 or 4; leave it out for the model's own precision")
+        return bits
+
+    def queries(self, tokens: int, frame_tokens: int) -> int:
+        """How many of a pass's tokens, from its end, score the history."""
+        wanted = {"token": LAST_TOKENS, "frame": frame_tokens, "chunk": tokens}
+        return min(tokens, wanted[self.query_granularity])
+
+
+class CacheSettings(Section):
+    """The `cache.` settings that every policy has, and what a model must know of a policy."""
+
+    # Whether the chunks of one iteration may get different decisions.
+    per_chunk: ClassVar[bool] = False
+    # Whether skipped steps are extrapolated from velocities. They then need no residual or keys.
+    predicts: ClassVar[bool] = False
+
+    method: str
+    finished_kv: Literal["exact", "clean", "last_step"] = "exact"
+    nearly_clean: Literal["keep", "drop"] = "keep"
+
+    @property
+    def reuses(self) -> bool:
+        """Whether the policy may skip anything."""
+        return False
+
+    @property
+    def signal_source(self) -> str | None:
+        """What `Signals.change` must measure, if the policy calls it."""
+        return None
+
+    @property
+    def repeats(self) -> str | None:
+        """Which residual a skipped step repeats, if the policy skips steps in that way."""
+        return None
+
+    @property
+    def motion_map(self) -> str | None:
+        """What `Signals.motion` must be taken from, if the policy calls it."""
+        return None
+
+
+def _says_something(prompt: str) -> str:
+    if not prompt.strip():
+        raise ValueError("it is empty; describe the video in a few words")
+    return prompt
+
+
+Prompt = Annotated[str, Field(max_length=MAX_PROMPT), AfterValidator(_says_something)]
+
+
+class Span(Section):
+    seconds: float = Field(gt=0)  # from which it holds
+    prompt: Prompt
+
+
+class EngineSettings(Section):
+    attention: Literal[
+        "auto", "fastest", "flash", "cudnn", "efficient", "onednn", "flash3", "sage"
+    ] = "auto"
+    compile: bool = False
+    fp8: bool = False
+    resume: bool = True  # save state as the run goes, and go on from it
+    host_memory: float | None = Field(default=None, gt=0)  # GB, if less than what is free
+    # The memory planner chooses those that are None.
+    ffn_slices: int | None = Field(default=None, ge=1, le=64)
+    offload_kv: int | None = Field(default=None, ge=0, le=1000)  # layers
+    offload_weights: int | None = Field(default=None, ge=0, le=1000)
+    decode_tile: int | None = Field(default=None, ge=0, le=4096, multiple_of=64)  # pixels; 0 is off
+
+    @property
+    def roundings(self) -> dict[str, bool]:
+        """What it allows that changes the video by more than the dtype's own rounding."""
+        return {"fp8": self.fp8, "sage": self.attention in ("fastest", "sage")}
+
+    @property
+    def exact(self) -> Self:
+        attention = "auto" if self.roundings["sage"] else self.attention
+        return self.model_copy(update={"fp8": False, "attention": attention})
+
+    @model_validator(mode="after")
+    def _fp8_stays_on_the_device(self) -> Self:
+        if self.fp8 and self.offload_weights:
+            raise ValueError("fp8 weights cannot be offloaded; leave out one of the two")
+        return self
+
+
+class Settings(Section, ABC):
+    model: str
+    policy: str
+    prompt: Prompt
+    prompt_at: list[Span] = Field(default=[])  # by time
+    negative: str = Field(max_length=MAX_PROMPT)
+    seed: int = Field(default=0, ge=0, lt=SEEDS)
+    frames: int = Field(ge=1, le=MAX_FRAMES)
+    width: int = Field(ge=16, le=4096)
+    height: int = Field(ge=16, le=4096)
+    fps: float = Field(ge=1, le=240)
+    steps: int = Field(ge=1, le=1000)
+    guidance: float = Field(ge=0, le=100)
+    speedup: float | None = Field(default=None, ge=1, le=1000)
+    max_memory: float | None = Field(default=None, gt=0, le=100_000)  # GB
+    lossless: bool = False
+    image: str | None = None
+    end_image: str | None = None
+    video: str | None = None
+    keep_clip: bool = False
+    cache: SerializeAsAny[CacheSettings]
+    kv: KVSettings = Field(default_factory=KVSettings)
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of tokens in a frame."""
+        return self.height // (SPACE_STRIDE * PATCH), self.width // (SPACE_STRIDE * PATCH)
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """One for each span of time, by what a message calls it."""
+        later = {f"prompt at {span.seconds!r} s": span.prompt for span in self.prompt_at}
+        return {"prompt": self.prompt} | later
+
+    def span_of(self, frames: range) -> int:
+        """Which of the `prompts` a chunk reads: the one that holds in its middle."""
+        middle = (frames.start + frames.stop) / 2 / self.fps
+        return bisect_right(self.prompt_at, middle, key=lambda span: span.seconds)
+
+    @property
+    @abstractmethod
+    def clip_frames(self) -> int:
+        """How many of a clip's last frames the model reads."""
+
+    def changed(self, key: str, value: Any) -> Self:
+        """A copy with another value under a dotted key. It is not validated again."""
+        section, _, name = key.rpartition(".")
+        if section:
+            name, value = section, getattr(self, section).model_copy(update={name: value})
+        return self.model_copy(update={name: value})
+
+    @field_validator("width", "height")
+    @classmethod
+    def _holds_whole_tokens(cls, size: int) -> int:
+        if size % 16:
+            below = size - size % 16
+            raise ValueError(f"it must be a multiple of 16, such as {below} or {below + 16}")
+        return size
+
+    @field_validator("fps")
+    @classmethod
+    def _whole_if_possible(cls, fps: float) -> float:
+        return int(fps) if fps.is_integer() else fps

@@ -1,0 +1,65 @@
+"""Prompts that take over at later times."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flowgen.errors import InputError
+
+if TYPE_CHECKING:
+    from flowgen.config.schema import Settings
+
+
+EXAMPLE = '--prompt-at "4=the fox lies down"'
+MAX_SPANS = 500
+
+
+def parse_spans(given: Any) -> list[dict[str, Any]]:
+    """From `{time: prompt}`, pairs of those, `TIME=PROMPT` texts or a report's list, by time."""
+    if isinstance(given, Mapping):
+        given = list(given.items())
+    spans = sorted(map(_span, [given] if isinstance(given, str) else given), key=lambda s: s[0])
+    if len(spans) > MAX_SPANS:
+        raise InputError(f"--prompt-at takes up to {MAX_SPANS} prompts, not {len(spans)}.")
+    return [{"seconds": seconds, "prompt": prompt} for seconds, prompt in spans]
+
+
+def first_frames(settings: "Settings", chunks: Sequence[range]) -> list[int]:
+    """Where each prompt really takes over. `chunks` has the frames of each sampled one."""
+    firsts: dict[int, int] = {}
+    for frames in chunks:
+        firsts.setdefault(settings.span_of(frames), max(frames.start, 0))
+    times = [0, *(span.seconds for span in settings.prompt_at)]
+    for seconds in times:
+        if seconds * settings.fps >= settings.frames:
+            raise InputError(
+                f"--prompt-at {seconds:g} lies past the video's end at "
+                f"{settings.frames / settings.fps:.3g} s. Give more --seconds."
+            )
+    for number, seconds in enumerate(times):
+        if number not in firsts:
+            raise InputError(
+                f"The prompt at {seconds:g} s would never be read: a prompt changes only between "
+                f"chunks, which last {max(map(len, chunks)) / settings.fps:.2f} s. Leave that "
+                "much between it and the next one, or the video's end."
+            )
+    return list(firsts.values())
+
+
+def _span(given: Any) -> tuple[float, Any]:
+    if isinstance(given, list) and all(isinstance(pair, tuple) for pair in given):
+        given = dict(given)  # an object in a prompt file
+    if isinstance(given, Mapping) and given.keys() == {"seconds", "prompt"}:
+        time, prompt = given["seconds"], given["prompt"]
+    elif isinstance(given, str) and "=" in given:
+        time, prompt = (part.strip() for part in given.split("=", 1))
+    elif isinstance(given, tuple | list) and len(given) == 2:
+        time, prompt = given
+    else:
+        raise InputError(f"--prompt-at takes TIME=PROMPT, as in {EXAMPLE}, not {given!r:.60}.")
+    parts = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,9}(?:[.,]\d+)?|\.\d+) *s?", str(time).strip())
+    if not parts:
+        raise InputError(f"--prompt-at cannot start at {time!r:.40}. Give seconds, or 1:30.")
+    if not (seconds := 60 * int(parts[1] or 0) + float(parts[2].replace(",", "."))):
+        raise InputError("The video's own prompt holds from 0. Give --prompt-at a later time.")
+    return seconds, prompt

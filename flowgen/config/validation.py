@@ -1,0 +1,56 @@
+"""The base of every group of settings."""
+
+import re
+import reprlib
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+
+class Section(BaseModel):
+    """Immutable, with no unknown keys and no infinities."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `on` and `no` as booleans, which pydantic would take for 1 and 0."""
+        field = cls.model_fields[str(info.field_name)]
+        if isinstance(value, bool) and field.annotation is not bool:
+            raise ValueError("this is not an on/off setting")
+        return value
+
+
+def flag(key: str) -> str:
+    """The option that a setting has, if it has one."""
+    return "--" + re.sub("[._]", "-", key)
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    """Suggests the nearest of `known`, going by the last part of a key if the whole is far off."""
+    leaves = {name.rpartition(".")[2].lstrip("-"): name for name in known}
+    by_leaf = [leaves[leaf] for leaf in get_close_matches(key.rpartition(".")[2], leaves, 1)]
+    if nearest := by_leaf or get_close_matches(key, known, 1, cutoff=0.8):
+        return f"There is no setting {key}. Did you mean {nearest[0]}?"
+    return f"There is no setting {key}. These exist: {', '.join(known)}."
+
+
+def explain(error: ValidationError, known: Collection[str], section: str = "") -> str:
+    """The first problem. A key is shown as its option if `known` lists it as one."""
+    problem = error.errors()[0]
+    key = section + ".".join(map(str, problem["loc"]))
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        return unknown_key(key, known)
+    if problem["type"] == "missing":
+        return f"{key} needs a value."
+    if key.startswith("prompt_at."):
+        key = "prompt_at"
+    if flag(key) in known:
+        key = flag(key)
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if problem["type"] == "string_unicode":
+        reason = "it is not valid UTF-8"
+    return f"{key} cannot be {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."

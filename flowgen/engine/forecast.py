@@ -1,0 +1,136 @@
+"""What a video will cost, found by running the sampling loop with a runner that only counts."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from flowgen.caching.costs import Iteration, IterationCost, RunStats, WindowCosts
+from flowgen.caching.policy import NoCache, Policy, PolicySettings, policy_settings, uncached
+from flowgen.caching.predictors import Predictor
+from flowgen.caching.speedup import FlopBudget
+from flowgen.engine.loop import SamplingLoop
+from flowgen.errors import InputError
+from flowgen.models.base import ModelRunner, VideoPlan
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What is known of a run's work before it starts. Costs are in FLOPs."""
+
+    expected: RunStats
+    certain: bool  # whether the run will do exactly that, or its decisions depend on the video
+    no_reuse: int
+    paper_baseline: int
+    warnings: list[str]
+    cache: PolicySettings
+    budget: FlopBudget | None  # under --speedup
+
+    def policy(self, window: int, stats: RunStats, spent: int) -> Policy:
+        """Return the policy for a window, before which the video has `spent` so many FLOPs."""
+        return self.budget.policy(window, stats, spent) if self.budget else self.cache.start()
+
+
+class CountingRunner(ModelRunner):
+    """Executes nothing. It gives a policy the signal that the plan knows, and a guess at motion."""
+
+    def __init__(self, plan: VideoPlan[Any], window: Hashable) -> None:
+        self.plan, self.signal = plan, plan.signal(window)
+        self.changes: list[float] = []  # all that the policy has read
+        self.guessed = False
+
+    def observe(self, iteration: Iteration) -> None:
+        self.iteration = iteration
+
+    def change(self, chunk: int | None) -> float:
+        self._require("change", "signal_source")
+        self.changes.append(self.signal(self.iteration, chunk))
+        return self.changes[-1]
+
+    def motion(self, chunk: int, branch: int) -> "Tensor":
+        import torch
+
+        self._require("motion", "motion_map")
+        self.guessed = True
+        return torch.full((1, 1), 0.5)
+
+    def execute(self, iteration: Iteration, passes: list[Any]) -> None:
+        pass
+
+    def advance(self, chunk: int, step: int) -> None:
+        pass
+
+    def _require(self, method: str, declaration: str) -> None:
+        cache = self.plan.settings.cache
+        if getattr(cache, declaration) is None:
+            raise InputError(
+                f"The policy {cache.method} calls signals.{method}, so its settings must say what "
+                f"to measure in `{declaration}`."
+            )
+
+
+def forecast(plan: VideoPlan[Any]) -> Forecast:
+    """Count a video's work. Where its policy's signal is unknown, count it as skipping nothing."""
+    settings, cache_settings = plan.settings, policy_settings(plan.settings)
+    runners: list[CountingRunner] = []
+
+    def count(plan: VideoPlan[Any], window: Hashable, policy: Policy) -> Iterator[IterationCost]:
+        runners.append(runner := CountingRunner(plan, window))
+        loop = SamplingLoop(policy, plan.scheduler(window), runner, Predictor(runner))
+        for iteration, passes in loop.run():
+            yield plan.cost(window, iteration, passes)
+
+    # A long video's windows are nearly all alike, so each kind is counted once.
+    plain, kinds = replace(plan, settings=uncached(settings)), dict.fromkeys(plan.windows)
+    plain_flops = {w: sum(cost.flops for cost in count(plain, w, NoCache())) for w in kinds}
+    no_reuse = plain.setup_flops() + sum(map(plain_flops.__getitem__, plan.windows))
+    computing_all = cache(lambda window: list(count(plan, window, NoCache())))
+    unsteered = cache(lambda window: list(count(plan, window, cache_settings.start())))
+
+    budget = None
+    if settings.speedup:
+        costs = {window: _window_costs(plan, window, computing_all(window)) for window in kinds}
+        budget = FlopBudget(
+            settings, [costs[w] for w in plan.windows], plan.setup_flops(), no_reuse
+        )
+
+    known = cache_settings.signal_source is None or plan.knows_signal
+    expected = RunStats(plan.setup_flops())
+    for number, window in enumerate(plan.windows):
+        # Steering on guessed motion would take time and still be a guess.
+        if known and budget and not cache_settings.motion_map:
+            counted = count(plan, window, budget.policy(number, expected, expected.flops))
+        else:
+            counted = iter((unsteered if known else computing_all)(window))
+        for cost in counted:
+            expected.add(number, cost)
+    guessed = any(runner.guessed for runner in runners) or (budget and cache_settings.motion_map)
+    changes = [change for runner in runners for change in runner.changes]
+    return Forecast(
+        expected=expected,
+        certain=known and not guessed,
+        no_reuse=no_reuse,
+        paper_baseline=plan.paper_baseline(),
+        warnings=[*plan.warnings, *cache_settings.check_changes(changes)],
+        cache=cache_settings,
+        budget=budget,
+    )
+
+
+def _window_costs(
+    plan: VideoPlan[Any], window: Hashable, costs: list[IterationCost]
+) -> WindowCosts:
+    scheduler = plan.scheduler(window)
+    return WindowCosts(
+        iterations=list(map(scheduler.iteration, range(scheduler.iterations))),
+        entries=costs,
+        change=plan.signal(window),
+        frames=scheduler.chunk_frames,
+        levels=scheduler.sigmas,
+        anchors=scheduler.anchors,
+        apart=scheduler.independent,
+        repeats=plan.settings.cache.repeats == "increment",
+    )

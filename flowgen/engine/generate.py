@@ -1,0 +1,119 @@
+"""One video from its prompt to its frames: text, then each window's sampling and decoding."""
+
+from collections.abc import Generator, Iterator
+
+import torch
+from torch import Tensor
+
+from flowgen.caching.costs import Iteration
+from flowgen.caching.policy import policy_settings
+from flowgen.config.schema import Settings
+from flowgen.engine.forecast import forecast
+from flowgen.engine.loop import SamplingLoop
+from flowgen.engine.run import Run
+from flowgen.errors import RunError
+from flowgen.io.inputs import NO_INPUTS, InputFrames
+from flowgen.models.base import ChunkScheduler, Generation, Model, ModelRunner, Segment
+from flowgen.state import State, moved
+
+Output = tuple[int, Tensor]  # a window's number, and finished latents `[16, F, h, w]` of it
+
+
+@torch.inference_mode()
+def generate(
+    model: Model, settings: Settings, run: Run, inputs: InputFrames = NO_INPUTS
+) -> Iterator[Segment]:
+    """Yield exactly `settings.frames` frames as they finish. `run` records the work and time."""
+    with run.stage("text"):
+        run.warn(model.check_text(settings))
+        texts = model.encode_text(settings)
+    with run.stage("denoise"):
+        generation = model.begin(settings, texts, run, inputs)
+    for window, latents in sample(generation, run):
+        segments = generation.decode(window, latents)
+        while True:
+            with run.stage("decode"):
+                segment = next(segments, None)
+            if segment is None:
+                break
+            yield segment
+
+
+def sample(generation: Generation, run: Run) -> Iterator[Output]:
+    """Yield the latents as they finish, after those that an interrupted run had saved."""
+    with run.stage("denoise"):
+        run.begin(forecast(generation.plan), generation.plan.setup_flops())
+        saved, state = run.resume()
+        if saved:
+            generation.restore(state)
+    start = 0  # the window's first iteration, counted over the whole video
+    for number, window in enumerate(generation.plan.windows):
+        scheduler = generation.plan.scheduler(window)
+        done, saved = saved[: scheduler.outputs], saved[scheduler.outputs :]
+        yield from ((number, read()) for read in done)
+        if left := scheduler.outputs - len(done):
+            resumed = state if done else {}
+            last = yield from _sample_window(
+                generation, run, number, scheduler, start, left, resumed
+            )
+            run.save(last, generation.state)
+            yield number, last
+        start += scheduler.iterations
+
+
+def _sample_window(
+    generation: Generation,
+    run: Run,
+    number: int,
+    scheduler: ChunkScheduler,
+    start: int,
+    outputs: int,
+    resumed: State,
+) -> Generator[Output, None, Tensor]:
+    """Yield a window's remaining outputs but the last, which is returned.
+
+    Returning frees the window's KV cache, so that the decoder can have its memory.
+    """
+    plan = generation.plan
+    with run.stage("decode"):
+        generation.encode_inputs(number)
+    with run.stage("denoise"):
+        runner = generation.runner(number, scheduler)
+        predictor = policy_settings(plan.settings).predictor(runner)
+        spent = run.stats.totals[start - 1] if start else plan.setup_flops()
+        policy = run.policy or run.forecast.policy(number, run.stats, spent)
+        loop = SamplingLoop(policy, scheduler, runner, predictor)
+        if resumed:
+            scheduler.restore(resumed)
+            runner.restore(resumed)
+            loop.restore(moved({name: resumed[name] for name in loop.saved}, run.device))
+            resumed.clear()  # it holds a copy of the KV cache
+    iterations = loop.run()
+
+    def next_output() -> Tensor:
+        with run.stage("denoise"):
+            for iteration, passes in iterations:
+                _check_finite(runner, iteration)
+                run.record(number, plan.cost(plan.windows[number], iteration, passes))
+                if (latents := runner.finished(iteration)) is not None:
+                    return latents
+        raise AssertionError("the scheduler promised more outputs")
+
+    def state() -> State:
+        return generation.state() | loop.state() | scheduler.state() | runner.state()
+
+    for _ in range(outputs - 1):
+        latents = next_output()
+        run.save(latents, state, large=True)
+        yield number, latents
+    return next_output()
+
+
+def _check_finite(runner: ModelRunner, iteration: Iteration) -> None:
+    # A sum takes one pass over the values, where a test of each would take four.
+    if not torch.stack([runner.latents_of(c).sum() for c in iteration.steps]).isfinite().all():
+        raise RunError(
+            f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
+            f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "
+            "--guidance or --dtype float32."
+        )

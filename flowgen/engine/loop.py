@@ -1,0 +1,36 @@
+"""The sampling loop. Both models, every policy and the forecast all go through it."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from flowgen.caching.costs import Iteration
+from flowgen.caching.policy import Policy
+from flowgen.caching.predictors import Predictor
+from flowgen.models.base import ChunkScheduler, ModelRunner
+from flowgen.state import Stateful
+
+
+class SamplingLoop(Stateful):
+    """Denoises one window, or only counts its work if the runner is a `CountingRunner`."""
+
+    saved: ClassVar = {"index": "index", "policy": "policy", "trajectories": "predictor"}
+
+    def __init__(
+        self, policy: Policy, scheduler: ChunkScheduler, runner: ModelRunner, predictor: Predictor
+    ) -> None:
+        self.policy, self.scheduler = policy, scheduler
+        self.runner, self.predictor = runner, predictor
+        self.index = 0  # of the next iteration
+
+    def run(self) -> Iterator[tuple[Iteration, list[Any]]]:
+        """Yield each iteration with its passes, once every active chunk has taken its step."""
+        while self.index < self.scheduler.iterations:
+            iteration = self.scheduler.iteration(self.index)
+            self.runner.observe(iteration)
+            decisions = self.policy.decide(iteration, self.runner)
+            passes = self.scheduler.passes(iteration, decisions)
+            self.runner.execute(iteration, passes)
+            for chunk, step in iteration.steps.items():
+                self.predictor.step(chunk, step)
+            self.index += 1
+            yield iteration, passes

@@ -1,0 +1,226 @@
+"""The folder of an unfinished video: its preview, its file in the making, and its saved state."""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain, count
+from pathlib import Path
+
+from flowgen.engine.fingerprint import UNASKED, Fingerprint, difference
+from flowgen.engine.memory import EXACT, ROUNDED, Precisions
+from flowgen.errors import DiskError, InputError
+from flowgen.io.files import FileSet, Lock, PendingFile, can_lock
+from flowgen.paths import PathLike
+
+SUFFIX = ".unfinished"
+
+DEFAULT_FOLDER = Path("outputs")
+
+
+def folder_of(video: Path) -> Path:
+    name = video.name.encode(errors="surrogateescape")
+    if len(name) > 200:  # or the suffix might not fit
+        return video.with_name(f"{video.name[:40]}.{hashlib.sha256(name).hexdigest()[:8]}{SUFFIX}")
+    return video.with_name(video.name + SUFFIX)
+
+
+class UnfinishedVideo:
+    """For the holder of the video's lock. Each recipe that was tried has a `state-N` of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.preview = path, path / "unfinished.mp4"
+        # A new name, since a killed run's ffmpeg may still write.
+        self.video = path / f"{secrets.token_hex(4)}.partial"
+
+    @property
+    def has_state(self) -> bool:
+        return any(self.path.glob("state-*/piece-*.npz"))
+
+    def fingerprints(self) -> dict[Path, Fingerprint | None]:
+        """None where every piece is damaged."""
+        pieces = {each: sorted(each.glob("piece-*.npz")) for each in self.path.glob("state-*")}
+        return {folder: _fingerprint(pieces[folder]) for folder in sorted(pieces) if pieces[folder]}
+
+    def find(self, fingerprint: Fingerprint) -> Path | None:
+        found = self.fingerprints().items()
+        return next(
+            (at for at, other in found if other and not difference(fingerprint, other)), None
+        )
+
+    def precisions(self, fingerprint: Fingerprint) -> Precisions | None:
+        """If this video was begun, it goes on with those bits, whatever memory is free now."""
+        if self.find(fingerprint):
+            return EXACT
+        rounded = fingerprint.get("kv.bits") is None and self.find(
+            fingerprint | {"kv.bits": ROUNDED[0]}
+        )
+        return ROUNDED if rounded and (self.fingerprints()[rounded] or {}).get(UNASKED) else None
+
+    def state_folder(self, fingerprint: Fingerprint) -> tuple[Path, list[str]]:
+        """And warnings about state that is not used."""
+        if found := self.find(fingerprint):
+            return found, []
+        others = self.fingerprints()
+        warnings = [
+            f"Starting anew. The state in {folder} is not used, since "
+            f"{difference(fingerprint, other) if other else 'it is damaged'}. It is kept until "
+            "this video is complete."
+            for folder, other in others.items()
+        ]
+        names = (self.path / f"state-{number}" for number in count(1))
+        return next(name for name in names if name not in others), warnings
+
+    def prepare(self) -> None:
+        self.path.mkdir(exist_ok=True)
+        self._remove("*.partial", "state-*/*.partial")
+
+    def check_space(self, needed: int, fingerprint: Fingerprint) -> None:
+        free, own = shutil.disk_usage(self.path).free, self.find(fingerprint)
+        if needed > free + sum(path.stat().st_size for path in (own.iterdir() if own else ())):
+            raise DiskError(
+                f"Saving this run's state takes {needed / 1e9:.3g} GB in {self.path.parent}, which "
+                f"has {free / 1e9:.3g} GB free. Free some space, write elsewhere, or do without: "
+                "--set engine.resume=false."
+            )
+
+    def close(self, complete: bool) -> None:
+        """Removes only files of its own kinds."""
+        self._remove("*.partial")
+        if complete or not self.has_state:
+            self._remove(
+                self.preview.name, "state-*/*.partial", "state-*/*.damaged", "state-*/*.npz", "lock"
+            )
+            for folder in (*self.path.glob("state-*"), self.path):
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def _remove(self, *patterns: str) -> None:
+        for path in [path for pattern in patterns for path in self.path.glob(pattern)]:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _fingerprint(pieces: list[Path]) -> Fingerprint | None:
+    from flowgen.io.state_files import Damaged, read_fingerprint
+
+    for path in pieces:
+        with suppress(Damaged, FileNotFoundError):
+            return read_fingerprint(path)
+    return None
+
+
+def default_stem(prompt: str, seed: int) -> str:
+    """Letters and digits of any script, short enough for every file system."""
+    words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))
+    return f"{words.encode()[:80].decode(errors='ignore').strip('-') or 'video'}-seed{seed}"
+
+
+class Destination(FileSet):
+    """A video, its report, and its latents if they are wanted."""
+
+    unfinished: UnfinishedVideo
+
+    def __init__(
+        self,
+        stem: str,
+        fingerprint: Fingerprint,
+        video: PathLike | None,
+        report: PathLike | None,
+        latents: PathLike | None,
+        inputs: Iterable[Path] = (),
+    ) -> None:
+        super().__init__(inputs)
+        self.lock: Lock | None = None
+        self.complete = False
+        with self.claiming():
+            self.video = self._numbered(stem, fingerprint) if video is None else self._named(video)
+            self.unfinished.prepare()
+            self.video.partial = self.unfinished.video
+            self._begin(self.video)
+            self.report = self._companion(self._beside_video() if report is None else report)
+            self.latents = None if latents is None else self._companion(latents)
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self.lock:
+            self.unfinished.close(self.complete)
+            self.lock.release()
+
+    def publish(self) -> None:
+        super().publish()
+        self.complete = True
+
+    def _companion(self, path: PathLike) -> PendingFile:
+        """Its partial name follows from the video's, so a rerun replaces what a kill left."""
+        file, video = self._checked(path), os.fsencode(self.video.target)
+        token = f"{hashlib.sha256(video).hexdigest()[:8]}{len(self.files)}"
+        file.partial = file.target.with_name(f"{file.path.name[:40]}.{token}.partial")
+        file.partial.unlink(missing_ok=True)
+        return self._begin(file)
+
+    def _named(self, path: PathLike) -> PendingFile:
+        if Path(path).suffix.lower() != ".mp4":
+            example = Path(path) / "video.mp4" if Path(path).is_dir() else f"{path}.mp4"
+            raise InputError(f"--output must name an .mp4 file, such as {example}.")
+        file = self._checked(path)
+        folder = UnfinishedVideo(folder_of(file.target))
+        if any(given.resolve() == folder.preview for given in self.inputs):
+            raise InputError(f"{folder.preview} is an input and would be lost. Copy it elsewhere.")
+        folder.path.mkdir(exist_ok=True)
+        if not self._take(folder):
+            raise InputError(f"Another run is making {path}. Wait for it, or use another --output.")
+        return file
+
+    def _numbered(self, stem: str, fingerprint: Fingerprint) -> PendingFile:
+        """The name under which this video was begun, or else the first free one."""
+        DEFAULT_FOLDER.mkdir(exist_ok=True)
+        begun = [
+            DEFAULT_FOLDER / folder.name.removesuffix(SUFFIX)
+            for folder in sorted(DEFAULT_FOLDER.glob(f"{stem}*.mp4{SUFFIX}"))
+            if UnfinishedVideo(folder).precisions(fingerprint)
+        ]
+        names = (f"{stem}.mp4" if n == 1 else f"{stem}-{n}.mp4" for n in count(1))
+        for path in chain(begun, map(DEFAULT_FOLDER.joinpath, names)):
+            folder = UnfinishedVideo(folder_of(path.resolve()))
+            if path.exists() or (path not in begun and path.with_suffix(".json").exists()):
+                continue
+            with suppress(FileNotFoundError):  # a run in parallel has just ended
+                if self._is_free(folder, path in begun) and self._take(folder):
+                    if not path.exists():
+                        break
+                    self.__exit__()
+                    self.lock = None
+        return self._checked(path)
+
+    def _is_free(self, folder: UnfinishedVideo, ours: bool) -> bool:
+        """Where there are no locks, making the folder keeps runs in parallel apart."""
+        with suppress(FileExistsError):
+            folder.path.mkdir()
+            return True
+        return ours or (not folder.has_state and can_lock(folder.path))
+
+    def _take(self, folder: UnfinishedVideo) -> bool:
+        lock = Lock(folder.path / "lock" if can_lock(folder.path) else None)
+        if taken := lock.acquire():
+            self.lock, self.unfinished = lock, folder
+        return taken
+
+    def _beside_video(self) -> Path:
+        path = self.video.path.with_suffix(".json")
+        if path.is_file() and not _is_report(path):
+            raise InputError(
+                f"The report would replace {path}, which is not a flowgen report. Choose another "
+                "--output, or name the report with --report."
+            )
+        return path
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(ValueError, TypeError):
+        return "pflops" in json.loads(path.read_bytes())
+    return False

@@ -1,0 +1,105 @@
+"""The JSON report of a run. docs/report.md defines its fields."""
+
+import json
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from flowgen.caching.costs import RunStats
+from flowgen.config.schema import GIGA, Settings
+from flowgen.engine.forecast import Forecast
+from flowgen.engine.memory import MemoryPlan
+from flowgen.listener import STAGES
+from flowgen.version import __version__
+
+SCHEMA = 1
+PETA = 1e15
+KERNELS = ("attention", "token_attention", "attention_trial_ms", "compiled")
+
+Report = dict[str, Any]
+
+
+def to_json(content: Mapping[str, Any]) -> bytes:
+    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")
+
+
+def build_report(
+    settings: Settings,
+    forecast: Forecast,
+    stats: RunStats | None,
+    *,
+    placement: Mapping[str, str | None],
+    inputs: Mapping[str, Any],
+    kv_bytes: int,
+    plan: MemoryPlan | None,
+    first_frames: list[int],
+    kept_frames: int,
+    warnings: list[str],
+    path: str | None = None,
+    seconds: Mapping[str, float] | None = None,
+    device_bytes: int | None = None,
+    host_bytes: int | None = None,
+    device_name: str | None = None,
+    kernels: Mapping[str, object] | None = None,
+    resumed: dict[str, float] | None = None,
+) -> Report:
+    """`placement` is the checkpoint, device and dtype. What is left out is reported as null."""
+    libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
+    peaks = {"device": device_bytes, "host": host_bytes, "kv_cache": kv_bytes}
+    if plan:
+        settings = settings.changed("kv.bits", plan.savings.kv_bits)
+    return {
+        "schema": SCHEMA,
+        "version": __version__,
+        "model": settings.model,
+        "policy": settings.policy,
+        "prompt": settings.prompt,
+        "seed": settings.seed,
+        "settings": {**placement, **settings.model_dump()},
+        "video": {
+            "path": path,
+            "frames": kept_frames + settings.frames,
+            **settings.model_dump(include={"width", "height", "fps"}),
+        },
+        "inputs": dict(inputs),
+        "prompts": [
+            {"frame": kept_frames + frame, "prompt": prompt}
+            for frame, prompt in zip(first_frames, settings.prompts.values(), strict=True)
+        ],
+        "resumed": resumed,
+        "latency_s": {name: seconds[name] if seconds else None for name in ("total", *STAGES)},
+        "pflops": {
+            "executed": stats.flops / PETA if stats else None,
+            "no_reuse": forecast.no_reuse / PETA,
+            "paper_baseline": forecast.paper_baseline / PETA,
+        },
+        "peak_memory_gb": {
+            name: None if size is None else size / GIGA for name, size in peaks.items()
+        },
+        "memory_plan": plan and _describe(plan),
+        "reuse": stats.reuse()
+        if stats
+        else dict.fromkeys(("computed_fraction", "chunks", "thresholds")),
+        "hardware": {
+            "device": placement["device"],
+            "device_name": device_name,
+            "dtype": placement["dtype"],
+            **(kernels or dict.fromkeys(KERNELS)),
+            "versions": {"python": platform.python_version(), **libraries},
+        },
+        "warnings": warnings,
+    }
+
+
+def _describe(plan: MemoryPlan) -> dict[str, Any]:
+    return {
+        **plan.savings._asdict(),
+        "changes_result": plan.savings.kv_bits is not None,
+        "needs_gb": plan.limit / GIGA,
+        "stages_gb": {name: size / GIGA for name, size in plan.stages.items()},
+        "host_gb": plan.whole_host / GIGA,
+        "disk_gb": plan.disk / GIGA,
+        "snapshot_gb": plan.snapshot / GIGA,
+    }

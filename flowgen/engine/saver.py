@@ -1,0 +1,148 @@
+"""Saves a video's progress as it goes, and finds it again.
+
+A *piece* is the latents of a finished window or chunk. Frames are not saved: they are decoded
+again, which gives the same file as an unbroken run. Pieces are small and cannot be made again
+without what came before, so each has two copies. A sampler's state lies in its piece if it is
+small, and otherwise in a *snapshot*, of which the last two are kept.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from flowgen.engine.fingerprint import Fingerprint, difference
+from flowgen.errors import DiskError, RunError
+from flowgen.io import state_files
+from flowgen.optim.offload import HostBuffers, offsets, views
+from flowgen.state import State
+
+
+class StateSaver:
+    """`done` pieces are on disk, and sampling goes on from `state`, which its reader clears."""
+
+    def __init__(
+        self,
+        folder: Path,
+        fingerprint: Fingerprint,
+        device: torch.device,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.folder, self.fingerprint, self.device, self.warn = folder, fingerprint, device, warn
+        self.buffers, self.thread = HostBuffers(device), ThreadPoolExecutor(1, "save")
+        self.writing: Future[None] | None = None
+        self.done, self.state = self._find()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Even when interrupted, a snapshot that is on its way gets written."""
+        self.thread.shutdown()
+        self.buffers.held.clear()
+
+    def latents(self, number: int) -> Tensor:
+        if (piece := self._piece(number)) is None:
+            raise RunError(f"The state in {self.folder} has changed during this run. Run it again.")
+        return piece["latents"]
+
+    def save(self, latents: Tensor, state: State, large: bool) -> None:
+        """A large state is copied to the host, and written while sampling goes on."""
+        self._wait()
+        number, tensors = self.done, list[Tensor]()
+        flat = state_files.flatten({"latents": latents, "state": None if large else state}, tensors)
+        with self._explained():
+            self.folder.mkdir(exist_ok=True)
+            self._write_piece(number, flat, [tensor.cpu() for tensor in tensors])
+            self._snapshot(number - 2).unlink(missing_ok=True)
+        self.done += 1
+        if large:
+            flat = state_files.flatten(state, tensors := [])
+            arguments = (self._snapshot(number), self.fingerprint, flat, self._on_host(tensors))
+            self.writing = self.thread.submit(state_files.write, *arguments)
+
+    def check(self) -> None:
+        """Stops a run as soon as its state can no longer be saved."""
+        if self.writing and self.writing.done():
+            self._wait()
+
+    def _wait(self) -> None:
+        writing, self.writing = self.writing, None
+        with self._explained():
+            if writing:
+                writing.result()
+
+    def _on_host(self, tensors: list[Tensor]) -> list[Tensor]:
+        copies = views(self.buffers.get(0, offsets(tensors)[-1]), tensors)
+        self._synchronise()  # offloaded keys may still be on their way to the host
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        self._synchronise()
+        return copies
+
+    def _synchronise(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _write_piece(self, number: int, flat: Any, tensors: list[Tensor]) -> None:
+        first, second = self._copies(number)
+        try:
+            state_files.write(first, self.fingerprint, flat, tensors)
+        except OSError:  # on a full disk, the spare copies make room for what is finished
+            for earlier in range(number):
+                if all(path.exists() for path in self._copies(earlier)):
+                    self._copies(earlier)[1].unlink()
+            state_files.write(first, self.fingerprint, flat, tensors)
+            raise
+        state_files.write(second, self.fingerprint, flat, tensors)
+
+    def _find(self) -> tuple[int, State | None]:
+        """The latest state that has all its pieces."""
+        last, state = -1, None
+        for number in count():
+            if (piece := self._piece(number)) is None:
+                break
+            if piece["state"] is not None:
+                last, state = number, piece["state"]
+        for later in range(number - 1, last, -1):
+            if (
+                snapshot := self._read(self._snapshot(later), "Going on from an earlier point.")
+            ) is not None:
+                return later + 1, snapshot
+        return last + 1, state
+
+    def _piece(self, number: int) -> State | None:
+        remedy = "Using its other copy, or else making that part again."
+        copies = (self._read(path, remedy) for path in self._copies(number))
+        return next((piece for piece in copies if piece is not None), None)
+
+    def _read(self, path: Path, remedy: str) -> State | None:
+        with suppress(FileNotFoundError):
+            try:
+                if not difference(self.fingerprint, state_files.read_fingerprint(path)):
+                    return state_files.read(path)
+            except state_files.Damaged:
+                self.warn(f"{path} is damaged. {remedy}")
+                path.replace(path.with_suffix(".damaged"))
+        return None
+
+    def _copies(self, number: int) -> list[Path]:
+        return [self.folder / f"piece-{number:05}{copy}.npz" for copy in "ab"]
+
+    def _snapshot(self, number: int) -> Path:
+        return self.folder / f"snapshot-{number:05}.npz"
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskError(
+                f"Could not save the run's state in {self.folder}: {error.strerror}. Check the "
+                "free space there."
+            ) from error

@@ -1,0 +1,128 @@
+"""Writes RGB frames to an H.264 MP4 through ffmpeg."""
+
+import signal
+import subprocess
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from flowgen.errors import RunError
+
+BACKLOG = 2**28  # bytes of frames that may wait for ffmpeg: a SkyReels window at 720p
+
+# ffmpeg converts with the BT.601 matrix unless told otherwise, and tags nothing, which players
+# then read as BT.709. So both the conversion and the tags are spelled out.
+PLAYABLE = (
+    "-vf",
+    "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd+full_chroma_int,format=yuv420p,"
+    "setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709:range=tv",
+    *("-c:v", "libx264", "-crf", "17"),
+)
+LOSSLESS = ("-c:v", "libx264rgb", "-qp", "0")
+# A second file that plays as it grows. The video's own encoder holds seconds of frames back.
+PREVIEW = (
+    *PLAYABLE[:-1],
+    *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
+    *("-movflags", "+empty_moov+default_base_moof+frag_every_frame"),
+)
+
+
+class Mp4Writer:
+    """A thread feeds ffmpeg, so that encoding runs beside decoding and sampling.
+
+    imageio's own writer does not raise when ffmpeg fails while closing the file.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        width: int,
+        height: int,
+        fps: float,
+        lossless: bool,
+        preview: Path | None = None,
+    ) -> None:
+        source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{fps}"]
+        # "file:" keeps a name with a colon or a leading dash from being read as anything else.
+        target = ["-movflags", "+faststart", "-f", "mp4", "-y", f"file:{path}"]
+        if preview:
+            preview.unlink(missing_ok=True)  # a killed run's ffmpeg may still write to the old one
+            target += [*PREVIEW, "-f", "mp4", "-y", f"file:{preview}"]
+        codec = LOSSLESS if lossless else PLAYABLE
+        self.folder = path.parent
+        self.process = start_ffmpeg(
+            *("-v", "error", "-probesize", "32", *source, "-i", "-", *codec, *target),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C must not reach it: its owner decides when it ends
+        )
+        self.feeder = ThreadPoolExecutor(1, "mp4")
+        self.waiting: deque[tuple[Future[None], int]] = deque()  # each with its bytes
+        self.backlog = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        running = self.process.returncode is None
+        if running:
+            self.process.kill()
+        self.feeder.shutdown(cancel_futures=True)
+        if running:
+            with suppress(OSError):
+                self.process.communicate()
+
+    def write(self, frames: memoryview) -> None:
+        """Whole frames as `[T, H, W, 3]` bytes. A failure shows in a later call, or in `finish`."""
+        self._drain(BACKLOG - frames.nbytes)
+        self.waiting.append((self.feeder.submit(self._feed, frames.tobytes()), frames.nbytes))
+        self.backlog += frames.nbytes
+
+    def finish(self) -> None:
+        self._drain(-1)
+        self._close()
+
+    def _feed(self, frames: bytes) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.write(frames)
+        self.process.stdin.flush()
+
+    def _drain(self, allowed: int) -> None:
+        while self.waiting and (self.backlog > allowed or self.waiting[0][0].done()):
+            fed, size = self.waiting.popleft()
+            self.backlog -= size
+            try:
+                fed.result()
+            except OSError as error:
+                self.feeder.shutdown(cancel_futures=True)
+                self._close()
+                raise self._failure("it stopped early") from error
+
+    def _close(self) -> None:
+        errors = self.process.communicate()[1].decode(errors="replace").strip()
+        if errors or self.process.returncode:
+            first = errors.partition("\n")[0].rpartition("] ")[2]
+            code = self.process.returncode
+            ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise self._failure(first or str(ending))
+
+    def _failure(self, cause: str) -> RunError:
+        return RunError(
+            f"ffmpeg could not write the video in {self.folder}: {cause}. Check the free space "
+            "there, or choose another --output."
+        )
+
+
+def start_ffmpeg(*arguments: str, **streams: Any) -> "subprocess.Popen[bytes]":
+    from imageio_ffmpeg import get_ffmpeg_exe
+
+    try:
+        return subprocess.Popen([get_ffmpeg_exe(), "-xerror", *arguments], **streams)
+    except (OSError, RuntimeError) as error:
+        raise RunError(
+            f"Cannot start ffmpeg ({error}). Reinstall imageio-ffmpeg, or set "
+            "IMAGEIO_FFMPEG_EXE to an ffmpeg with libx264."
+        ) from error

@@ -1,0 +1,119 @@
+"""Reads a file of prompts in any of its formats."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from flowgen.errors import InputError, LineError
+from flowgen.io.prompts import documents, table
+from flowgen.io.prompts.row import UNUSED, Record, Row, to_row
+from flowgen.paths import PathLike, expand
+
+MAX_BYTES = 500_000_000
+SHOWN = 20  # problems in one message
+FORMATS = {".csv": "table", ".tsv": "table", ".yaml": "yaml", ".yml": "yaml"}
+FORMATS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
+# For a file whose name does not tell. No prompt starts like these.
+OPENINGS = {
+    "json": r'\s*(\[\s*[{"\]]|\{\s*")',
+    "yaml": r"(\s*#.*\n)*\s*(---\s*\n|- +\w+: |prompts:\s*\n *- )",
+}
+
+
+class PromptFile:
+    """`-` is standard input. `folder` is where the paths in its rows start."""
+
+    def __init__(self, file: PathLike) -> None:
+        path = None if str(file) == "-" else expand(file)
+        self.name = "standard input" if path is None else str(path)
+        self.folder = Path() if path is None else path.parent
+        self.rows: list[Row] = []
+        self.warnings: list[str] = []
+        self.problems: list[str] = []
+        ignored: set[str] = set()
+        try:
+            for record in self._records(self._text(path), path):
+                try:
+                    self.rows.append(to_row(record, ignored))
+                except InputError as error:
+                    self.note(record.line, error)
+        except LineError as error:
+            self.note(error.line, error)
+        self.raise_problems()
+        if not self.rows:
+            raise InputError(f"{self.name} has no prompts.")
+        if names := sorted(ignored - {*UNUSED}):
+            self.warnings.append(f"Ignoring {', '.join(map(repr, names[:SHOWN]))} in {self.name}.")
+
+    def note(self, line: int, problem: object) -> None:
+        """Problems are gathered, so that one message can name them all."""
+        self.problems.append(f"{self.name}, line {line}: {problem}")
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            more = [f"… and {len(self.problems) - SHOWN:,} more."] * (len(self.problems) > SHOWN)
+            raise InputError("\n".join(self.problems[:SHOWN] + more))
+
+    def _text(self, path: Path | None) -> str:
+        try:
+            with nullcontext(sys.stdin.buffer) if path is None else path.open("rb") as stream:
+                data = stream.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{self.name} has over {MAX_BYTES:,} bytes. Split it.")
+        if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
+            raise InputError(f"{self.name} is a document. Save it as CSV UTF-8 or as plain text.")
+        try:
+            text = data.decode(json.detect_encoding(data))  # UTF-8, or UTF-16 by its mark
+        except UnicodeDecodeError as error:
+            raise LineError(
+                data.count(b"\n", 0, error.start) + 1,
+                "it is not UTF-8 or UTF-16 text. Save the file as UTF-8; in Excel, as CSV UTF-8.",
+            ) from error
+        return re.sub(r"\r+\n?", lambda end: "\n" * (end[0].count("\n") or len(end[0])), text)
+
+    def _records(self, text: str, path: Path | None) -> Iterator[Record]:
+        # The marks of files that were joined, and the fences of one that was pasted from a chat.
+        text = re.sub(r"(?m)^\ufeff|^```\w* *$", "", text)
+        guess = next((kind for kind, start in OPENINGS.items() if re.match(start, text)), None)
+        kind = FORMATS.get(path.suffix.lower() if path else "", guess)
+        if kind in ("json", "yaml"):
+            return documents.json_records(text) if kind == "json" else documents.yaml_records(text)
+        header = table.find_header(text)
+        if header and (kind or header.is_plain):
+            if header.titled:
+                self.warnings.append(f"Reading {self.name} from its header on line {header.line}.")
+            return table.records(text, header)
+        if kind:
+            self.warnings.append(f"{self.name} has no header, so its first line is a prompt too.")
+            return table.lone_column(text)
+        return self._lines(text)
+
+    def _lines(self, text: str) -> Iterator[Record]:
+        comments = []
+        for line, content in enumerate(map(str.strip, text.split("\n")), start=1):
+            if re.match(r"#+( |$)", content):
+                comments.append(line)
+            elif quoted := re.fullmatch(r'"((?:[^"]|"")+)"', content):  # as Excel saves a cell
+                yield Record(line, [("prompt", quoted[1].replace('""', '"'))])
+            elif content:
+                yield Record(line, [("prompt", content)])
+        if comments:
+            self.warnings.append(
+                f"Skipping {len(comments)} lines of {self.name} that start with `# `, the first "
+                f"on line {comments[0]}."
+            )
+
+
+def read_prompts(file: PathLike) -> list[str]:
+    """For a command that takes prompts alone."""
+    source = PromptFile(file)
+    for line, values in source.rows:
+        if others := values.keys() - {"prompt", "dimension", "scenario", "output"}:
+            source.note(line, f"only `batch` takes a row's own {min(others)}.")
+    source.raise_problems()
+    return [row.values["prompt"] for row in source.rows]

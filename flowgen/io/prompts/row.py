@@ -1,0 +1,151 @@
+"""One row of a prompt file, whatever its format: its keys as users spell them, and its values."""
+
+import re
+import unicodedata
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from flowgen.config.resolve import SECTIONS, parse_value
+from flowgen.config.timed_prompts import parse_spans
+from flowgen.errors import InputError
+
+WHOLE = ("seed", "width", "height", "frames", "steps", "kv_budget", "kv_bits")
+DECIMAL = ("seconds", "fps", "guidance", "speedup")
+TEXT = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
+ALIASES = {
+    "prompt": "prompts prompten prompttext positiveprompt promptpositive",
+    "caption": "text description",  # the prompt, if there is none
+    "negative": "negativeprompt promptnegative",
+    "output": "outputname outputfile filename videoname generatedvideoname",
+    "image": "imagepath",
+    "video": "clip videopath",
+    "frames": "numframes framecount durationframes lengthframes",
+    "seconds": "duration lengths lengthseconds",
+    "size": "resolution",
+    "steps": "numinferencesteps",
+    "guidance": "guidancescale",
+    "dimension": "dimensions",
+    "prompt_at": "",
+}
+KEYS = {key.replace("_", ""): key for key in (*TEXT, *WHOLE, *DECIMAL, *ALIASES)}
+KEYS |= {alias: key for key, aliases in ALIASES.items() for alias in aliases.split()}
+UNITS = re.compile(r"[(\[](s|secs?|seconds|px|pixels|wxh|optional|required|english)[)\]]")
+UNUSED = ("auxiliary_info", "category")  # in the benchmarks' own files, so not worth a warning
+NO_TYPOS = ("speed", "weight", "weights")
+
+
+class Pairs(list[tuple[str, Any]]):
+    """An object of JSON or YAML. A dict would hide a repeated key."""
+
+
+class Record(NamedTuple):
+    """A row as it stands in the file."""
+
+    line: int
+    pairs: list[tuple[str, Any]]
+
+
+class Row(NamedTuple):
+    line: int
+    values: dict[str, Any]  # by their proper keys, without the empty ones
+
+
+@lru_cache(1000)
+def proper_key(spelt: str) -> str | None:
+    spelt = unicodedata.normalize("NFKC", spelt).strip().casefold()
+    if "." in spelt and spelt.partition(".")[0] in SECTIONS:
+        return spelt
+    return KEYS.get(_bare(spelt)) or KEYS.get(_bare(UNITS.sub("", spelt)))
+
+
+def to_row(record: Record, ignored: set[str]) -> Row:
+    """Adds the keys that mean nothing to `ignored`."""
+    values: dict[str, Any] = {}
+    for spelt, value in record.pairs:
+        value = value.strip() if isinstance(value, str) else value
+        if value is None or value == "":
+            continue
+        if spelt in SECTIONS and isinstance(value, Pairs):
+            values |= {f"{spelt}.{name}": inner for name, inner in value}
+        elif (key := proper_key(spelt)) is None:
+            _refuse_typo(spelt)
+            ignored.add(spelt)
+        elif key in values:
+            raise InputError(f"it gives the {key} twice, the second time as {spelt!r}. Keep one.")
+        else:
+            values[key] = _converted(key, value)
+    if caption := values.pop("caption", None):
+        values.setdefault("prompt", caption)
+    if "prompt" not in values:
+        keys = [repr(spelt[:40]) for spelt, value in record.pairs if value not in (None, "")]
+        raise InputError(f"it has no prompt, only {', '.join(keys[:5]) or 'gaps'}. Give one.")
+    for key, side in zip(("width", "height"), values.pop("size", ()), strict=False):
+        if values.setdefault(key, side) != side:
+            raise InputError(f"its size and its {key} differ. Give one of them.")
+    return Row(record.line, values)
+
+
+def _bare(spelt: str) -> str:
+    return re.sub(r"[\W_]", "", spelt.casefold())
+
+
+@lru_cache(1000)
+def _refuse_typo(spelt: str) -> None:
+    start = _bare(re.split(r"[(\[]", spelt)[0])
+    if start == "length" or KEYS.get(start) in ("size", *WHOLE, *DECIMAL):  # in another unit
+        raise InputError(f"{spelt!r} is unclear. Use a plain key, such as frames, seconds or size.")
+    for near in get_close_matches(_bare(spelt), KEYS, 1, cutoff=0.75):
+        if (
+            start not in NO_TYPOS
+            and abs(len(near) - len(_bare(spelt))) <= 1
+            and KEYS[near] != "caption"
+        ):
+            raise InputError(
+                f"there is no key {spelt!r}. Did you mean {KEYS[near]}? If not, name it less alike."
+            )
+
+
+def _converted(key: str, value: Any) -> Any:
+    if "." in key:
+        return parse_value(key, value) if isinstance(value, str) else value
+    if key == "prompt_at":  # a cell has one on each line
+        lines = (
+            [line for line in value.splitlines() if line.strip()]
+            if isinstance(value, str)
+            else value
+        )
+        return parse_spans(lines if isinstance(lines, list) else [lines])
+    if key == "dimension":
+        names = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        return set(re.findall(r"\w+", names.casefold()))
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise InputError(f"its {key} cannot be {str(value)[:40]}. Give one text or number.")
+    if key == "size":
+        if sides := re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", str(value)):
+            return int(sides[1]), int(sides[2])
+        raise InputError(f"its size cannot be {value!r}. Write it as 960x544, the width first.")
+    if key in WHOLE or key in DECIMAL:
+        return _number(key, unicodedata.normalize("NFKC", str(value)))
+    if re.search(r"[\0\ud800-\udfff]", str(value)):
+        raise InputError(f"its {key} holds a NUL or half a character. Remove that.")
+    if key in ("prompt", "caption", "negative"):  # as if it had been typed, not pasted
+        return unicodedata.normalize("NFC", str(value)).replace("\xa0", " ")
+    return str(value)
+
+
+def _number(key: str, text: str) -> int | float:
+    """Spreadsheets write numbers as their locale does."""
+    if text.isdecimal() and len(text) < 16:
+        return int(text)
+    grouped = re.fullmatch(r"[1-9]\d{0,2}([ ,.'\u2019])\d{3}(\1\d{3})*", text)
+    if grouped and key in WHOLE and not re.fullmatch(r"\d+[.,]000", text):
+        return int(text.replace(grouped[1], ""))
+    power = r"([eE][+-]?\d\d?)?" * (key in DECIMAL)  # in a seed it hides digits that were lost
+    plain = re.fullmatch(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)" + power, text)
+    if plain and not (grouped and key in WHOLE):  # no setting with decimals comes near 1,000
+        number = float(text.replace(",", "."))
+        if number.is_integer() or key in DECIMAL:
+            return int(number) if number.is_integer() else number
+    example = "1000" if key in WHOLE else "2.5"
+    raise InputError(f"its {key} cannot be {text[:40]!r}. Write a plain number, such as {example}.")

@@ -1,0 +1,161 @@
+"""Turns a policy's decisions into MAGI's passes and into changes to its KV cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from flowgen.attention.layout import Eviction
+from flowgen.caching.costs import Iteration
+from flowgen.caching.policy import Decisions
+from flowgen.models.base import ChunkScheduler
+from flowgen.models.magi.config import CHUNK, PROMPTED, UNPROMPTED
+from flowgen.models.magi.schedule import Schedule
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+# The store's branches. The first writes the history: a distilled model's only pass, or a base
+# model's without the prompt. The second is a base model's pass with the prompt.
+MAIN, GUIDED = 0, 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    chunk: int
+    step: int | None  # None encodes a clean chunk
+    branch: int | None  # None sees only itself, and stores nothing
+    slots: range  # the chunks' worth of the store that it sees; the last is its own
+    reads_prompt: bool  # or else the null rows
+    null_row: int
+    weight: float = 0  # in the chunk's velocity
+    tokens: "Tensor | None" = None  # if not all
+    keeps_queries: bool = False  # for the next eviction
+
+    @property
+    def keys_only(self) -> bool:
+        return not self.weight and not self.keeps_queries
+
+
+class Share(NamedTuple):
+    """A finished chunk has one entry: the guided branch takes the main one's."""
+
+    slot: int
+
+
+Work: TypeAlias = Pass | Eviction | Share
+
+
+class MagiScheduler(ChunkScheduler):
+    """A MAGI video is one window, which slides over the chunks and finishes them one by one."""
+
+    saved = ("evicted",)
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.settings = schedule, schedule.settings
+        self.iterations, self.chunk_frames, self.sigmas = (
+            schedule.iterations,
+            CHUNK,
+            schedule.levels,
+        )
+        self.outputs = schedule.chunks - schedule.first
+        # With each stage a chunk enters, and what the others see of the history changes.
+        self.anchors = range(0, schedule.iterations, schedule.lag)
+        self.compresses = self.settings.kv.budget is not None
+        self.evicted = 0  # chunks' worth, by which every chunk lies earlier in the store
+
+    def iteration(self, index: int) -> Iteration:
+        return self.schedule.iteration(index)
+
+    def passes(self, iteration: Iteration, decisions: Decisions) -> list[Work]:
+        oldest, newest = min(iteration.steps), max(iteration.steps)
+        chosen = {  # each chunk that computes, with its tokens if not all
+            chunk: None if isinstance(selection := decisions[chunk, 0], bool) else selection
+            for chunk, step in iteration.steps.items()
+            if decisions[chunk, 0] is not False or step == 0  # it has nothing to reuse yet
+        }
+        evicts = iteration.steps[newest] == 0 and self._is_full(newest)
+
+        before: list[Work] = list(self._prefix()) if iteration.index == 0 else []
+        after: list[Work] = []
+        if oldest > self.schedule.first and iteration.index % self.schedule.lag == 0:
+            cleans = self.settings.cache.finished_kv != "last_step"
+            before += [self._clean(oldest - 1, MAIN)] if cleans else []
+            guided = any(self._guides(chunk, iteration) for chunk in chosen)
+            if guided and cleans and not (evicts and self.compresses):
+                # For this one step the reference lets the guided pass see a version of its own.
+                before.append(self._clean(oldest - 1, GUIDED))
+                after += self._share(oldest - 1 - evicts)
+            else:
+                before += self._share(oldest - 1)
+        if evicts:
+            before.append(self._evict(oldest))
+
+        passes: list[Pass] = []
+        for chunk, tokens in chosen.items():
+            passes += self._step(chunk, iteration, tokens)
+        if self.compresses and self._is_full(newest + 1):
+            whole = [n for n, job in enumerate(passes) if job.branch == MAIN and job.tokens is None]
+            for last in whole[-1:]:
+                passes[last] = replace(passes[last], keeps_queries=True)
+        return [*before, *passes, *after]
+
+    def _prefix(self) -> Iterator[Work]:
+        for chunk in range(self.schedule.first):
+            if self._is_full(chunk):
+                yield self._evict(chunk)
+            scores = self.compresses and self._is_full(chunk + 1)
+            yield replace(self._clean(chunk, MAIN), keeps_queries=scores)
+            yield from self._share(chunk)
+
+    def _step(self, chunk: int, iteration: Iteration, tokens: "Tensor | None") -> Iterator[Pass]:
+        """The passes whose weighted sum is a chunk's velocity."""
+        schedule, step = self.schedule, iteration.steps[chunk]
+        main = self._pass(chunk, step, MAIN, tokens)
+        context, text = schedule.weights(step, oldest=chunk == min(iteration.steps))
+        if len(main.slots) == 1:  # with nothing else to see, the pass alone would repeat it
+            context = 1
+        yield replace(main, weight=context - text)
+        if self._guides(chunk, iteration):
+            yield replace(self._pass(chunk, step, GUIDED, tokens), weight=text)
+        if context != 1:  # whole even in a token step, since its keys are not stored
+            yield replace(main, branch=None, slots=range(1), weight=1 - context, tokens=None)
+
+    def _guides(self, chunk: int, iteration: Iteration) -> bool:
+        """Whether the guided pass is needed, for its velocity or for its keys."""
+        if self.settings.branches == 1:
+            return False
+        steps = [step for other, step in iteration.steps.items() if other >= chunk]
+        if self.settings.cache.repeats:  # these keys may stand in on any later step
+            followed = self.schedule.sampler.window_size > 1 and chunk < self.schedule.chunks - 1
+            steps = list(range(0 if followed else steps[0], self.settings.steps))
+        return any(self.schedule.guidance(step)[1] for step in steps)
+
+    def _clean(self, chunk: int, branch: int) -> Pass:
+        return replace(self._pass(chunk, None, branch, None), reads_prompt=False)
+
+    def _pass(self, chunk: int, step: int | None, branch: int, tokens: "Tensor | None") -> Pass:
+        prompted = self.settings.distilled or branch == GUIDED
+        first = max(self.schedule.visible(chunk, step).start - self.evicted, 0)
+        return Pass(
+            chunk=chunk,
+            step=step,
+            branch=branch,
+            slots=range(first, chunk + 1 - self.evicted),
+            reads_prompt=prompted,
+            null_row=PROMPTED if prompted else UNPROMPTED,
+            tokens=tokens,
+        )
+
+    def _is_full(self, entering: int) -> bool:
+        return self.schedule.capacity + self.evicted <= entering < self.schedule.chunks
+
+    def _evict(self, oldest: int) -> Eviction:
+        """Make room for one chunk. Those before `oldest` are finished."""
+        finished = oldest - self.evicted if self.compresses else 1
+        self.evicted += 1
+        return Eviction(finished, finished - 1, self.schedule.capacity)
+
+    def _share(self, chunk: int) -> list[Share]:
+        slot = chunk - self.evicted
+        return [Share(slot)] if self.settings.branches > 1 and slot >= 0 else []

@@ -1,0 +1,291 @@
+"""The MAGI-1 models, and what is known of them before they load."""
+
+import math
+import re
+import reprlib
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from flowgen.config.resolve import Constraint
+from flowgen.config.schema import TIME_STRIDE
+from flowgen.errors import InputError
+from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, trimmed
+from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
+from flowgen.models.magi.config import (
+    CHUNK,
+    LARGE,
+    MINI,
+    MINI_WEIGHTS,
+    PUBLISHED_VAE,
+    SCALE_FRAME,
+    SMALL,
+    TransformerConfig,
+)
+from flowgen.models.magi.cost import MagiPlan, footprint
+from flowgen.models.magi.schedule import MagiSettings, Schedule
+from flowgen.models.magi.special_tokens import fetch_special_tokens
+from flowgen.models.toy import check_toy
+
+if TYPE_CHECKING:
+    import torch
+
+
+PRESETS = {SMALL: "magi", LARGE: "magi-24b", MINI: "magi-mini"}
+# Commits of the repository from which other projects download these variants.
+REVISIONS = {
+    "4.5B_distill": "ca8bdfb28b1d88a29ec2a3ea423029f801a891bd",
+    "24B_distill": "cd0a46589f3279a3c5c579f5f3c693a6ad36d0d4",
+}
+
+DISTILLED_STEPS = (8, 12, 16, 32, 64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MagiSpec(ModelSpec[MagiSettings]):
+    settings_type = MagiSettings
+    cache_choices: ClassVar = {
+        "signal": ("embedding", "latent"),
+        "residual": ("increment", "velocity"),
+        "motion_source": ("latent",),
+    }
+    image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
+    scale_frame = SCALE_FRAME
+
+    published: TransformerConfig
+    variant: str  # its folder on the hub
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def config(self) -> TransformerConfig:
+        return self.checkpoint.config if self.checkpoint else self.published
+
+    @property
+    def presets(self) -> str:
+        folder = PRESETS.get(self.config, PRESETS[self.published])
+        if self.defaults["distilled"]:
+            return folder
+        return "magi-24b-base" if folder == "magi-24b" else "magi-base"
+
+    @property
+    def hub_files(self) -> tuple[str, ...]:
+        """Of over 170 GB. A wider pattern would also match a stray T5 shard in a subfolder."""
+        weights = weights_folder(self.variant.endswith("distill"))
+        return (
+            f"ckpt/magi/{self.variant}/{weights}/model*.safetensors",
+            f"ckpt/t5/{T5}/pytorch_model-*.bin",
+            f"ckpt/t5/{T5}/spiece.model",
+            "ckpt/vae/config.json",
+            "ckpt/vae/diffusion_pytorch_model.safetensors",
+        )
+
+    @property
+    def weight_files(self) -> list[Path]:
+        found = self.checkpoint
+        return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
+
+    def with_weights(self, folder: Path) -> Self:
+        checkpoint = open_checkpoint(folder, self.variant)
+        defaults = {**self.defaults, **checkpoint.defaults, "distilled": checkpoint.distilled}
+        return replace(self, checkpoint=checkpoint, defaults=defaults)
+
+    def completed(self) -> Self:
+        if self.checkpoint is None or self.checkpoint.special_tokens:
+            return self
+        checkpoint = replace(self.checkpoint, special_tokens=fetch_special_tokens())
+        return replace(self, checkpoint=checkpoint)
+
+    def constraints(
+        self, settings: MagiSettings, chosen: Set[str], clip_length: int | None
+    ) -> Iterator[Constraint]:
+        sampler, scales = settings.sampler, settings.sampler.text_scales
+        if settings.kv.budget is not None and sampler.noise2clean_kvrange:
+            if "sampler.noise2clean_kvrange" in chosen and "kv.budget" not in chosen:
+                yield Constraint("kv.budget", None, "A bounded history")
+            else:
+                yield Constraint("sampler.noise2clean_kvrange", [], "Compression")
+        if not settings.distilled and "guidance" not in chosen:
+            yield Constraint("guidance", max(scales), "sampler.text_scales", quiet=True)
+        elif not settings.distilled and settings.guidance != max(scales):
+            scaled = [settings.guidance * (s / max(scales) if any(scales) else 1) for s in scales]
+            yield Constraint("sampler.text_scales", scaled, "--guidance", quiet=True)
+        if clip_length is not None and TIME_STRIDE <= clip_length < sampler.prefix_frames:
+            usable = clip_length - clip_length % TIME_STRIDE
+            yield Constraint("sampler.prefix_frames", usable, f"A clip of {clip_length} frames")
+
+    def check(self, settings: MagiSettings) -> list[str]:
+        warnings = _check_settings(settings)
+        size = {SMALL: "4.5B", LARGE: "24B"}.get(self.config, self.variant.partition("_")[0])
+        if (held := f"{size}_{'distill' if settings.distilled else 'base'}") != self.variant:
+            warnings.append(f"The checkpoint holds {held}, not {self.variant}. Following it.")
+        return warnings + (check_toy(settings) if self.config == MINI else [])
+
+    def with_steps(self, settings: MagiSettings, steps: int) -> MagiSettings | None:
+        """A distilled model is told the nearest count that it knows, or it would do worse."""
+        if steps % settings.sampler.step_unit:
+            return None
+        if settings.distilled and steps != settings.steps:
+            nominal = None if steps in DISTILLED_STEPS else nearest_known(steps)
+            settings = settings.changed("sampler.nominal_steps", nominal)
+        return settings.changed("steps", steps)
+
+    def kv_values(self, settings: MagiSettings) -> int:
+        tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
+        return 2 * self.config.layers * tokens * self.config.kv_dim
+
+    def footprint(
+        self, settings: MagiSettings, itemsize: int, savings: MemorySavings, on_cpu: bool
+    ) -> Footprint:
+        vae = self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
+        return footprint(self.config, vae, Schedule(settings), itemsize, savings)
+
+    def lighter(self, settings: MagiSettings) -> Iterator[tuple[str, MagiSettings]]:
+        flags = []
+        if not settings.sampler.noise2clean_kvrange:
+            flags = ["--kv-budget 1"] if settings.kv.budget != 1 else []
+            settings = settings.changed("kv.budget", 1)
+            yield " ".join(flags), settings
+            flags.append("--set kv.query_granularity=frame")
+            settings = settings.changed("kv.query_granularity", "frame")
+            yield " ".join(flags), settings
+        yield (
+            " ".join([*flags, "--set engine.resume=false"]),
+            settings.changed("engine.resume", False),
+        )
+
+    def chunk_frames(self, settings: MagiSettings) -> list[range]:
+        schedule = Schedule(settings)
+        return list(map(schedule.frames_of, range(schedule.first, schedule.chunks)))
+
+    def plan(self, settings: MagiSettings, dtype: "torch.dtype") -> MagiPlan:
+        prompts = settings.prompts.values()
+        rows, warnings = [len(prompt) + 2 for prompt in prompts], []  # a token for each character
+        if self.checkpoint is not None:
+            from flowgen.models.magi.tokenizer import Tokenizer
+
+            tokenizer = Tokenizer(self.checkpoint.tokenizer, self.config.text_len)
+            rows, warnings = [len(tokenizer.ids(p)) for p in prompts], tokenizer.check(settings)
+        return MagiPlan(settings=settings, config=self.config, prompt_rows=rows, warnings=warnings)
+
+    def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model:
+        from flowgen.models.magi.model import Magi
+
+        assert self.checkpoint is not None, "call with_weights first"
+        return Magi.load(self.checkpoint, device, dtype, offloaded)
+
+    def write_random(
+        self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        from flowgen.models.magi.synthetic import FULL, SCALED, write_random
+
+        size = SCALED if scale else FULL._replace(transformer=self.published)
+        write_random(folder, size._replace(variant=self.variant), device, dtype)
+
+
+def _spec(name: str, variant: str, width: int, steps: int) -> MagiSpec:
+    size, _, kind = variant.partition("_")
+    defaults: dict[str, Any] = {"width": width, "height": 720, "frames": 96, "fps": 24}
+    defaults |= {"steps": steps, "guidance": 1, "negative": "", "distilled": kind == "distill"}
+    return MagiSpec(
+        name=name,
+        description=f"MAGI-1 {size}, {'distilled' if kind == 'distill' else kind}, {width}x720",
+        source="sand-ai/MAGI-1",
+        revision=REVISIONS.get(variant),
+        published=SMALL if size == "4.5B" else LARGE,
+        variant=variant,
+        defaults=defaults,
+    )
+
+
+MAGI = _spec("magi", "4.5B_distill", width=720, steps=64)
+MAGI_BASE = _spec("magi-base", "4.5B_base", width=720, steps=64)
+MAGI_24B = _spec("magi-24b", "24B_distill", width=1280, steps=16)
+MAGI_24B_BASE = _spec("magi-24b-base", "24B_base", width=1280, steps=32)
+MAGI_MINI = replace(
+    MAGI,
+    name="magi-mini",
+    description="A bundled toy that draws moving shapes, 128x128",
+    source=MINI_WEIGHTS,
+    published=MINI,
+    defaults={**MAGI.defaults, "width": 128, "height": 128},
+)
+
+
+def nearest_known(steps: int) -> int:
+    """Among the counts with an even grid."""
+    return min((8, 16, 32, 64), key=lambda known: abs(math.log(known / steps)))
+
+
+def _check_settings(settings: MagiSettings) -> list[str]:
+    if settings.end_image:
+        raise InputError(
+            "MAGI makes each chunk without seeing later ones, so it cannot aim at an --end-image. "
+            "Use a SkyReels model with --policy none, auto or teacache."
+        )
+    if settings.negative:
+        raise InputError(
+            "MAGI takes no --negative prompt. --set sampler.neg_prompt=true turns on its own, "
+            "against borders, cuts, logos and captions."
+        )
+    if settings.engine.decode_tile:
+        raise InputError("MAGI's VAE always works in its own tiles. Leave engine.decode_tile out.")
+    _check_guidance(settings)
+    prompts = settings.prompts.items()
+    return [*_check_steps(settings), *(note for pair in prompts for note in _check_prompt(*pair))]
+
+
+def _check_guidance(settings: MagiSettings) -> None:
+    sampler, edges = settings.sampler, settings.sampler.cfg_t_range
+    if settings.distilled and settings.guidance != 1:
+        raise InputError(
+            "A distilled MAGI has its guidance built in. Leave --guidance out, or use --model "
+            "magi-base."
+        )
+    if not len(edges) == len(sampler.text_scales) == len(sampler.prev_chunk_scales):
+        raise InputError(
+            f"sampler.text_scales and sampler.prev_chunk_scales need one value for each of the "
+            f"{len(edges)} times in sampler.cfg_t_range."
+        )
+    if edges[0] != 0 or edges != sorted(edges):
+        raise InputError("sampler.cfg_t_range must start at 0 and rise, as in [0, 0.1, 0.3].")
+
+
+def _check_steps(settings: MagiSettings) -> Iterator[str]:
+    steps, unit = settings.steps, settings.sampler.step_unit
+    if extra := steps % unit:
+        nearest = " or ".join(str(n) for n in (steps - extra, steps - extra + unit) if n)
+        raise InputError(
+            f"--steps cannot be {steps}: it must be a multiple of sampler.window_size and of the "
+            f"length of sampler.noise2clean_kvrange, such as {nearest}."
+        )
+    if settings.distilled and (settings.sampler.nominal_steps or steps) not in DISTILLED_STEPS:
+        yield (
+            f"The distilled model knows 8, 12, 16, 32 and 64 steps; {steps} may look worse. "
+            f"--set sampler.nominal_steps={nearest_known(steps)} tells it a count that it knows."
+        )
+    if (generated := Schedule(settings).frames) != settings.frames:
+        yield trimmed(generated, settings.frames)
+
+
+def _check_prompt(name: str, prompt: str) -> Iterator[str]:
+    from bs4 import ParserRejectedMarkup
+
+    from flowgen.models.magi.tokenizer import clean
+
+    try:
+        cleaned = clean(prompt)
+    except ParserRejectedMarkup as error:
+        raise InputError(
+            "MAGI reads a prompt as HTML, and cannot read this. Remove <![."
+        ) from error
+    before, after = (re.findall(r"[^\W_]+", text) for text in (prompt.lower(), cleaned))
+    if not after:
+        raise InputError(
+            f"Nothing is left of the {name} after MAGI's cleaning, which removes Chinese "
+            "characters, web addresses, tags and symbols. Describe the video in English."
+        )
+    kept = set(after)
+    if lost := [word for word in dict.fromkeys(before) if word not in kept]:
+        shown = cleaned if len(cleaned) < 300 else f"{cleaned[:300]}..."
+        yield f"MAGI's cleaning alters {reprlib.repr(' '.join(lost))}. The model reads: {shown}"

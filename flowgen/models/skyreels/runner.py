@@ -1,0 +1,208 @@
+"""Executes the passes of one SkyReels window, and steps its chunks."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, tensor
+
+from flowgen.attention.layout import CacheAccess, CacheShape
+from flowgen.caching.costs import Iteration
+from flowgen.caching.predictors import LastResidual
+from flowgen.caching.signals import hidden_motion, latent_motion, relative_change, scale_per_frame
+from flowgen.config.schema import PATCH
+from flowgen.models.base import ModelRunner, RunContext
+from flowgen.models.skyreels.schedule import SkyReelsSettings, Window, distinct_timesteps
+from flowgen.models.skyreels.scheduler import Pass, SkyReelsScheduler
+from flowgen.models.skyreels.solver import UniPC
+from flowgen.models.wan.transformer import Text, TextKeys, Transformer, rotary_table
+
+
+class TimeTable:
+    """Everything that depends on the timestep alone, computed once for a video."""
+
+    def __init__(self, transformer: Transformer, settings: SkyReelsSettings) -> None:
+        timesteps = distinct_timesteps(settings)
+        self.rows = {timestep: row for row, timestep in enumerate(timesteps)}
+        self.embeddings, self.modulations = transformer.time(tensor(timesteps), settings.fps)
+        self.signals = self.modulations.cpu()  # so that a decision never waits for the device
+
+    def embedding(self, timestep: int) -> Tensor:
+        """`[1, 1, D]`"""
+        return self._lookup(self.embeddings, [timestep])
+
+    def modulation(self, timesteps: Sequence[int]) -> Tensor:
+        """`[1, len(timesteps), 6, D]`"""
+        return self._lookup(self.modulations, timesteps)
+
+    def change(self, window: Window, chunk: int | None, index: int) -> float:
+        """The caches' signal: how far the modulation has moved since the iteration before."""
+        chunks = range(window.chunks) if chunk is None else [chunk]
+        now, before = (
+            self._lookup(self.signals, [window.timestep(each, at) for each in chunks])
+            for at in (index, index - 1)
+        )
+        return relative_change(now, before)
+
+    def _lookup(self, table: Tensor, timesteps: Sequence[int]) -> Tensor:
+        rows = [self.rows[timestep] for timestep in timesteps]
+        # One row is a view. A list of indices would be copied to the device, which waits for it.
+        return table[None, rows[0], None] if len(rows) == 1 else table[None, rows]
+
+
+class Conditioning(NamedTuple):
+    """What one window's passes read besides the latents."""
+
+    times: TimeTable
+    texts: dict[int, list[TextKeys]]  # each layer's text keys, for each prompt that it reads
+    prompts: Sequence[int]  # which of those each chunk reads
+    draw: Callable[[int], Tensor]  # gives so many latent frames of new noise
+
+
+def as_slice(span: range, origin: int = 0) -> slice:
+    return slice(span.start - origin, span.stop - origin) if span else slice(0, 0)
+
+
+class SkyReelsRunner(ModelRunner):
+    """Turns `latents` `[16, F, h, w]`, a clean prefix and then noise, into clean latents in place.
+
+    A token's hidden state after the last layer is always its embedding plus its last computed
+    residual, so a skipped token needs only the embedding and the head.
+    """
+
+    def __init__(
+        self,
+        scheduler: SkyReelsScheduler,
+        transformer: Transformer,
+        conditioning: Conditioning,
+        run: RunContext,
+        latents: Tensor,
+    ) -> None:
+        self.settings, self.window = settings, window = scheduler.settings, scheduler.window
+        self.transformer, self.conditioning, self.latents = transformer, conditioning, latents
+        self.execution, self.sigmas, config = run.execution, scheduler.sigmas, transformer.config
+        self.rotation = rotary_table(window.frames, *settings.grid, config.head_dim).to(run.device)
+        shape = (window.frames, settings.frame_tokens, config.dim)
+        self.embedded = transformer.patch_embedding.weight.new_zeros(1, *shape)
+        self.residuals = LastResidual(torch.zeros(settings.branches, *shape, device=run.device))
+        heads = (config.layers, settings.branches, config.heads, config.head_dim)
+        chunks = window.capacity(settings.kv.budget) if settings.causal else 0
+        self.attention = run.attention(
+            settings, CacheShape(*heads, window.block, settings.frame_tokens), chunks
+        )
+        self.solvers = {chunk: UniPC(self.sigmas) for chunk in window.sampled}
+        self.index, self.passes = 0, list[Pass]()  # of the current iteration
+        self.before = latents  # as the previous iteration found them
+
+    def observe(self, iteration: Iteration) -> None:
+        self.index = iteration.index
+
+    def change(self, chunk: int | None) -> float:
+        if self.settings.cache.signal_source == "modulation":
+            return self.conditioning.times.change(self.window, chunk, self.index)
+        frames = slice(None) if chunk is None else as_slice(self.window.span(chunk))
+        return relative_change(self.latents[:, frames], self.before[:, frames])
+
+    def motion(self, chunk: int, branch: int) -> Tensor:
+        span = self.window.span(chunk)
+        frames = range(max(span.start - 1, 0), span.stop)  # with the neighbour, if there is one
+        if len(frames) == 1:
+            return self.latents.new_ones(1, self.settings.frame_tokens)
+        if self.settings.cache.motion_map == "hidden":
+            motion = hidden_motion(self.hidden(frames, slice(branch, branch + 1))[0])
+        else:
+            motion = latent_motion(self.latents[:, as_slice(frames)], PATCH)
+        if chunk == 0:
+            motion = torch.cat([motion[:1], motion])
+        return scale_per_frame(motion)
+
+    def execute(self, iteration: Iteration, passes: list[Pass]) -> None:
+        window, latents, self.passes = self.window, self.latents, passes
+        if self.settings.cache.signal_source == "latent":
+            self.before = latents.clone()
+        if window.prefix_noise:
+            # It is drawn even when no pass reads it, so that all policies get the same noise.
+            latents, frames = latents.clone(), window.prefix * window.block
+            latents[:, :frames].lerp_(self.conditioning.draw(frames), window.prefix_noise / 1000)
+        active = as_slice(window.span(min(iteration.steps), max(iteration.steps)))
+        self.embedded[:, active] = self.transformer.embed(latents[None, :, active])
+        for job in passes:
+            self._run_pass(job, latents)
+
+    def _run_pass(self, job: Pass, latents: Tensor) -> None:
+        frames, branches = as_slice(job.frames), as_slice(job.branches)
+        outputs, keep = as_slice(job.outputs), as_slice(job.outputs, job.frames.start)
+        if job.active:
+            x = self.embedded[:, frames]
+        else:
+            x = self.transformer.embed(latents[None, :, frames])
+            self.embedded[:, outputs] = x[:, keep]
+
+        rotation, tokens = self.rotation[frames], job.tokens
+        if tokens is not None:  # they pass as one frame, each with its own position
+            tokens, keep = tokens.to(x.device), slice(None)
+            x, rotation = x.flatten(1, 2)[:, None, tokens], rotation.flatten(0, 1)[None, tokens]
+        seen = slice(0, (frames.stop - job.evicted) * self.settings.frame_tokens)
+        access = CacheAccess(branches, seen, tokens, job.eviction) if self.settings.causal else None
+        hidden = self.transformer(
+            x if job.shared else x.expand(len(job.branches), -1, -1, -1),
+            self.conditioning.times.modulation(job.timesteps),
+            rotation,
+            self._text(job.frames, branches),
+            partial(self.attention, access),
+            keep,
+            self.execution,
+        )
+        if job.outputs:
+            self.residuals.record(branches, outputs, tokens, hidden.float() - x[:, keep])
+
+    def _text(self, frames: range, branches: slice) -> Sequence[Text]:
+        """Return each layer's text keys: one set, or one for each frame if their prompts differ."""
+        prompts = [self.conditioning.prompts[frame // self.window.block] for frame in frames]
+        own = {
+            prompt: [
+                TextKeys(k[branches], v[branches], bias)
+                for k, v, bias in self.conditioning.texts[prompt]
+            ]
+            for prompt in set(prompts)
+        }
+        if len(own) == 1:
+            return own[prompts[0]]
+        return [list(layer) for layer in zip(*(own[prompt] for prompt in prompts), strict=True)]
+
+    def hidden(self, frames: range, branches: slice = slice(None)) -> Tensor:
+        """Return the last layer's output `[B, F, S, D]`, computed or repeated, in float32."""
+        span = as_slice(frames)
+        return self.embedded[:, span] + self.residuals.predict(branches, span)
+
+    def advance(self, chunk: int, step: int) -> None:
+        latents = self.latents_of(chunk)
+        latents.copy_(self.solvers[chunk].step(latents, self._guided_velocity(chunk)))
+
+    def latents_of(self, chunk: int) -> Tensor:
+        return self.latents[:, as_slice(self.window.span(chunk))]
+
+    def set_latents(self, chunk: int, latents: Tensor) -> None:
+        self.latents_of(chunk).copy_(latents)
+
+    def velocity(self, chunk: int) -> Tensor | None:
+        computed = any(self.window.span(chunk).start in job.outputs for job in self.passes)
+        return self._guided_velocity(chunk) if computed else None
+
+    def solver(self, chunk: int) -> tuple[UniPC, Sequence[float], Sequence[Hashable]]:
+        return UniPC(self.sigmas), self.sigmas, ()
+
+    def residual(self, chunk: int) -> Tensor:
+        return self.residuals.predict(slice(None), as_slice(self.window.span(chunk)))
+
+    def finished(self, iteration: Iteration) -> Tensor | None:
+        last = iteration.index == iteration.count - 1
+        return self.latents[:, : self.window.frames - self.window.suffix] if last else None
+
+    def _guided_velocity(self, chunk: int) -> Tensor:
+        """Run the head on both branches, and combine them by CFG."""
+        embedding = self.conditioning.times.embedding(self.window.timestep(chunk, self.index))
+        hidden = self.hidden(self.window.span(chunk))
+        velocity, *negative = self.transformer.velocity(hidden, embedding, self.settings.grid[0])
+        return negative[0].lerp(velocity, self.settings.guidance) if negative else velocity

@@ -1,0 +1,269 @@
+"""The SkyReels-V2 Diffusion Forcing models, and what is known of them before they load."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
+
+from flowgen.config.resolve import Constraint
+from flowgen.errors import InputError
+from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, Peer, trimmed
+from flowgen.models.skyreels import checkpoint as layout
+from flowgen.models.skyreels.cost import SkyReelsPlan, footprint
+from flowgen.models.skyreels.schedule import (
+    SkyReelsSettings,
+    chunk_frames,
+    generated_frames,
+    latent_frames,
+    pixel_frames,
+    plan_windows,
+)
+from flowgen.models.toy import check_toy
+from flowgen.models.wan.config import (
+    LARGE,
+    MINI,
+    MINI_WEIGHTS,
+    SCALE_FRAME,
+    SMALL,
+    TransformerConfig,
+    VaeConfig,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+
+# An input of the model that no checkpoint holds. Source: generate_video_df.py in
+# github.com/SkyworkAI/SkyReels-V2 at commit abed76f.
+NEGATIVE_PROMPT = (
+    "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，"
+    "低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，"
+    "毁容的，形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
+)
+
+# A polynomial belongs to a transformer, so the dimensions choose the presets, not the name.
+PRESETS = {SMALL: "skyreels", LARGE: "skyreels-14b", MINI: "skyreels-mini"}
+
+
+_540P = {
+    "width": 960,
+    "height": 544,
+    "frames": 97,
+    "fps": 24,
+    "steps": 50,
+    "guidance": 6,
+    "negative": NEGATIVE_PROMPT,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
+    settings_type = SkyReelsSettings
+    cache_choices: ClassVar = {
+        "signal": ("modulation", "latent"),
+        "residual": ("hidden",),
+        "motion_source": ("hidden", "latent"),
+        "nearly_clean": ("keep",),
+    }
+    image_frames = 1
+    scale_frame = SCALE_FRAME
+
+    published: TransformerConfig
+    checkpoint: layout.Checkpoint | None = None
+
+    @property
+    def config(self) -> TransformerConfig:
+        return self.checkpoint.config if self.checkpoint else self.published
+
+    @property
+    def presets(self) -> str:
+        return PRESETS.get(self.config, PRESETS[self.published])
+
+    @property
+    def hub_files(self) -> tuple[str, ...]:
+        """The original layout: its text encoder is bfloat16, 11 GB smaller than Diffusers'."""
+        parts = (layout.ORIGINAL_VAE, layout.ORIGINAL_TEXT_ENCODER, layout.ORIGINAL_TOKENIZER)
+        return ("config.json", "*.safetensors", *parts)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        found = self.checkpoint
+        return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
+
+    def with_weights(self, folder: Path) -> Self:
+        return replace(self, checkpoint=layout.open_checkpoint(folder))
+
+    def constraints(
+        self, settings: SkyReelsSettings, chosen: Set[str], clip_length: int | None
+    ) -> Iterator[Constraint]:
+        if settings.image or settings.end_image:  # a picture is one latent frame
+            cause = "--end-image" if settings.end_image else "--image"
+            yield Constraint("sampler.causal_block_size", 1, cause)
+            if "sampler.ar_step" not in chosen:  # the default's lag of one step per latent frame
+                yield Constraint("sampler.ar_step", 1, cause)
+        if settings.end_image:  # under the mask, no frame would see it
+            yield Constraint("sampler.attention", "full", "--end-image")
+
+    def check(self, settings: SkyReelsSettings) -> list[str]:
+        sampler = settings.sampler
+        _check_attention(settings)
+        warnings = list(self.checkpoint.warnings) if self.checkpoint else []
+        if (generated := generated_frames(settings)) != settings.frames:
+            warnings.append(trimmed(generated, settings.frames))
+            if settings.end_image:
+                warnings.append(
+                    f"Use --frames {generated} to keep the frames nearest the end image."
+                )
+        cut = latent_frames(sampler.overlap_history) % sampler.causal_block_size
+        if cut and (settings.video or len(plan_windows(settings)) > 1):
+            warnings.append(
+                f"The last {cut} latent frames of sampler.overlap_history do not fill a chunk and "
+                "are generated anew, so the joins may jump."
+            )
+        if self.config == MINI:
+            warnings += check_toy(settings)
+        return warnings
+
+    def with_steps(self, settings: SkyReelsSettings, steps: int) -> SkyReelsSettings:
+        """Chunks keep their distance in noise, so the lag in steps shrinks too."""
+        lag = round(settings.sampler.ar_step * steps / settings.steps)
+        if settings.causal and settings.sampler.ar_step:  # where a lag costs next to nothing
+            lag = max(lag, 1)
+        return settings.changed("sampler.ar_step", lag).changed("steps", steps)
+
+    def kv_values(self, settings: SkyReelsSettings) -> int:
+        chunks = max(window.capacity(settings.kv.budget) for window in set(plan_windows(settings)))
+        frames = chunks * settings.sampler.causal_block_size if settings.causal else 0
+        tokens = settings.branches * frames * settings.frame_tokens
+        return 2 * self.config.layers * tokens * self.config.dim
+
+    def footprint(
+        self, settings: SkyReelsSettings, itemsize: int, savings: MemorySavings, on_cpu: bool
+    ) -> Footprint:
+        vae = (self.checkpoint and self.checkpoint.vae_config) or VaeConfig()
+        return footprint(self.config, vae, settings, itemsize, savings, on_cpu)
+
+    def lighter(self, settings: SkyReelsSettings) -> Iterator[tuple[str, SkyReelsSettings]]:
+        sampler, key = settings.sampler, "sampler.base_num_frames"
+        block, overlap = sampler.causal_block_size, latent_frames(sampler.overlap_history)
+        if overlap >= block:
+            chunks = range(
+                latent_frames(sampler.base_num_frames) // block - 1, overlap // block, -1
+            )
+            for frames in (
+                pixel_frames(count * block) for count in chunks[:: len(chunks) // 4 + 1]
+            ):
+                yield f"--set {key}={frames}", settings.changed(key, frames)
+
+    def chunk_frames(self, settings: SkyReelsSettings) -> list[range]:
+        return [
+            frames
+            for number, window in enumerate(plan_windows(settings))
+            for frames in chunk_frames(settings, number, window)[
+                window.prefix : window.sampled.stop
+            ]
+        ]
+
+    def plan(self, settings: SkyReelsSettings, dtype: "torch.dtype") -> SkyReelsPlan:
+        if self.checkpoint is None:  # the prompt's length is unknown, so take the most it can be
+            return SkyReelsPlan(
+                settings=settings, config=self.config, text_rows=self.config.text_len
+            )
+
+        import torch
+
+        from flowgen.models.skyreels.model import load_transformer
+        from flowgen.models.skyreels.runner import TimeTable
+        from flowgen.models.wan.tokenizer import Tokenizer
+        from flowgen.models.wan.transformer import TIME_NETWORKS
+
+        tokenizer = Tokenizer(self.checkpoint.tokenizer, self.config.text_len)
+        longest = max(len(tokenizer.ids(text)) for text in settings.texts.values())
+        networks = load_transformer(self.checkpoint, torch.device("cpu"), dtype, TIME_NETWORKS)
+        return SkyReelsPlan(
+            settings=settings,
+            config=self.config,
+            text_rows=min(longest + 1, self.config.text_len),
+            modulation_change=TimeTable(networks, settings).change,
+            warnings=tokenizer.check(settings.texts),
+        )
+
+    def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model:
+        from flowgen.models.skyreels.model import SkyReels
+
+        assert self.checkpoint is not None, "call with_weights first"
+        return SkyReels.load(self.checkpoint, device, dtype, offloaded)
+
+    def write_random(
+        self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        from flowgen.models.skyreels.synthetic import FULL, SCALED, write_random
+
+        size = SCALED if scale else FULL._replace(transformer=self.published)
+        write_random(folder, size, device, dtype)
+
+    def peer(
+        self, settings: SkyReelsSettings, device: "torch.device", dtype: "torch.dtype"
+    ) -> Peer:
+        from flowgen.models.skyreels.peer import Diffusers
+
+        assert self.checkpoint is not None, "call with_weights first"
+        return Diffusers(self.checkpoint, settings, device, dtype)
+
+    def check_peer(self, settings: SkyReelsSettings) -> str | None:
+        if settings.image or settings.end_image or settings.video or settings.prompt_at:
+            return "it is run from one prompt alone"
+        if len(windows := plan_windows(settings)) > 1:
+            longest = pixel_frames(windows[0].frames)
+            return f"it joins windows in another way, so it takes at most --frames {longest}"
+        if not settings.causal or settings.sampler.causal_block_size == 1:
+            return "it is run with block_causal attention, on chunks of two frames or more"
+        return None
+
+
+def _check_attention(settings: SkyReelsSettings) -> None:
+    cache = settings.cache
+    causal_only = {
+        cache.method: cache.per_chunk,
+        f"cache.finished_kv={cache.finished_kv}": cache.finished_kv != "exact",
+        "--kv-budget": settings.kv.budget is not None,
+    }
+    needy = next((name for name, used in causal_only.items() if used), None)
+    if needy and not settings.causal:
+        cause = "--end-image, which needs full" if settings.end_image else "full"
+        raise InputError(
+            f"{needy} needs sampler.attention=block_causal: under full attention each chunk "
+            f"depends on all the others. With {cause}, use --policy none, auto or a teacache "
+            "preset, and no --kv-budget."
+        )
+
+
+SKYREELS = SkyReelsSpec(
+    name="skyreels",
+    description="SkyReels-V2 DF 1.3B, 960x544",
+    source="Skywork/SkyReels-V2-DF-1.3B-540P",
+    revision="1100111771ba2d921f10e76991f54db9f73edb3d",
+    published=SMALL,
+    defaults=_540P,
+)
+SKYREELS_14B = SkyReelsSpec(
+    name="skyreels-14b",
+    description="SkyReels-V2 DF 14B, 960x544",
+    source="Skywork/SkyReels-V2-DF-14B-540P",
+    published=LARGE,
+    defaults=_540P,
+)
+SKYREELS_14B_720P = SkyReelsSpec(
+    name="skyreels-14b-720p",
+    description="SkyReels-V2 DF 14B, 1280x720",
+    source="Skywork/SkyReels-V2-DF-14B-720P",
+    published=LARGE,
+    defaults=_540P | {"width": 1280, "height": 720},
+)
+SKYREELS_MINI = SkyReelsSpec(
+    name="skyreels-mini",
+    description="A bundled toy that draws moving shapes, 128x128",
+    source=MINI_WEIGHTS,
+    published=MINI,
+    defaults=_540P | {"width": 128, "height": 128, "guidance": 3, "negative": ""},
+)

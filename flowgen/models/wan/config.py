@@ -1,0 +1,149 @@
+"""The transformer's dimensions."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from flowgen.config.schema import LATENT_CHANNELS, PATCH_VALUES
+
+MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "skyreels-mini"
+SCALE_FRAME = (320, 272)
+
+Statistics = Annotated[
+    tuple[float, ...], Field(min_length=LATENT_CHANNELS, max_length=LATENT_CHANNELS)
+]
+
+# Inputs of the model that the original layout does not store. Source: the defaults of
+# AutoencoderKLWan in diffusers 0.43.
+# fmt: off
+MEAN = (
+    -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
+    0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921,
+)
+DEVIATION = (
+    2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
+    3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.9160,
+)
+# fmt: on
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    dim: int
+    heads: int
+    ffn_dim: int
+    layers: int
+    freq_dim: int
+    text_dim: int
+    text_len: int
+    fps_branch: bool
+    eps: float
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.heads
+
+    @property
+    def parameters(self) -> int:
+        dim = self.dim
+        layer = 8 * dim * dim + 2 * dim * self.ffn_dim + 21 * dim + self.ffn_dim
+        time = dim * (self.freq_dim + 7 * dim + 8)
+        fps = dim * (7 * dim + 9) if self.fps_branch else 0
+        text = dim * (self.text_dim + dim + 2)
+        ends = dim * (2 * PATCH_VALUES + 3) + PATCH_VALUES
+        return self.layers * layer + time + fps + text + ends
+
+
+def _config(
+    dim: int, heads: int, ffn_dim: int, layers: int, text_dim: int, fps_branch: bool
+) -> TransformerConfig:
+    return TransformerConfig(
+        dim=dim,
+        heads=heads,
+        ffn_dim=ffn_dim,
+        layers=layers,
+        freq_dim=256,
+        text_dim=text_dim,
+        text_len=512,
+        fps_branch=fps_branch,
+        eps=1e-6,
+    )
+
+
+SMALL = _config(dim=1536, heads=12, ffn_dim=8960, layers=30, text_dim=4096, fps_branch=True)
+LARGE = _config(dim=5120, heads=40, ffn_dim=13824, layers=40, text_dim=4096, fps_branch=False)
+MINI = _config(dim=128, heads=4, ffn_dim=384, layers=5, text_dim=64, fps_branch=True)
+# A sixth of SMALL's width, on a sixth of its tokens, keeps its ratio of attention to the rest.
+SCALE = _config(dim=256, heads=2, ffn_dim=1536, layers=2, text_dim=256, fps_branch=True)
+
+
+class VaeConfig(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    base_dim: PositiveInt = 96
+    decoder_base_dim: PositiveInt | None = None
+    dim_mult: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (1, 2, 4, 4)
+    num_res_blocks: int = Field(default=2, ge=0, le=100)
+    latents_mean: Statistics = MEAN
+    latents_std: Statistics = DEVIATION
+    # Other values belong to later models, which compress more or have other layers.
+    temperal_downsample: tuple[Literal[False], Literal[True], Literal[True]] = (False, True, True)
+    patch_size: None = None
+    is_residual: Literal[False] = False
+    attn_scales: tuple[()] = ()
+
+    @property
+    def width(self) -> int:
+        """The decoder's channels at the picture's own size."""
+        return self.decoder_base_dim or self.base_dim
+
+    @property
+    def blocks(self) -> int:
+        """At each of the decoder's sizes."""
+        return self.num_res_blocks + 1
+
+
+class Band(NamedTuple):
+    """A tile along one axis, in latent cells."""
+
+    start: int
+    stop: int
+    before: int  # the margins, whose results are thrown away
+    after: int
+
+    def read(self, scale: int = 1) -> slice:
+        return slice((self.start - self.before) * scale, (self.stop + self.after) * scale)
+
+    def kept(self, scale: int = 1) -> slice:
+        """Of what is made from `read`."""
+        return slice(self.before * scale, (self.before + self.stop - self.start) * scale)
+
+    def place(self, scale: int = 1) -> slice:
+        return slice(self.start * scale, self.stop * scale)
+
+    @property
+    def size(self) -> int:
+        return self.before + self.stop - self.start + self.after
+
+
+def reach(blocks: int) -> int:
+    """How many cells away the decoder's convolutions see, with this many blocks at each of its
+    four sizes. The encoder's see less far.
+    """
+    return math.ceil(2 * blocks + (2 * blocks + 1) * (1 / 2 + 1 / 4 + 1 / 8) + 1 / 8)
+
+
+def tiles(rows: int, columns: int, side: int, margin: int) -> list[tuple[Band, Band]]:
+    """Even tiles of at most `side` cells, without their margins. A side of 0 gives one tile."""
+
+    def bands(length: int) -> Iterator[Band]:
+        count = math.ceil(length / side) if side else 1
+        for start, stop in pairwise(length * n // count for n in range(count + 1)):
+            yield Band(start, stop, min(margin, start), min(margin, length - stop))
+
+    return list(product(bands(rows), bands(columns)))

@@ -1,0 +1,186 @@
+"""The Wan 2.1 VAE, between normalised latents and pixels in [-1, 1]."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from flowgen.config.schema import LATENT_CHANNELS, SPACE_STRIDE, TIME_STRIDE
+from flowgen.io.tensor_files import TensorFiles
+from flowgen.models.wan.config import VaeConfig, reach, tiles
+from flowgen.models.wan.names import vae_name
+from flowgen.models.wan.vae_layers import (
+    Attention,
+    CausalStream,
+    Convolution,
+    Downsample,
+    Norm,
+    Residual,
+    Step,
+    Upsample,
+)
+
+LAST = 3  # of the four sizes
+
+
+class Middle(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(Residual(width, width) for _ in range(2))
+        self.attentions = nn.ModuleList([Attention(width)])
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [self.resnets[0], self.attentions[0], self.resnets[1]]
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: VaeConfig) -> None:
+        super().__init__()
+        widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
+        self.conv_in, self.down_blocks = Convolution(3, widths[0], 3), nn.ModuleList()
+        for size, (before, after) in enumerate(pairwise(widths)):
+            self.down_blocks += _residuals(before, after, config.num_res_blocks)
+            if size < LAST:
+                self.down_blocks.append(Downsample(after, in_time=size > 0))
+        self.mid_block, self.norm_out = Middle(widths[-1]), Norm(widths[-1])
+        self.conv_out = Convolution(widths[-1], 2 * LATENT_CHANNELS, 3)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: VaeConfig) -> None:
+        super().__init__()
+        widths = [config.width * factor for factor in reversed(config.dim_mult)]
+        self.conv_in, self.mid_block = Convolution(LATENT_CHANNELS, widths[0], 3), Middle(widths[0])
+        self.up_blocks = nn.ModuleList()
+        for size, width in enumerate(widths):
+            before = widths[size - 1] // 2 if size else width
+            parts = {"resnets": nn.ModuleList(_residuals(before, width, config.blocks))}
+            if size < LAST:
+                parts["upsamplers"] = nn.ModuleList([Upsample(width, in_time=size < 2)])
+            self.up_blocks.append(nn.ModuleDict(parts))
+        self.norm_out, self.conv_out = Norm(widths[-1]), Convolution(widths[-1], 3, 3)
+
+
+class Wan(nn.Module):
+    """Each half is two lists of layers: one sees whole frames, and one can work on tiles."""
+
+    def __init__(self, config: VaeConfig) -> None:
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder = Encoder(config), Decoder(config)
+        self.quant_conv = Convolution(2 * LATENT_CHANNELS, 2 * LATENT_CHANNELS, 1)
+        self.post_quant_conv = Convolution(LATENT_CHANNELS, LATENT_CHANNELS, 1)
+
+        moments, pixels = (
+            partial(half.conv_out, norm=half.norm_out) for half in (encoder, decoder)
+        )
+        ups = (m for m in decoder.up_blocks.modules() if isinstance(m, Residual | Upsample))
+        self.from_pixels: list[Step] = [encoder.conv_in, *encoder.down_blocks]
+        self.to_latents: list[Step] = [*encoder.mid_block.layers, moments, self.quant_conv]
+        self.from_latents: list[Step] = [self.post_quant_conv, decoder.conv_in]
+        self.from_latents += decoder.mid_block.layers
+        self.to_pixels: list[Step] = [*ups, pixels]
+
+
+def _residuals(before: int, after: int, count: int) -> list[Residual]:
+    return [Residual(after if number else before, after) for number in range(count)]
+
+
+class Vae:
+    """`config` is None in the original layout, whose VAE is the published one at some width.
+
+    Attention sees whole frames, but only at the latents' size. The rest is convolutions, so tiles
+    with a wide enough margin leave the result alone. `tile` is their side in pixels, or 0.
+    """
+
+    def __init__(
+        self,
+        paths: list[Path],
+        config: VaeConfig | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        files = TensorFiles(paths, vae_name if config is None else str)
+        config = config or VaeConfig(base_dim=files.shape("encoder.conv_in.weight", rank=5)[0])
+        with torch.device("meta"):
+            self.network = Wan(config).requires_grad_(False)
+        files.check({name: tensor.shape for name, tensor in self.network.state_dict().items()})
+        # Upstream's convolutions are bfloat16 on a GPU. A CPU's would be slower.
+        self.dtype = torch.float32 if device.type == "cpu" else dtype
+        tensors = {name: _arranged(files.read(name, self.dtype, device)) for name in files.shapes}
+        self.network.load_state_dict(tensors, assign=True)
+        self.mean, self.std = torch.tensor([config.latents_mean, config.latents_std]).to(device)
+        self.margin = reach(config.blocks)
+
+    def encode(self, pixels: Tensor, tile: int = 0) -> Tensor:
+        """`[3, 4F - 3, H, W]`, on any device, to the posterior mean `[16, F, h, w]`."""
+        network, frames = self.network, pixels.permute(1, 2, 3, 0)
+        size = (frames.shape[1] // SPACE_STRIDE, frames.shape[2] // SPACE_STRIDE)
+        shape = (len(frames) // TIME_STRIDE + 1, *size, network.encoder.conv_out.in_channels)
+        cells = self.mean.new_empty(shape, dtype=self.dtype)
+        with self._arithmetic():
+            for rows, columns in tiles(*size, tile // SPACE_STRIDE, self.margin):
+                stream = CausalStream(network.from_pixels)
+                part = frames[:, rows.read(SPACE_STRIDE), columns.read(SPACE_STRIDE)]
+                for index, cell in enumerate(cells):
+                    made = stream(part[_frames_of(index)].to(cells).contiguous())
+                    cell[rows.place(), columns.place()] = made[0, rows.kept(), columns.kept()]
+            stream = CausalStream(network.to_latents)
+            latents = torch.cat([stream(cell)[..., :LATENT_CHANNELS] for cell in cells.split(1)])
+        return ((latents.float() - self.mean) / self.std).permute(3, 0, 1, 2).contiguous()
+
+    def decode(self, latents: Tensor, tile: int = 0) -> Tensor:
+        """`[16, F, h, w]` to `[3, 4F - 3, H, W]`, clamped."""
+        return torch.cat(list(self.stream(latents, tile)), dim=1)
+
+    def stream(self, latents: Tensor, tile: int = 0) -> Iterator[Tensor]:
+        """The pixels of one latent frame after another."""
+        first, rest = CausalStream(self.network.from_latents), self.network.to_pixels
+        frames = (latents.permute(1, 2, 3, 0) * self.std + self.mean).to(self.dtype).contiguous()
+
+        def through(stream: CausalStream, x: Tensor) -> Tensor:
+            with self._arithmetic():
+                return stream(x)
+
+        def finished(x: Tensor) -> Tensor:
+            return x.to(self.mean).clamp_(-1, 1).permute(3, 0, 1, 2)
+
+        cut = tiles(latents.shape[2], latents.shape[3], tile // SPACE_STRIDE, self.margin)
+        if len(cut) == 1:
+            stream = CausalStream(rest)
+            for frame in frames.split(1):
+                yield finished(through(stream, through(first, frame)))
+            return
+        # One tile's history at a time, so each runs through all frames, which wait on the host.
+        cells = [through(first, frame) for frame in frames.split(1)]
+        size = (SPACE_STRIDE * side for side in latents.shape[2:])
+        pixels = torch.empty(_frames_of(len(cells) - 1).stop, *size, 3, dtype=self.dtype)
+        for rows, columns in cut:
+            stream = CausalStream(rest)
+            place = pixels[:, rows.place(SPACE_STRIDE), columns.place(SPACE_STRIDE)]
+            for index, cell in enumerate(cells):
+                made = through(stream, cell[:, rows.read(), columns.read()].contiguous())
+                kept = made[:, rows.kept(SPACE_STRIDE), columns.kept(SPACE_STRIDE)]
+                place[_frames_of(index)] = kept.cpu()
+        yield from (finished(pixels[_frames_of(index)]) for index in range(len(cells)))
+
+    def _arithmetic(self) -> AbstractContextManager[object]:
+        """On a GPU, float32 without TF32, and transposed convolutions that repeat exactly."""
+        if self.mean.is_cuda:
+            return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        return nullcontext()
+
+
+def _frames_of(latent: int) -> slice:
+    return slice(max(TIME_STRIDE * (latent - 1) + 1, 0), TIME_STRIDE * latent + 1)
+
+
+def _arranged(weight: Tensor) -> Tensor:
+    """Channels last, as the frames are. On a CPU, each tap in time is a kernel of its own."""
+    if weight.ndim == 5 and weight.is_cpu:
+        return weight.permute(2, 0, 3, 4, 1).contiguous().permute(1, 4, 0, 2, 3)
+    return weight.movedim(1, -1).contiguous().movedim(-1, 1) if weight.ndim > 3 else weight

@@ -1,0 +1,158 @@
+"""Operations that one kind of device does better in another way than torch's usual one."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from flowgen.optim import onednn, trials
+
+# The GPUs that failed the trial of `_unrounded_product`, as those before Ampere do.
+_without_unrounded_products: set[torch.device] = set()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if onednn.LEADS and onednn.repays(x, weight):
+        return onednn.linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def float32_product(left: Tensor, right: Tensor) -> Tensor:
+    """`[B, m, k] @ [B, k, n]` in float32.
+
+    A GPU multiplies bfloat16 exactly and sums in float32, so asking it for the unrounded sum gives
+    the float32 product at the speed of bfloat16. torch offers that on CUDA only.
+    """
+    offered = not left.is_cpu and left.device not in _without_unrounded_products
+    if offered and left.dtype == torch.bfloat16:
+        return _unrounded_product(left, right)
+    if left.is_cpu and len(left) == 1:
+        return linear(left.float(), right[0].T.float())
+    return torch.bmm(left.float(), right.float())
+
+
+def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.bmm(left, right, out_dtype=torch.float32)
+
+
+def gelu_of(layer: nn.Module, x: Tensor, approximate: Literal["none", "tanh"]) -> Tensor:
+    """torch's own GELU takes as long on a CPU as the product before it."""
+    assert isinstance(layer, nn.Linear)
+    if onednn.repays(x, layer.weight):
+        return onednn.linear(x, layer.weight, layer.bias, approximate)
+    return F.gelu(layer(x), approximate=approximate)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last axis. torch fuses it only on a GPU, and on a CPU takes twice as long."""
+    if not onednn.takes(x, weight):
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+    return (x * squares.div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
+
+
+@cache
+@torch.inference_mode()
+def check_operations(device: torch.device) -> dict[str, trials.TrialResult]:
+    """Try the device's own operations on small tensors, and turn off those that fail."""
+    if device.type == "cuda":
+        left, right = trials.random_tensors(device, torch.bfloat16)(2, 2, 72, 64)
+        case = (partial(_unrounded_product, left, right.mT), left.float() @ right.float().mT)
+        if (verdict := trials.attempt([case], device)).failure:
+            _without_unrounded_products.add(left.device)
+        return {"bfloat16 products with a float32 result": verdict}
+    if device.type == "cpu" and onednn.PRESENT:
+        x, weight = trials.random_tensors(device, torch.float32)(2, 72, 64)
+        case = (partial(onednn.linear, x, weight, None, "none"), F.gelu(x @ weight.T))
+        if (verdict := trials.attempt([case], device)).failure:
+            onednn.PRESENT = False
+        return {"oneDNN's products": verdict}
+    return {}
+
+
+class FramewiseConvolutions(TorchFunctionMode):
+    """Within this context, `nn.Conv3d` modules convolve frame by frame.
+
+    For one small clip on a CPU, torch passes over oneDNN and runs a fallback that is many times
+    slower. Its two-dimensional convolution has no such gap.
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is F.conv3d and len(args) == 7 and args[4:] == ((0, 0, 0), (1, 1, 1), 1):
+            return _convolve(*args[:4])  # no padding, dilation or groups
+        return func(*args, **(kwargs or {}))
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+    """The frames under the kernel become channels, and the output frames a batch."""
+    # (batch, channel, frame, y, x, tap) -> (batch and frame, y, x, tap and channel)
+    taps = x.unfold(2, weight.shape[2], stride[0]).permute(0, 2, 3, 4, 5, 1)
+    frames = taps.flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
+    result = F.conv2d(frames, weight.transpose(1, 2).flatten(1, 2), bias, tuple(stride[1:]))
+    return result.unflatten(0, (len(x), -1)).transpose(1, 2)
+
+
+class Fused(Linear):
+    """`parts` has each projection's name, as its sibling module would be called, and its width."""
+
+    def __init__(self, width: int, parts: dict[str, int], bias: bool = True) -> None:
+        super().__init__(width, sum(parts.values()), bias)
+        self.parts = parts
+
+    def apart(self, x: Tensor, wanted: slice | None = None) -> tuple[Tensor, ...]:
+        """Views of each projection, or of those `wanted` alone."""
+        widths = list(self.parts.values())
+        if wanted is None:
+            return self(x).split(widths, dim=-1)
+        start = sum(widths[: wanted.start or 0])
+        rows = slice(start, start + sum(widths[wanted]))
+        with torch.inference_mode(False):  # in which torchao cannot slice an FP8 matrix
+            weight, bias = self.weight[rows], None if self.bias is None else self.bias[rows]
+        return linear(x, weight, bias).split(widths[wanted], dim=-1)
+
+
+def stored_apart(network: nn.Module) -> dict[str, Tensor]:
+    """Its `state_dict` as a checkpoint has it."""
+    state = network.state_dict()
+    for name, parts in _parts(network).items():
+        state |= zip(parts, state.pop(name).split(list(parts.values())), strict=True)
+    return state
+
+
+def joining(network: nn.Module, read: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """From a reader of a checkpoint's tensors, by name, makes one of the network's."""
+    fused = _parts(network)
+
+    def joined(name: str, *place: object) -> Tensor:
+        if name not in fused:
+            return read(name, *place)
+        return torch.cat([read(part, *place) for part in fused[name]])
+
+    return joined
+
+
+def _parts(network: nn.Module) -> dict[str, dict[str, int]]:
+    """For each fused tensor, the name and rows of its parts."""
+    return {
+        f"{path}.{kind}": {
+            f"{path.rpartition('.')[0]}.{part}.{kind}": rows for part, rows in module.parts.items()
+        }
+        for path, module in network.named_modules()
+        if isinstance(module, Fused)
+        for kind, _ in module.named_parameters()
+    }

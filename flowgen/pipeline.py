@@ -1,0 +1,373 @@
+"""One model on one device. It checks a request, loads the weights once, and streams the frames."""
+
+import gc
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flowgen.caching.costs import NEAR, RunStats
+from flowgen.config.resolve import Options
+from flowgen.config.schema import Settings
+from flowgen.config.timed_prompts import first_frames
+from flowgen.engine.fingerprint import UNASKED, latents_fingerprint
+from flowgen.engine.forecast import Forecast, forecast
+from flowgen.engine.memory import (
+    EXACT,
+    ROUNDED,
+    MemoryPlan,
+    MemoryPlanner,
+    Precisions,
+    explain_out_of_memory,
+    real_limits,
+    stated_limits,
+)
+from flowgen.engine.outputs import UnfinishedVideo
+from flowgen.engine.report import Report, build_report
+from flowgen.errors import InputError
+from flowgen.io import hub
+from flowgen.io.files import weights_hash
+from flowgen.io.inputs import InputFrames, Inputs
+from flowgen.io.mp4 import Mp4Writer
+from flowgen.listener import Listener
+from flowgen.models.base import Model, Segment, find_model
+from flowgen.paths import PathLike, expand
+
+if TYPE_CHECKING:
+    import torch
+
+    from flowgen.engine.run import Run
+
+
+DTYPES = ("float32", "bfloat16")
+
+
+class Request(NamedTuple):
+    """A video that has passed every check that needs no weights."""
+
+    settings: Settings
+    inputs: Inputs
+    given: InputFrames
+    described: dict[str, Any]  # the inputs, for the report
+    warnings: list[str]
+
+    @property
+    def kept_frames(self) -> int:
+        return (self.settings.keep_clip and self.inputs.clip_length(self.settings.fps)) or 0
+
+
+class Pipeline:
+    """torch takes seconds to import, so nothing imports it before `start` or `forecast`."""
+
+    def __init__(
+        self, model: str, checkpoint: PathLike | None, device: str | None, dtype: str | None
+    ) -> None:
+        check_device_name(device)
+        if dtype is not None and dtype not in DTYPES:
+            raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
+        self.device, self.dtype = device, dtype
+        self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
+        self.spec = find_model(model)
+        self._model: Model | None = None
+        self._has_weights, self._fp8, self.weights_hash = False, False, ""
+        # The plan that the model was loaded for, and the latest run's.
+        self._loaded: MemoryPlan | None = None
+        self._planned: MemoryPlan | None = None
+        source = self.checkpoint or self.spec.source
+        if isinstance(source, Path):
+            self._use_weights(source)
+
+    def request(self, prompt: str, options: Options) -> Request:
+        """The settings are checked before the inputs are decoded, and again with them."""
+        settings, warnings = self.spec.resolve(prompt, options)
+        inputs = Inputs(options)
+        if inputs.paths:
+            settings, warnings = self.spec.resolve(prompt, options, inputs)
+        given, described, cropped = inputs.read(settings)
+        return Request(settings, inputs, given, described, warnings + cropped)
+
+    def start(
+        self,
+        settings: Settings,
+        listener: Listener | None,
+        planned: bool = False,
+        precisions: Precisions = EXACT,
+    ) -> "Run":
+        """Refuses a run that the device cannot hold or, unless `planned`, one out of reach.
+
+        Videos that are measured or scored together must not differ by what memory was free, so
+        only a video made alone has a choice of `precisions`.
+        """
+        from flowgen.engine.run import Run
+        from flowgen.optim import device as machine
+        from flowgen.optim import fp8
+
+        spec, engine = self.spec, settings.engine
+        device, dtype = self._device_and_dtype()
+        machine.check_usable(device)
+        if engine.fp8:
+            fp8.check(device, dtype)
+        self._planned = self.plan(settings, precisions)
+        if settings.speedup and not planned:  # a refusal must come before any download
+            forecast(spec.plan(settings, dtype))
+        run = Run(
+            device, dtype, spec.head_dim, engine.attention, listener, engine.compile, engine.fp8
+        )
+        machine.reset_peak(device)
+        run.plan = self._planned
+        run.warn(_check_rounding(settings, run.plan, {run.kernels.name, run.kernels.varying}))
+        return run
+
+    def plan(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
+        """Fit a run into the memory that is free now, or refuse it."""
+
+        device, dtype = self._device_and_dtype()
+        room = real_limits(settings, device, self._resident)
+        return self._planner(device, dtype).choose(settings, room, precisions)
+
+    def load(self, run: "Run") -> Model:
+        """The model, which the first call downloads if need be and loads.
+
+        It loads again only for a run that needs another share of it on the host, or in FP8.
+        """
+        from flowgen.optim import fp8
+
+        offloaded = run.savings.offload_weights
+        if self._model is None or (offloaded, run.fp8) != (self._offloaded, self._fp8):
+            if not self._has_weights:
+                run.listener.stage("download")
+                self._use_weights(hub.download(self.spec, run.listener))
+            self.spec = self.spec.completed()
+            self.unload()
+            with run.stage("load"):
+                self.weights_hash = weights_hash(
+                    self.spec.weight_files, dated=bool(self.checkpoint)
+                )
+                self._model = self.spec.load(run.device, run.dtype, offloaded)
+                if run.fp8:
+                    fp8.quantise(self._model.blocks)
+            self._loaded, self._fp8 = run.plan, run.fp8
+        return self._model
+
+    def stream(self, request: Request, run: "Run") -> Iterator[Segment]:
+        """Yield the video's new frames as they finish, until `run.stopping` is set."""
+        from flowgen.engine.generate import generate
+        from flowgen.engine.run import Stopped
+
+        with self.explaining(), suppress(Stopped):
+            for segment in generate(self.load(run), request.settings, run, request.given):
+                yield segment
+                if run.stopping.is_set():
+                    return
+
+    def write(
+        self, request: Request, run: "Run", writer: Mp4Writer, skipped: int = 0
+    ) -> Iterator[Segment]:
+        """Stream the video into `writer`, after a kept clip and less the first `skipped` frames."""
+        with run.stage("write"):
+            for frame in request.inputs.kept_frames(request.settings):
+                writer.write(frame)
+        for segment in self.stream(request, run):
+            frames, skipped = segment.frames[skipped:], max(skipped - len(segment.frames), 0)
+            if len(frames):
+                with run.stage("write"):
+                    writer.write(frames.numpy().data)
+            yield segment
+
+    def render(
+        self,
+        request: Request,
+        run: "Run",
+        unfinished: UnfinishedVideo,
+        keeps_latents: bool,
+        mp4: bool = True,
+    ) -> dict[str, "torch.Tensor"]:
+        """Make the video in its unfinished folder, and return each window's latents if asked to."""
+        import torch
+
+        settings, announced = request.settings, not mp4
+        shape = (settings.width, settings.height, settings.fps, settings.lossless)
+        latents: dict[str, list[torch.Tensor]] = defaultdict(list)
+        with ExitStack() as held:
+            held.enter_context(self.saving(request, run, unfinished))
+            writer = (
+                held.enter_context(Mp4Writer(unfinished.video, *shape, unfinished.preview))
+                if mp4
+                else None
+            )
+            for segment in (
+                self.write(request, run, writer) if writer else self.stream(request, run)
+            ):
+                if not announced and run.progress < 1:
+                    announced = True
+                    run.listener.preview(unfinished.preview)
+                if keeps_latents:
+                    latents[f"latents.{segment.window}"].append(segment.latents)
+            if writer:
+                with run.stage("write"):
+                    writer.finish()
+        return {name: torch.cat(parts, dim=1) for name, parts in latents.items()}
+
+    @contextmanager
+    def saving(self, request: Request, run: "Run", unfinished: UnfinishedVideo) -> Iterator[None]:
+        """Load the model. Within this, the run saves its state and resumes from what it finds."""
+        from flowgen.engine.saver import StateSaver
+
+        assert run.plan is not None
+        settings, bits = request.settings, run.savings.kv_bits
+        fingerprint = latents_fingerprint(settings, request.given)
+        fingerprint |= {"kv.bits": bits, UNASKED: bits != settings.kv.bits}
+        unfinished.check_space(run.plan.disk, fingerprint)
+        self.load(run)
+        fingerprint |= {"weights": self.weights_hash, **vars(self.spec.config)}
+        fingerprint["dtype"] = str(run.dtype).removeprefix("torch.")
+        with ExitStack() as stack:
+            stack.callback(run.buffers.held.clear)  # pinned memory must not wait for the collector
+            if settings.engine.resume:
+                folder, warnings = unfinished.state_folder(fingerprint)
+                run.warn(warnings)
+                saver = StateSaver(folder, fingerprint, run.device, lambda note: run.warn([note]))
+                run.saver = stack.enter_context(saver)
+            elif unfinished.has_state:
+                unused = f"With engine.resume=false, the state in {unfinished.path} is not used."
+                run.warn([f"{unused} It is kept until this video is complete."])
+            yield
+
+    def unload(self) -> None:
+        if self._model is not None:
+            self._model = self._loaded = None
+            gc.collect()  # torchao ties each FP8 layer into a cycle
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """Turns running out of memory into a message."""
+
+        return explain_out_of_memory(lambda: self._planned)
+
+    def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
+        from flowgen.optim import device as machine
+
+        run.warn(_check_landing(request.settings, run.forecast, run.stats))
+        return build_report(
+            request.settings,
+            run.forecast,
+            run.stats,
+            placement=self._placement(run.device, run.dtype),
+            inputs=request.described,
+            kept_frames=request.kept_frames,
+            kv_bytes=run.kv_bytes,
+            plan=run.plan,
+            first_frames=self._first_frames(request.settings),
+            resumed=run.earlier,
+            warnings=run.warnings,
+            path=None if path is None else str(path),
+            seconds={"total": seconds + (run.earlier or {}).get("denoise_s", 0), **run.seconds},
+            device_bytes=machine.peak_device_bytes(run.device),
+            host_bytes=machine.peak_host_bytes(),
+            device_name=machine.device_name(run.device),
+            kernels=run.kernels.described | {"compiled": run.compiled},
+        )
+
+    def forecast(self, request: Request, alone: bool = True) -> Report:
+        """Of a video made `alone`, on this machine if it has the device, or else in a batch."""
+        from flowgen.optim import device as machine
+        from flowgen.optim import fp8
+
+        if not self._has_weights and (folder := hub.local_folder(self.spec)):
+            self._use_weights(folder)
+        device, dtype = self._device_and_dtype(dry_run=True)
+        if request.settings.engine.fp8 and device.type == "cpu":  # a GPU may be another machine's
+            fp8.check(device, dtype)
+        predicted = forecast(self.spec.plan(request.settings, dtype))
+        stats = predicted.expected if predicted.certain else None
+        settings, planner = request.settings, self._planner(device, dtype)
+        warnings = (
+            request.warnings + predicted.warnings + _check_landing(settings, predicted, stats)
+        )
+        bits = (*EXACT, *ROUNDED) if alone else EXACT
+        plan = planner.choose(settings, stated_limits(settings, device), bits)
+        if alone and not settings.max_memory and machine.is_present(device):
+            try:
+                plan = self.plan(settings, bits)
+            except InputError as refusal:  # the forecast may be meant for another machine or time
+                warnings.append(f"It would be refused here and now. {refusal}")
+        return build_report(
+            request.settings,
+            predicted,
+            stats,
+            placement=self._placement(device, dtype),
+            kv_bytes=plan.kv,
+            plan=plan,
+            first_frames=self._first_frames(settings),
+            device_bytes=None if plan.on_cpu else plan.device,
+            host_bytes=plan.whole_host,
+            inputs=request.described,
+            kept_frames=request.kept_frames,
+            warnings=warnings + _check_rounding(settings, plan, {settings.engine.attention}),
+        )
+
+    @property
+    def _resident(self) -> int:
+        """The device's bytes that the model has already, at the least."""
+        return self._loaded.weights // (1 + self._fp8) if self._loaded else 0
+
+    @property
+    def _offloaded(self) -> int:
+        return self._loaded.savings.offload_weights if self._loaded else 0
+
+    def _device_and_dtype(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
+        from flowgen.optim.device import choose_device, choose_dtype
+
+        device = choose_device(self.device, self.spec.parameters, dry_run)
+        return device, choose_dtype(self.dtype, device)
+
+    def _planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
+        return MemoryPlanner(self.spec, dtype.itemsize, device.type == "cpu", self._offloaded)
+
+    def _first_frames(self, settings: Settings) -> list[int]:
+        return (
+            first_frames(settings, self.spec.chunk_frames(settings)) if settings.prompt_at else [0]
+        )
+
+    def _use_weights(self, folder: Path) -> None:
+        self.spec, self._has_weights = self.spec.with_weights(folder), True
+
+    def _placement(self, device: "torch.device", dtype: "torch.dtype") -> dict[str, str | None]:
+        return {
+            "checkpoint": None if self.checkpoint is None else str(self.checkpoint),
+            "device": str(device),
+            "dtype": str(dtype).removeprefix("torch."),
+        }
+
+
+def check_device_name(device: str | None) -> None:
+    if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
+        raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
+
+
+def _check_rounding(settings: Settings, plan: MemoryPlan, kernels: set[str]) -> list[str]:
+    warnings = []
+    if plan.savings.kv_bits != settings.kv.bits:
+        warnings.append(
+            f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
+            "changes the video slightly. More memory, or a smaller size, would leave them exact."
+        )
+    rounded = {"engine.fp8": settings.engine.fp8, "Sage attention": "sage" in kernels}
+    return warnings + [
+        f"{name} computes in 8 bits, which changes the video. `flowgen compare` shows how much."
+        for name, used in rounded.items()
+        if used
+    ]
+
+
+def _check_landing(settings: Settings, forecast: Forecast, stats: RunStats | None) -> list[str]:
+    if settings.speedup is None or stats is None:
+        return []
+    gain = forecast.no_reuse / stats.flops
+    if abs(settings.speedup / gain - 1) <= NEAR:
+        return []
+    return [
+        f"{settings.policy} lands on {gain:.2f} times fewer FLOPs, not {settings.speedup:g}: each "
+        "step that it computes is too large a share of the budget. More steps land nearer."
+    ]

@@ -1,0 +1,56 @@
+"""Objects that give their state as plain values and tensors, and take it back."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+State = dict[str, Any]
+
+
+class Stateful:
+    """An object whose state a run saves, to go on after an interruption.
+
+    `saved` lists the attributes to save. Their names are part of the stored format, so where an
+    attribute is called otherwise, `saved` maps the stored name to it. The values may be numbers,
+    text, tensors, other stateful objects, and lists, tuples and dicts of those.
+    """
+
+    saved: ClassVar[tuple[str, ...] | Mapping[str, str]] = ()
+
+    def state(self) -> State:
+        return {key: state_of(getattr(self, name)) for key, name in self._attributes()}
+
+    def restore(self, state: State) -> None:
+        """Take back a state, into an object that was constructed as the saved one was."""
+        for key, name in self._attributes():
+            setattr(self, name, restored(getattr(self, name), state[key]))
+
+    def _attributes(self) -> Iterable[tuple[str, str]]:
+        saved = self.saved
+        return saved.items() if isinstance(saved, Mapping) else zip(saved, saved, strict=True)
+
+
+def state_of(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: state_of(each) for key, each in value.items()}
+    return value.state() if isinstance(value, Stateful) else value
+
+
+def restored(fresh: Any, state: Any) -> Any:
+    """A `defaultdict` makes the objects that its saved entries go into."""
+    if isinstance(fresh, Stateful):
+        fresh.restore(state)
+    elif isinstance(fresh, defaultdict):
+        fresh.update({key: restored(fresh[key], each) for key, each in state.items()})
+    else:
+        return state
+    return fresh
+
+
+def moved(value: Any, device: Any) -> Any:
+    """With every tensor in it on `device`."""
+    if isinstance(value, dict):
+        return {key: moved(each, device) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(moved(each, device) for each in value)
+    return value.to(device) if hasattr(value, "to") else value

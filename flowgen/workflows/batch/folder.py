@@ -1,0 +1,251 @@
+"""A batch's videos, reports and locks on disk, which any number of processes may share.
+
+A report is put in place before its video, so wherever a video is, its report tells how it was made.
+"""
+
+import csv
+import errno
+import hashlib
+import io
+import json
+import os
+import re
+import secrets
+import shutil
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from flowgen.engine.fingerprint import difference
+from flowgen.engine.outputs import UnfinishedVideo
+from flowgen.engine.report import Report, to_json
+from flowgen.errors import InputError, RunError
+from flowgen.io.files import MIN_FREE, FileSet, Lock, PendingFile, can_lock
+from flowgen.paths import PathLike, expand
+from flowgen.version import __version__
+from flowgen.workflows.batch.jobs import Job
+
+SCHEMA = 1  # of a report's `batch`, and of the notes under .state
+SUMMARIES = ("summary.json", "summary.csv")
+
+SUMMARY_SCHEMA = 1
+STATES = ("done", "pending", "failed", "different")
+# Where a spreadsheet would find a formula, whichever separator its locale splits cells at.
+FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+class Status(NamedTuple):
+    """`different` is a video that is not known to be this job's."""
+
+    state: str  # `done`, `pending`, `failed` or `different`
+    message: str | None = None
+    report: Report | None = None
+
+
+class BatchFolder:
+    def __init__(self, videos: PathLike, reports: PathLike | None) -> None:
+        self.shown, self.videos = expand(videos), expand(videos).resolve()
+        beside = self.videos.parent / f"{self.videos.name}-reports"
+        self.reports = beside if reports is None else expand(reports).resolve()
+        if self.reports.is_relative_to(self.videos):
+            raise InputError("--report-dir must lie outside --output-dir, which holds only videos.")
+        for path in (self.videos, self.reports):
+            if path.exists() and not path.is_dir():
+                raise InputError(f"{path} is not a folder. Choose another --output-dir.")
+        self.locks, self.partials, self.failures, self.saved = (
+            self.reports / ".state" / name for name in ("locks", "partial", "failed", "unfinished")
+        )
+        self.owner, self.has_locks = self.reports / ".state" / "owner.json", True
+
+    def check_owner(self, jobs: list[Job]) -> None:
+        """Reports are found by their videos' names, so their folder serves one folder of videos."""
+        held = {path.name for path in self.reports.iterdir()} if self.reports.is_dir() else set()
+        if owner := _read(self.owner).get("videos"):
+            other = (self.reports / owner).resolve()
+            if other != self.videos and other.exists():
+                raise InputError(f"{self.reports} has the reports of {other}. Use another one.")
+        elif held and "counts" not in _read(self.reports / SUMMARIES[0]):
+            for name in held & {*SUMMARIES, *(self.report_path(job).name for job in jobs)}:
+                if "batch" not in _read(self.reports / name):
+                    raise InputError(
+                        f"{self.reports / name} would be replaced. Choose another --report-dir."
+                    )
+
+    def create(self) -> None:
+        with FileSet(()).claiming():
+            for path in (self.videos, self.locks, self.partials, self.failures, self.saved):
+                path.mkdir(parents=True, exist_ok=True)
+                if not os.access(path, os.W_OK):
+                    raise InputError(f"Cannot write to {path}. Choose another place.")
+            owner = {"schema": SCHEMA, "videos": os.path.relpath(self.videos, self.reports)}
+            if _read(self.owner) != owner:
+                self.owner.write_bytes(to_json(owner))
+            self.has_locks = can_lock(self.locks)
+
+    def statuses(self, jobs: list[Job]) -> list[Status]:
+        """Lists each folder once, where `status` would look for each file."""
+        videos, failures = (
+            {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+            for folder in (self.videos, self.failures)
+        )
+        return [
+            self.status(job) if failures or job.name in videos else Status("pending")
+            for job in jobs
+        ]
+
+    def status(self, job: Job) -> Status:
+        try:
+            size = (self.videos / job.name).lstat().st_size
+        except FileNotFoundError:
+            note = _read(self.failures / _key(job.name))
+            return Status("failed", note["error"]) if "error" in note else Status("pending")
+        report = _read(self.report_path(job))
+        record = report.get("batch", {})
+        if "recipe" not in record:
+            return Status("different", f"no report in {self.reports} tells how it was made")
+        if record["schema"] > SCHEMA:
+            raise InputError(f"{self.videos} was made by a later flowgen. Upgrade flowgen.")
+        changed = "it is not the file that was made" if record["bytes"] != size else None
+        if reason := difference(job.fingerprint, record["recipe"]) or changed:
+            return Status("different", reason)
+        kept = ("latency_s", "pflops", "peak_memory_gb")
+        return Status("done", report={key: report[key] for key in kept})
+
+    def report_path(self, job: Job) -> Path:
+        return self.reports / f"{job.name.removesuffix('.mp4')}.json"
+
+    def lock(self, name: str) -> Lock:
+        return Lock(self.locks / _key(name) if self.has_locks else None)
+
+    def pending(self, target: Path, shard: str = "") -> PendingFile:
+        """For the holder of its lock. A new name, since a killed run's ffmpeg may still write."""
+        key = _key(target.name + shard)
+        for left in self.partials.glob(f"{key}.*"):
+            left.unlink(missing_ok=True)
+        return PendingFile(target, self.partials / f"{key}.{secrets.token_hex(4)}.partial")
+
+    def unfinished(self, job: Job) -> UnfinishedVideo:
+        return UnfinishedVideo(self.saved / _key(job.name))
+
+    def sweep(self, done: list[Job]) -> None:
+        """What a kill left behind just after their videos were put in place."""
+        left = {path.name for path in self.saved.iterdir()}
+        for job in (job for job in done if left and _key(job.name) in left):
+            if (lock := self.lock(job.name)).acquire():
+                self.unfinished(job).close(complete=self.status(job).state == "done")
+                lock.release()
+
+    def check_space(self) -> None:
+        for path in (self.videos, self.reports):
+            if shutil.disk_usage(path).free < MIN_FREE:
+                raise RunError(f"The disk of {path} is full. Free some space, and run this again.")
+
+    def write(self, target: Path, content: bytes, shard: str = "") -> None:
+        """Shards that write one file may share no locks, so each has its own partial name."""
+        file = self.pending(target, shard)
+        file.write(content)
+        file.flush()
+        file.publish()
+
+    def publish(self, job: Job, partial: Path, report: Report) -> None:
+        target = self.videos / job.name
+        record = {"schema": SCHEMA, "recipe": job.fingerprint, "bytes": partial.stat().st_size}
+        target.unlink(missing_ok=True)  # under --overwrite
+        self.write(self.report_path(job), to_json(report | {"batch": record}))
+        try:
+            partial.replace(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # The reports are on another disk. A rerun of this job takes the same name.
+            copy = PendingFile(target, self.videos / f".{_key(job.name)}.partial")
+            try:
+                shutil.copyfile(partial, copy.partial)
+                copy.flush()
+                copy.publish()
+            finally:
+                copy.partial.unlink(missing_ok=True)
+        (self.failures / _key(job.name)).unlink(missing_ok=True)
+        self.unfinished(job).close(complete=True)
+
+    def note_failure(self, job: Job, error: str) -> None:
+        with suppress(OSError):  # a full disk, which the error already names
+            note = to_json({"schema": SCHEMA, "name": job.name, "error": error})
+            (self.failures / _key(job.name)).write_bytes(note)
+
+
+def _key(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, IsADirectoryError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
+def summarise(
+    jobs: list[Job], statuses: list[Status], folder: BatchFolder, warnings: list[str]
+) -> dict[str, Any]:
+    rows = [_row(job, status, folder) for job, status in zip(jobs, statuses, strict=True)]
+    counts = Counter(status.state for status in statuses)
+    done, rest = ([row for row in rows if (row["status"] == "done") == side] for side in (1, 0))
+    return {
+        "schema": SUMMARY_SCHEMA,
+        "version": __version__,
+        "model": jobs[0].variant.settings.model if jobs else None,
+        "output_dir": str(folder.videos),
+        "report_dir": str(folder.reports),
+        "counts": {"jobs": len(jobs), **{state: counts[state] for state in STATES}},
+        "pflops": {"done": _cost(done), "remaining": _cost(rest)},
+        "mean_latency_s": fmean(row["latency_s"] for row in done) if done else None,
+        "warnings": warnings,
+        "jobs": rows,
+    }
+
+
+def to_text(summary: dict[str, Any]) -> str:
+    """JSON with a job on each line, for grep."""
+    jobs = ",\n    ".join(map(json.dumps, summary["jobs"]))
+    rest = json.dumps(summary | {"jobs": []}, indent=2).removesuffix("[]\n}")
+    return f"{rest}[\n    {jobs}\n  ]\n}}\n"
+
+
+def to_csv(summary: dict[str, Any]) -> bytes:
+    """With the mark by which Excel knows UTF-8."""
+    stream = io.StringIO()
+    writer = csv.writer(stream)
+    writer.writerow(summary["jobs"][0])
+    for row in summary["jobs"]:
+        writer.writerow(FORMULA.sub("'", v) if isinstance(v, str) else v for v in row.values())
+    return stream.getvalue().encode("utf-8-sig", errors="backslashreplace")
+
+
+def _row(job: Job, status: Status, folder: BatchFolder) -> dict[str, Any]:
+    report, settings = status.report or {}, job.variant.settings
+    pflops, seconds = report.get("pflops", job.variant.pflops), report.get("latency_s", {})
+    return {
+        "prompt": job.prompt,
+        "seed": job.seed,
+        "output": f"{folder.shown}/{job.name}",
+        "line": job.line,
+        "policy": settings.policy,
+        "status": status.state,
+        "message": status.message,
+        "pflops": pflops["executed"],
+        "pflops_no_reuse": pflops["no_reuse"],
+        "latency_s": seconds.get("total"),
+        "denoise_s": seconds.get("denoise"),
+        "peak_device_gb": report.get("peak_memory_gb", {}).get("device"),
+    }
+
+
+def _cost(rows: list[dict[str, Any]]) -> dict[str, float | None]:
+    executed = [row["pflops"] for row in rows]
+    return {
+        "executed": None if None in executed else sum(executed),
+        "no_reuse": sum(row["pflops_no_reuse"] for row in rows),
+    }

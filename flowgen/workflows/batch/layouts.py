@@ -1,0 +1,211 @@
+"""Which videos a file's rows stand for, and what each is called."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from flowgen.config.resolve import Options
+from flowgen.config.schema import SEEDS
+from flowgen.engine.outputs import default_stem
+from flowgen.errors import InputError
+from flowgen.io.prompts.file import PromptFile
+from flowgen.io.prompts.row import Row
+from flowgen.paths import expand
+from flowgen.workflows.batch.jobs import MAX_SAMPLES, BatchOptions
+
+VBENCH_SAMPLES, PHYSICS_SECONDS = 5, 5
+PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif")
+CLIPS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+
+USUAL_LIMIT = 255  # bytes in a name
+DOUBTFUL = re.compile(r'[<>:"|?*\\]')  # on Windows, and on disks and shares that serve it
+
+
+class NamedRow(NamedTuple):
+    """A video whose settings have not been checked."""
+
+    row: Row
+    name: str
+    seed: int
+
+
+def name_rows(source: PromptFile, order: BatchOptions, options: Options) -> Iterator[NamedRow]:
+    seed = options.get("seed") or 0
+    if order.layout == "vbench":
+        return _vbench(source, order, seed)
+    if order.layout == "physics-iq":
+        return _physics_iq(source, order, options, seed)
+    return _plain(_selected(source.rows, order), order.samples or 1, seed)
+
+
+def _plain(rows: list[Row], samples: int, seed: int) -> Iterator[NamedRow]:
+    """A name depends on its row alone, so that editing the file renames no other video."""
+    repeats: Counter[str] = Counter()
+    for row in rows:
+        values = row.values
+        settings_fingerprint = sorted(
+            item for item in values.items() if item[0] not in ("seed", "dimension")
+        )
+        mark = _digest(repr(settings_fingerprint))[:5].hex()
+        first = values.get("seed", seed + samples * repeats[mark])
+        repeats[mark] += "seed" not in values
+        for index in range(samples):
+            if "output" in values:
+                stem = _stem(values["output"]) + f"-{index}" * (samples > 1)
+            else:
+                stem = f"{default_stem(values['prompt'], first + index)}-{mark}"
+            yield NamedRow(row, f"{stem}.mp4", first + index)
+
+
+def _vbench(source: PromptFile, order: BatchOptions, seed: int) -> Iterator[NamedRow]:
+    """A seed follows from its name, so it is the same in any selection and under any policy."""
+    labels = source if order.names is None else PromptFile(order.names)
+    if len(labels.rows) != len(source.rows):
+        raise InputError(
+            f"{source.name} has {len(source.rows):,} prompts and --names has "
+            f"{len(labels.rows):,}. They pair in order, so give one name for each prompt."
+        )
+    rows = []
+    for row, label in zip(source.rows, labels.rows, strict=True):
+        if "output" in row.values:
+            source.note(row.line, "--layout vbench names the videos. Use --names, not `output`.")
+        dimensions = row.values.get("dimension", set()) | label.values.get("dimension", set())
+        named = {"output": label.values["prompt"], "dimension": dimensions}
+        rows.append(Row(row.line, row.values | named))
+    # The first prompt of a name stands for it, whichever dimension lists the name.
+    prompts = {row.values["output"]: row.values["prompt"] for row in reversed(rows)}
+    if unlike := [
+        row.line for row in rows if row.values["prompt"] != prompts[row.values["output"]]
+    ]:
+        source.warnings.append(
+            f"{len(unlike)} prompts, the first on line {unlike[0]}, have the name of an earlier "
+            "one, which is made instead."
+        )
+    for line, values in _selected(rows, order):
+        name = values["output"]
+        first = int.from_bytes(_digest(name)[:4]) + MAX_SAMPLES * seed
+        row = Row(line, values | {"prompt": prompts[name]})
+        for index in range(order.samples or VBENCH_SAMPLES):
+            own = values["seed"] + index if "seed" in values else (first + index) % SEEDS
+            yield NamedRow(row, f"{name}-{index}.mp4", own)
+
+
+def _physics_iq(
+    source: PromptFile, order: BatchOptions, options: Options, seed: int
+) -> Iterator[NamedRow]:
+    fixed = ("frames", "seconds", "image", "video", "keep_clip")
+    if order.samples not in (None, 1) or any(options.get(key) for key in fixed):
+        raise InputError(
+            "--layout physics-iq makes one video of five seconds for each input. Leave out "
+            "--samples, --frames, --seconds, --image, --video and --keep-clip."
+        )
+    if order.inputs is None and not order.dry_run:
+        raise InputError("--layout physics-iq needs --inputs, such as the folder switch-frames.")
+    inputs = None if order.inputs is None else _numbered(expand(order.inputs))
+    if inputs is None:
+        source.warnings.append("Without --inputs, the costs are of videos from the prompts alone.")
+    for line, values in _selected(source.rows, order):
+        if "take-1" not in values.get("scenario", "take-1"):
+            continue
+        name = _stem(values.get("output", ""))
+        if not re.match(r"\d{4}_", name) or values.keys() & {*fixed}:
+            source.note(line, "it needs a generated_video_name like 0001_x.mp4, and no length.")
+        elif inputs is not None and len(found := inputs[name[:4]]) != 1:
+            source.note(
+                line,
+                f"{order.inputs} has {len(found)} pictures or clips that start with {name[:4]}. "
+                "Name a folder with one, such as switch-frames or conditioning-videos/24FPS.",
+            )
+        else:
+            start: dict[str, Any] = {"seconds": PHYSICS_SECONDS}
+            if inputs is not None:
+                start["video" if found[0].suffix.lower() in CLIPS else "image"] = str(found[0])
+            yield NamedRow(Row(line, values | start), f"{name}.mp4", values.get("seed", seed))
+
+
+def _numbered(folder: Path) -> dict[str, list[Path]]:
+    if not folder.is_dir():
+        raise InputError(f"--inputs {folder} is not a folder.")
+    found = defaultdict(list)
+    for path in folder.absolute().rglob("*"):
+        if re.match(r"\d{4}\D", path.name) and path.suffix.lower() in PICTURES + CLIPS:
+            found[path.name[:4]].append(path)
+    return found
+
+
+def _selected(rows: list[Row], order: BatchOptions) -> list[Row]:
+    if not (wanted := set(order.dimensions)):
+        return rows
+    known = {name for row in rows for name in row.values.get("dimension", ())}
+    if missing := wanted - known:
+        choices = ", ".join(sorted(known)) or "VBench_full_info.json, as the file or as --names"
+        raise InputError(f"No prompt has the dimension {min(missing)!r}. Use {choices}.")
+    return [row for row in rows if wanted & row.values.get("dimension", set())]
+
+
+def _stem(name: str) -> str:
+    return name[:-4] if name.lower().endswith(".mp4") else name
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+def check_names(lines: Mapping[str, int], folder: Path) -> Iterator[tuple[int, str]]:
+    """The line and the problem of each name that would fail in `folder`, which may not exist."""
+    place = _same_disk(folder)
+    limit = os.pathconf(place, "PC_NAME_MAX") if hasattr(os, "pathconf") else USUAL_LIMIT
+    alike: dict[str, list[str]] = defaultdict(list)
+    doubtful: dict[frozenset[str], str] = {}
+    for name, line in lines.items():
+        if problem := _problem(name, limit - 1):  # its report's name is one byte longer
+            yield line, problem
+            continue
+        alike[unicodedata.normalize("NFD", name).casefold()].append(name)
+        if odd := DOUBTFUL.findall(name):
+            doubtful.setdefault(frozenset(odd), name)
+
+    for name in doubtful.values():
+        if not _fit([name], place):
+            yield lines[name], f"this disk cannot hold the name {name!r}. Use another disk."
+    for first, *others in alike.values():
+        if others and not _fit([first, *others], place):
+            both = f"{others[0]!r} from {first!r} of line {lines[first]}"
+            yield lines[others[0]], f"this disk cannot tell {both}. Use a case-sensitive one."
+
+
+def _problem(name: str, limit: int) -> str | None:
+    if re.search(r"[/\x00-\x1f]", name) or os.path.basename(name) != name:  # noqa: PTH119
+        return f"{name[:80]!r} cannot name a file: it holds a slash or a control character."
+    if (size := len(name.encode())) > limit:
+        return (
+            f"its video's name has {size} bytes, and this disk allows {limit}. Give a shorter "
+            "one, under --layout vbench with --names."
+        )
+    if name.casefold() in ("summary.mp4", ".mp4"):
+        return f"a video cannot be called {name}, since its report would be lost."
+    return None
+
+
+def _fit(names: list[str], place: Path) -> bool:
+    with TemporaryDirectory(".partial", "names.", place) as scratch:
+        try:
+            for name in names:
+                Path(scratch, name).touch(exist_ok=False)
+        except OSError:
+            return False
+        # NTFS takes what follows a colon for a stream of a file with a shorter name.
+        return all(path.name.endswith(".mp4") for path in Path(scratch).iterdir())
+
+
+def _same_disk(folder: Path) -> Path:
+    """A place to try names in, if possible outside the folder, which must hold only videos."""
+    nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
+    outside = nearest == folder and os.access(folder.parent, os.W_OK)
+    return folder.parent if outside and not os.path.ismount(folder) else nearest

@@ -1,0 +1,143 @@
+"""Makes one job after another with one model. A thread finishes each as the next begins."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Self
+
+import torch
+
+from flowgen.config.schema import Settings
+from flowgen.engine.report import Report
+from flowgen.engine.run import Run
+from flowgen.errors import DiskError, FlowgenError, RunError
+from flowgen.io.files import PendingFile, content_hash
+from flowgen.io.inputs import Inputs
+from flowgen.io.mp4 import Mp4Writer
+from flowgen.listener import Listener
+from flowgen.optim.device import check_alive
+from flowgen.pipeline import Pipeline, Request
+from flowgen.workflows.batch.folder import BatchFolder
+from flowgen.workflows.batch.jobs import Job
+
+
+class Worker:
+    """Its listener hears `job_ended` once for each job that `make` takes."""
+
+    def __init__(
+        self, pipeline: Pipeline, folder: BatchFolder, overwrite: bool, listener: Listener
+    ):
+        self.pipeline, self.folder, self.overwrite, self.listener = (
+            pipeline,
+            folder,
+            overwrite,
+            listener,
+        )
+        self.writing = ThreadPoolExecutor(1, "write")
+        self.device: torch.device | None = None  # once the model is on it
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Even when interrupted, a video that is all sampled gets written."""
+        self.writing.shutdown()
+
+    def make(self, job: Job, patient: bool) -> bool:
+        """False if another process has the job, unless `patient`, which waits for that to end."""
+        lock = self.folder.lock(job.name)
+        if not lock.acquire():
+            if not patient:
+                return False
+            self.listener.warning(f"Waiting for {job.name}, which another process is making.")
+            lock.acquire(patient=True)
+        with ExitStack() as held:
+            held.callback(lock.release)
+            state, message, _ = self.folder.status(job)
+            if state == "done":
+                self.listener.job_ended(job.name, None)
+            elif state == "different" and not self.overwrite:
+                self.listener.job_ended(
+                    job.name, f"A video of this name has appeared, and {message}."
+                )
+            else:
+                self._make(job, held)
+        return True
+
+    def _make(self, job: Job, held: ExitStack) -> None:
+        """Raises what would fail every job alike: a full disk, a model or a device at fault."""
+        self.listener.job_started(job.name)
+        started, settings = time.perf_counter(), job.settings
+        self.folder.check_space()
+        first = None if self.device else self._load(settings)
+        try:
+            request = self._request(job)
+            run = first or self.pipeline.start(settings, self.listener, planned=True)
+            run.warn(request.warnings)
+            unfinished = self.folder.unfinished(job)
+            held.callback(unfinished.close, complete=False)
+            unfinished.prepare()
+            video = PendingFile(self.folder.videos / job.name, unfinished.video)
+            shape = (settings.width, settings.height, settings.fps)
+            writer = held.enter_context(
+                Mp4Writer(video.partial, *shape, settings.lossless, unfinished.preview)
+            )
+            with self.pipeline.explaining(), self.pipeline.saving(request, run, unfinished):
+                self._sample(job, request, run, writer)
+            report = self.pipeline.report(request, run, 0, self.folder.shown / job.name)
+        except Exception as error:
+            assert self.device is not None
+            check_alive(self.device, error)
+            if isinstance(error, DiskError):
+                raise
+            return self._fail(job, error)
+        report["video"]["frames"] -= job.variant.skipped
+
+        def finish(held: ExitStack, sampled: float) -> None:
+            try:
+                with held:
+                    writer.finish()
+                    video.flush()
+                    _stop_clocks(report, started, sampled)
+                    self.folder.publish(job, video.partial, report)
+            except Exception as error:
+                return self._fail(job, error)
+            return self.listener.job_ended(job.name, None)
+
+        self.writing.submit(finish, held.pop_all(), time.perf_counter())
+        return None
+
+    def _load(self, settings: Settings) -> Run:
+        run = self.pipeline.start(settings, self.listener, planned=True)
+        with self.pipeline.explaining():
+            self.pipeline.load(run)
+        self.device = run.device
+        return run
+
+    def _request(self, job: Job) -> Request:
+        settings = job.settings
+        inputs = Inputs(dict(settings))
+        for name, path in inputs.paths.items():
+            if content_hash(path) != job.variant.marks[name]:
+                raise RunError(f"{path} has changed since the batch began. Run it again.")
+        given, described, cropped = inputs.read(settings)
+        warnings = job.variant.warnings + self.pipeline.spec.check(settings) + cropped
+        return Request(settings, inputs, given, described, warnings)
+
+    def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> None:
+        for _ in self.pipeline.write(request, run, writer, job.variant.skipped):
+            pass
+        with run.stage("write"):  # so that videos cannot pile up behind a slow disk
+            self.writing.submit(lambda: None).result()
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        known = isinstance(error, FlowgenError | OSError)
+        message = str(error) if known else f"{type(error).__name__}: {error}"
+        self.folder.note_failure(job, message)
+        self.listener.job_ended(job.name, message)
+
+
+def _stop_clocks(report: Report, started: float, sampled: float) -> None:
+    now = time.perf_counter()
+    report["latency_s"]["total"] += now - started
+    report["latency_s"]["write"] += now - sampled

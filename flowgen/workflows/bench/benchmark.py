@@ -1,0 +1,267 @@
+"""Times whole videos under each policy, and the peer, in turns."""
+
+import gc
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+
+from flowgen.config.schema import GIGA, Settings
+from flowgen.engine.outputs import UnfinishedVideo
+from flowgen.engine.report import PETA
+from flowgen.errors import InputError, RunError, is_out_of_memory
+from flowgen.listener import Listener
+from flowgen.models.base import ModelSpec
+from flowgen.optim import device as machine
+from flowgen.paths import expand
+from flowgen.pipeline import Pipeline
+from flowgen.version import __version__
+from flowgen.workflows.bench.job import BenchJob
+from flowgen.workflows.experiment import CombinedProgress, Experiment, warm_up
+from flowgen.workflows.measuring import Profile, matrix_rate
+
+PLAIN, PEER = "none", "diffusers"
+TERA = 1e12
+
+COMPANIONS = 6 * 10**9  # parameters of a text encoder and a VAE, at most
+DTYPE = torch.bfloat16
+
+SCHEMA = 1
+
+
+class TimedRun(NamedTuple):
+    """One timed run. Of the peer, only the sampling time and the memory are known."""
+
+    seconds: Mapping[str, float]  # by stage
+    peak_memory_gb: Mapping[str, float | None]
+    flops: int | None = None
+    compression: float = 0  # seconds
+    token_passes: int = 0
+    report: Mapping[str, Any] | None = None
+
+
+def spread(values: Iterable[float]) -> dict[str, Any]:
+    runs = list(values)
+    return {"median": median(runs), "min": min(runs), "max": max(runs), "runs": runs}
+
+
+def summary_rows(laps: Mapping[str, list[TimedRun]], rate: float) -> list[dict[str, Any]]:
+    """Ratios are of medians. `rate` is in FLOP/s."""
+    sampling = {name: median(lap.seconds["denoise"] for lap in own) for name, own in laps.items()}
+    plain_flops = laps[PLAIN][0].flops or 0
+
+    def row(name: str, own: list[TimedRun]) -> dict[str, Any]:
+        last, seconds = own[-1], sampling[name]
+        flops, faster = last.flops, sampling[PLAIN] / seconds
+        compression = median(lap.compression / lap.seconds["denoise"] for lap in own)
+        peaks = {key: [lap.peak_memory_gb[key] for lap in own] for key in last.peak_memory_gb}
+        return {
+            "policy": name,
+            "latency_s": {key: spread(lap.seconds[key] for lap in own) for key in last.seconds},
+            "pflops": flops and flops / PETA,
+            "tflops_per_s": flops and flops / seconds / TERA,
+            "of_matrix_rate": flops and flops / seconds / rate,
+            "fewer_flops": flops and plain_flops / flops,
+            "faster": faster,
+            "faster_over_fewer": flops and faster * flops / plain_flops,
+            "faster_than_peer": sampling[PEER] / seconds if PEER in sampling else None,
+            "compression_share": compression or None,
+            "token_passes": last.token_passes,
+            "peak_memory_gb": {k: max(filter(None, v), default=None) for k, v in peaks.items()},
+            **{key: last.report and last.report[key] for key in ("hardware", "settings")},
+        }
+
+    return [row(name, own) for name, own in laps.items()]
+
+
+def random_checkpoint(
+    spec: ModelSpec[Any], scale: bool, device: torch.device, parent: Path
+) -> Path:
+    """A folder under `parent`, which is made unless an earlier benchmark left it there."""
+    folder = parent / f"{spec.name}-{'scale' if scale else 'random'}-{__version__}"
+    if folder.is_dir():
+        return folder
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        needed = 0 if scale else (spec.parameters + COMPANIONS) * DTYPE.itemsize
+        if (free := shutil.disk_usage(parent).free) < needed:
+            raise InputError(
+                f"Random weights of {spec.name} take {needed / GIGA:.0f} GB, and {parent} has "
+                f"{free / GIGA:.0f} GB free. Name another place with --weights-dir."
+            )
+        with TemporaryDirectory(".partial", dir=parent) as partial:
+            spec.write_random(Path(partial, folder.name), scale, device, DTYPE)
+            Path(partial, folder.name).rename(folder)
+    except (OSError, SafetensorError) as error:
+        if not folder.is_dir():  # or another benchmark has just made it
+            raise RunError(
+                f"Cannot write random weights in {parent}: {error}. Name another place with "
+                "--weights-dir."
+            ) from error
+    return folder
+
+
+class Benchmark:
+    """`scratch` takes the videos and their saved state, and by default the random weights."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        job: BenchJob,
+        experiment: Experiment,
+        scratch: Path,
+        listener: Listener,
+    ):
+        self.job, self.scratch = job, scratch
+        if job.weights != "real":
+            pipeline = self._with_random_weights(pipeline, experiment, listener)
+            experiment = job.experiment(pipeline)
+        self.pipeline, self.experiment = pipeline, experiment
+        self.rows = {PLAIN: experiment.reference, **experiment.policies}
+        for settings in reversed(self.rows.values()):  # each must fit the device
+            self.first = pipeline.start(
+                settings, listener if settings is experiment.reference else None
+            )
+        self.peer = job.peer is not False and not pipeline.spec.check_peer(experiment.reference)
+        # Compiling meets shapes that only a whole run of each policy has.
+        self.untimed = int(experiment.reference.engine.compile)
+        rounds = self.untimed + job.repeats + job.profile
+        self.relay = CombinedProgress(listener, rounds * len(self.rows) + self.peer * job.repeats)
+        self.latents: dict[str, torch.Tensor] = {}
+
+    def run(self) -> dict[str, Any]:
+        job, pipeline, first = self.job, self.pipeline, self.first
+        # What a preset was tuned for says nothing of random weights.
+        for message in (
+            self.experiment if job.weights == "real" else self.experiment.request
+        ).warnings:
+            self.relay.warning(message)
+        laps: dict[str, list[TimedRun]] = {name: [] for name in [*self.rows, *[PEER] * self.peer]}
+        rates = []
+        with pipeline.explaining():
+            pipeline.load(first)
+            self._lap(warm_up(pipeline.spec, self.experiment.reference), None)
+            for settings in [*self.rows.values()] * self.untimed:
+                self._lap(settings, self.relay)
+            for _ in range(job.repeats):  # in turns, so that a slow spell hits every row
+                for name in list(laps):
+                    rates.append(matrix_rate(first.device, first.dtype))
+                    if lap := self._contender(name):
+                        laps[name].append(lap)
+                        self.relay.listener.timed(name, lap.seconds["denoise"])
+                    else:
+                        del laps[name]
+            profiles = {name: self._profile(own) for name, own in self.rows.items() if job.profile}
+
+        rate = spread(each / TERA for each in rates)
+        rows = summary_rows(laps, rate["median"] * TERA)
+        return {
+            "schema": SCHEMA,
+            "version": __version__,
+            "model": pipeline.spec.name,
+            "weights": job.weights,
+            "repeats": job.repeats,
+            "settings": rows[0]["settings"],
+            "hardware": rows[0]["hardware"],
+            "matrix_tflops_per_s": rate,
+            "load_s": first.seconds["load"],
+            "rows": [row | {"profile": profiles.get(row["policy"])} for row in rows],
+            "peer_difference": self._difference(),
+            "warnings": self.relay.warnings,
+        }
+
+    def _with_random_weights(
+        self, pipeline: Pipeline, experiment: Experiment, listener: Listener
+    ) -> Pipeline:
+        job = self.job
+        if not job.scale:  # what does not fit is refused before its weights are written
+            for settings in (*experiment.policies.values(), experiment.reference):
+                pipeline.start(settings, None, planned=True)
+        device = machine.choose_device(pipeline.device, 0)
+        parent = self.scratch if job.weights_dir is None else expand(job.weights_dir)
+        listener.stage("weights")
+        folder = random_checkpoint(pipeline.spec, job.scale, device, parent)
+        return Pipeline(pipeline.spec.name, folder, str(device), pipeline.dtype)
+
+    def _contender(self, name: str) -> TimedRun | None:
+        if name != PEER:
+            return self._lap(self.rows[name], self.relay)
+        try:
+            return self._peer()
+        except Exception as error:  # another library's failure must not cost our own figures
+            machine.check_alive(self.first.device, error)
+            cause = f"failed ({type(error).__name__}: {error!s:.200})"
+            if is_out_of_memory(error):
+                cause = "ran out of memory, of which fewer --frames need less,"
+        self.peer = False
+        self.relay.warning(f"diffusers {cause} and is left out.")
+        return None
+
+    def _lap(self, settings: Settings, listener: Listener | None) -> TimedRun:
+        pipeline, request = self.pipeline, self.experiment.request._replace(settings=settings)
+        gc.collect()
+        run = pipeline.start(settings, listener)
+        encoder = pipeline.load(run).text_encoder
+        machine.reset_peak(run.device)
+        anew, passes = machine.reset_host_peak(), []
+        run.on_iteration = lambda _, entry: passes.append(len(entry.token_passes))
+        compared = self.peer and settings is self.experiment.reference
+        with TemporaryDirectory(dir=self.scratch) as folder, encoder.afresh():
+            started = time.perf_counter()
+            latents = pipeline.render(
+                request, run, UnfinishedVideo(Path(folder)), compared, self.job.mp4
+            )
+            report = pipeline.report(request, run, time.perf_counter() - started, None)
+        if compared:
+            self.latents[PLAIN] = latents["latents.0"]
+        self.relay.done += listener is not None
+
+        peaks = report["peak_memory_gb"] | {"device_forecast": None}
+        if run.plan and not run.plan.on_cpu:
+            peaks["device_forecast"] = run.plan.device / GIGA
+        return TimedRun(
+            seconds={k: v for k, v in report["latency_s"].items() if k != "load"},
+            peak_memory_gb=peaks if anew else peaks | {"host": None},
+            flops=run.stats.flops,
+            compression=run.compression.seconds,
+            token_passes=sum(passes),
+            report=report,
+        )
+
+    @torch.inference_mode()
+    def _peer(self) -> TimedRun:
+        """Our model makes room for it, so that each side's peak is its own."""
+
+        def goes_on(fraction: float) -> bool:
+            self.relay.progress(fraction)
+            return True
+
+        device = self.first.device
+        self.pipeline.unload()
+        peer = self.pipeline.spec.peer(self.experiment.reference, device, self.first.dtype)
+        peer.sample(lambda _: False)  # one iteration, to warm up
+        machine.reset_peak(device)
+        anew, clock = machine.reset_host_peak(), machine.Stopwatch(device)
+        self.relay.stage("denoise")
+        with clock:
+            self.latents[PEER] = peer.sample(goes_on).cpu()
+        self.relay.done += 1
+        peaks = {"device": machine.peak_device_bytes(device), "host": machine.peak_host_bytes()}
+        sizes = {name: size and size / GIGA for name, size in peaks.items()}
+        return TimedRun({"denoise": clock.seconds}, sizes if anew else sizes | {"host": None})
+
+    def _profile(self, settings: Settings) -> dict[str, float]:
+        with Profile(self.first.device) as profile:
+            self._lap(settings, profile)
+        return profile.shares()
+
+    def _difference(self) -> float | None:
+        if not self.peer:
+            return None
+        return float((self.latents[PEER] - self.latents[PLAIN]).norm() / self.latents[PLAIN].norm())

@@ -1,0 +1,91 @@
+"""What a benchmark will run, checked before any weights are made or loaded."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+
+from flowgen.config.resolve import Options
+from flowgen.engine.outputs import DEFAULT_FOLDER
+from flowgen.errors import InputError
+from flowgen.io.files import FileSet
+from flowgen.paths import PathLike
+from flowgen.pipeline import Pipeline
+from flowgen.workflows.experiment import Experiment
+
+MAX_REPEATS = 100
+PROMPT = "a red circle moves left over grass"
+# Random weights come with a mini model's tokenizer, which gives one token a word. A hundred is
+# our estimate for SkyReels' default negative prompt under the real one.
+RANDOM_PROMPT, RANDOM_NEGATIVE = "red " * 40, "blue " * 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchJob:
+    policies: Sequence[str]
+    prompt: str | None
+    repeats: int
+    random_weights: bool
+    scale: bool
+    weights_dir: PathLike | None
+    peer: bool | None  # None runs it where it can make the same video
+    mp4: bool
+    profile: bool
+    options: Options
+
+    @property
+    def weights(self) -> str:
+        return "scale" if self.scale else "random" if self.random_weights else "real"
+
+    def check(self, pipeline: Pipeline) -> Experiment:
+        if not 1 <= self.repeats <= MAX_REPEATS:
+            raise InputError(f"--repeats cannot be {self.repeats}: give 1 to {MAX_REPEATS}.")
+        if self.weights == "real" and self.weights_dir is not None:
+            raise InputError(
+                "--weights-dir keeps the weights that --random-weights or --scale makes. For "
+                "weights of your own, use --checkpoint."
+            )
+        if self.weights != "real" and (
+            pipeline.checkpoint or not isinstance(pipeline.spec.source, str)
+        ):
+            own = "--checkpoint" if pipeline.checkpoint else pipeline.spec.name
+            raise InputError(f"{own} has its own weights. Leave out --random-weights and --scale.")
+        experiment = self.experiment(pipeline)
+        if self.peer and (reason := pipeline.spec.check_peer(experiment.reference)):
+            raise InputError(f"diffusers cannot make this video: {reason}. Leave out --peer.")
+        return experiment
+
+    def experiment(self, pipeline: Pipeline) -> Experiment:
+        options, prompt = self.options.copy(), PROMPT
+        if self.weights != "real":
+            prompt = RANDOM_PROMPT
+            if options.get("negative") is None and pipeline.spec.defaults["negative"]:
+                options["negative"] = RANDOM_NEGATIVE
+        if self.scale and options.get("width") is None:
+            options["width"] = pipeline.spec.scale_frame[0]
+        if self.scale and options.get("height") is None:
+            options["height"] = pipeline.spec.scale_frame[1]
+        return Experiment(
+            pipeline, [prompt if self.prompt is None else self.prompt], self.policies, options
+        )
+
+
+class BenchFolder(FileSet):
+    """The working files lie beside the report, since a temporary folder is often in memory."""
+
+    scratch: Path | None = None
+
+    def __init__(self, report: PathLike | None, model: str) -> None:
+        super().__init__(())
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        with self.claiming():
+            self.report = self.claim(report or DEFAULT_FOLDER / f"bench-{model}-{stamp}.json")
+            self.scratch = Path(mkdtemp(".partial", "bench.", self.report.target.parent))
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)

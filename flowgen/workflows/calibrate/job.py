@@ -1,0 +1,140 @@
+"""What a calibration will fit, checked before any weights load."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from flowgen.config.presets import SCHEMA, to_yaml
+from flowgen.config.resolve import Options, flatten
+from flowgen.errors import InputError
+from flowgen.io.files import FileSet
+from flowgen.paths import PathLike
+from flowgen.pipeline import Pipeline
+from flowgen.version import __version__
+from flowgen.workflows.calibrate.search import Search, Trial
+from flowgen.workflows.experiment import Experiment
+
+MAX_PROMPTS, MAX_CHARACTERS = 256, 200_000  # the preset holds them, and must stay readable
+# For a user who gives none: a face, fast motion, a moving camera, and fine texture.
+PROMPTS = (
+    "A close-up of an old fisherman who laughs and turns his head, in soft window light",
+    "A brown dog runs along a beach and leaps after a ball, spray flying from its paws",
+    "The camera glides down a busy city street at night, past neon signs and wet asphalt",
+    "Wind moves through a field of tall wheat under slowly drifting clouds",
+)
+TOY_PROMPTS = (
+    "a red circle moves left over grass",
+    "a blue square moves up over sand",
+    "a yellow triangle moves right over water",
+    "a white circle moves down over stone",
+)
+
+TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
+
+
+class CalibrationJob:
+    """The policy has the plain run's `sampler.` values, as in a comparison."""
+
+    def __init__(self, pipeline: Pipeline, prompts: Sequence[str] | None, options: Options) -> None:
+        if prompts is None:
+            prompts = TOY_PROMPTS if pipeline.spec.name.endswith("-mini") else PROMPTS
+        if len(prompts) > MAX_PROMPTS or sum(map(len, prompts)) > MAX_CHARACTERS:
+            raise InputError(
+                f"Give at most {MAX_PROMPTS} prompts, with {MAX_CHARACTERS:,} characters in all: "
+                "each is made about ten times. Four to eight unlike ones are enough."
+            )
+        shared = options.copy()
+        policy = shared.pop("policy", None) or "auto"
+        overrides = {
+            f"cache.{key}": value for key, value in (shared.pop("cache", None) or {}).items()
+        }
+        overrides |= shared.get("overrides") or {}
+        if "cache.threshold" in overrides:
+            raise InputError("A calibration fits cache.threshold. Give its cost with --speedup.")
+        # What the user set is not fitted.
+        self.fixed = {*overrides, *(f"kv.{key}" for key in shared.get("kv") or {})}
+        self.fixed |= {"kv.budget"} if shared.get("kv_budget") is not None else set()
+        # A preset's own budget shapes the history, so the uncached run must know of it too.
+        own = pipeline.spec.resolve("a", shared | {"policy": policy, "overrides": overrides})[0]
+        shared["kv_budget"] = own.kv.budget
+        if own.cache.method == "none" and own.kv.budget is None:
+            raise InputError("none has nothing to fit without --kv-budget. Name another --policy.")
+        self.experiment = Experiment(pipeline, prompts, [policy], shared | {"overrides": overrides})
+        (self.start,) = self.experiment.policies.values()
+
+
+class PresetFile(FileSet):
+    """Until the search ends, the best preset so far stands beside it as `unfinished`."""
+
+    def __init__(self, path: PathLike, inputs: Iterable[Path]) -> None:
+        super().__init__(inputs)
+        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+            raise InputError(f"--output must name a .yaml file, such as mine.yaml, not {path}.")
+        with self.claiming():
+            self.preset = self.claim(path)
+        self.unfinished = self.preset.target.with_suffix(".unfinished.yaml")
+
+    def keep(self, preset: dict[str, Any]) -> None:
+        with FileSet(()) as files:
+            files.claim(self.unfinished).write(to_yaml(preset).encode())
+            files.publish()
+
+    def finish(self, preset: dict[str, Any]) -> None:
+        self.preset.write(to_yaml(preset).encode())
+        self.publish()
+        self.unfinished.unlink(missing_ok=True)
+
+
+def build_preset(pipeline: Pipeline, job: CalibrationJob, search: Search) -> dict[str, Any]:
+    assert search.best is not None
+    best, experiment, start = search.best, job.experiment, job.start
+    settings, base = best.settings, start.policy
+    thresholds = [outcome.threshold for outcome in best.outcomes if outcome.threshold]
+    if thresholds:  # for a run without a speedup
+        settings = settings.changed("cache.threshold", float(f"{median(thresholds):.3g}"))
+    shrinks = settings.kv.budget or settings.kv.bits
+    sections = settings.model_dump(include={"cache", "kv"} if shrinks else {"cache"})
+    values, before = flatten(settings), flatten(start)
+
+    def source(key: str) -> str:
+        if key in job.fixed:
+            return "Set for the calibration"
+        if key == "cache.threshold" and thresholds:
+            return "Fitted by flowgen calibrate, and unused while the preset has a speedup"
+        return f"As in {base}" if values[key] == before[key] else "Fitted by flowgen calibrate"
+
+    prompts = (experiment.for_prompt(start, index) for index in range(len(experiment.prompts)))
+    return {
+        "schema": SCHEMA,
+        "description": f"{settings.cache.method}, calibrated on {pipeline.spec.name}",
+        "speedup": settings.speedup,
+        **sections,
+        "tuned_for": {"parameters": pipeline.spec.parameters}
+        | {key: values[key] for key in TUNED_FOR if key in values},
+        "sources": {
+            name: source(f"{section}.{name}")
+            for section, names in sections.items()
+            for name in names
+            if name != "method"
+        },
+        "fitted_on": {
+            "version": __version__,
+            "checkpoint": str(pipeline.checkpoint or pipeline.spec.source),
+            "prompts": [{"prompt": each.prompt, "seed": each.seed} for each in prompts],
+            "settings": experiment.reference.model_dump(
+                exclude={"prompt", "seed", "policy", "cache", "kv"}
+            ),
+            "psnr": round(best.psnr, 2),
+            "trials": list(map(_described, search.trials)),
+        },
+    }
+
+
+def _described(trial: Trial) -> dict[str, Any]:
+    return {
+        "change": trial.change,
+        "psnr": [round(outcome.psnr, 2) for outcome in trial.outcomes],
+        "fewer_flops": round(trial.speedup, 2) if trial.outcomes else None,
+        "kept": trial.kept,
+    }

@@ -1,0 +1,110 @@
+"""Tries one setting after another at a fixed cost, and keeps what comes nearest to `none`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from flowgen.caching.auto import AutoSettings
+from flowgen.caching.costs import NEAR
+from flowgen.caching.motioncache import MotionCacheSettings
+from flowgen.caching.policy import ReuseSettings, ThresholdSettings
+from flowgen.config.schema import Settings
+from flowgen.errors import InputError
+from flowgen.models.base import ModelSpec
+
+SearchAxis = tuple[str, Sequence[Any]]  # a dotted key, and its values
+
+# In dB. A value must gain the first, or it may be luck. It is given up once it trails by the other.
+GAIN, HOPELESS = 0.2, 1.0
+
+
+def search_axes(
+    spec: ModelSpec[Any], settings: Settings, polynomial: list[float] | None, evicts: bool
+) -> Iterator[SearchAxis]:
+    """In the order of their usual weight, since each is tried with the best of those before."""
+    cache, steps = settings.cache, settings.steps
+    if isinstance(cache, AutoSettings):
+        yield "cache.emphasis", ([4, 2, 1], [16, 4, 1], [1, 2, 4], [1, 4, 1], [4, 1, 4])
+    if isinstance(cache, ThresholdSettings):
+        # The first is within reach of any speedup.
+        yield "cache.warmup_steps", (1, max(steps // 10, 2), max(steps // 6, 3))
+        yield "cache.residual", spec.cache_choices["residual"]
+        yield "cache.nearly_clean", spec.cache_choices.get("nearly_clean", ("keep", "drop"))
+    if isinstance(cache, ReuseSettings):
+        yield "cache.polynomial", (polynomial, None)
+    if isinstance(cache, MotionCacheSettings):
+        if cache.phase1_steps is None:
+            yield "cache.phase1_computes", (steps // 16, steps // 4)
+        else:
+            yield "cache.phase1_steps", (steps // 6, 2 * steps // 3)
+        yield "cache.alpha", (0.3, 0.9)
+    if evicts:
+        yield "kv.mix_lambda", (0.03, 0.2, 0.5, 1.0)
+
+
+class Outcome(NamedTuple):
+    """Of one prompt."""
+
+    psnr: float
+    speedup: float
+    threshold: float | None  # the one that steering kept longest
+
+
+class Trial(NamedTuple):
+    settings: Settings
+    change: dict[str, Any]
+    outcomes: list[Outcome]  # of the first prompts, if it was given up; none if it is out of reach
+    kept: bool
+
+    @property
+    def psnr(self) -> float:
+        return fmean(outcome.psnr for outcome in self.outcomes)
+
+    @property
+    def speedup(self) -> float:
+        return fmean(outcome.speedup for outcome in self.outcomes)
+
+    @property
+    def lands(self) -> bool:
+        """A run that overspends has an unfair lead."""
+        return self.speedup * (1 + NEAR) >= (self.settings.speedup or 0)
+
+
+class Search:
+    """`run` makes a prompt's video. It raises `InputError` for a speedup that is out of reach."""
+
+    def __init__(self, run: Callable[[Settings, int], Outcome], prompts: int) -> None:
+        self.run, self.prompts = run, prompts
+        self.trials: list[Trial] = []
+        self.considered = 0  # values so far, with those that had been tried already
+        self.best: Trial | None = None
+
+    def improvements(self, start: Settings, search_axes: Iterable[SearchAxis]) -> Iterator[Trial]:
+        if self._try(start, {}).kept:
+            yield self.trials[-1]
+        for key, values in search_axes:
+            for value in values:
+                self.considered += 1
+                settings = (self.best.settings if self.best else start).changed(key, value)
+                new = all(settings != trial.settings for trial in self.trials)
+                if new and self._try(settings, {key: value}).kept:
+                    yield self.trials[-1]
+        if self.best is None:
+            raise self.refusal
+
+    def _try(self, settings: Settings, change: dict[str, Any]) -> Trial:
+        trial, best = Trial(settings, change, [], kept=False), self.best
+        for prompt in range(self.prompts):
+            try:
+                trial.outcomes.append(self.run(settings, prompt))
+            except InputError as error:
+                self.refusal = error
+                break
+            so_far = best and best._replace(outcomes=best.outcomes[: prompt + 1])
+            if so_far and so_far.lands and trial.psnr < so_far.psnr - HOPELESS:
+                break
+        else:
+            if not best or (trial.lands, trial.psnr) > (best.lands, best.psnr + GAIN):
+                trial = self.best = trial._replace(kept=True)
+        self.trials.append(trial)
+        return trial

@@ -1,0 +1,53 @@
+"""The order of `flowgen doctor`'s checks. One that fails never stops those that can still run."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from flowgen.errors import FlowgenError, first_line, is_out_of_memory
+from flowgen.pipeline import check_device_name
+from flowgen.workflows.doctor import machine
+
+REINSTALL = "Install flowgen again in a new virtual environment."
+REPORT = "Report this with the output of `flowgen doctor --json`."
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str  # what was found, and after a failure its cure
+
+
+def run_checks(device: str | None = None) -> Iterator[Check]:
+    """Run every check on the device, which is the GPU if there is one, and yield each result."""
+    check_device_name(device)
+    yield _run("versions", machine.check_versions, REINSTALL)
+    yield _run("ffmpeg", machine.check_ffmpeg, machine.NEW_FFMPEG)
+    yield (imported := _run("torch", machine.check_torch, REINSTALL))
+    if not imported.ok:
+        return
+    from flowgen.optim.device import choose_device
+    from flowgen.workflows.doctor import kernels
+
+    yield (card := _run("GPU", partial(machine.check_gpu, device), kernels.NEW_DRIVER))
+    chosen = choose_device(device if card.ok else "cpu", 0)
+    yield _run("memory", partial(machine.check_memory, chosen), REPORT)
+    yield _run("disk", partial(machine.check_disk, chosen), REPORT)
+    cure = REINSTALL if chosen.type == "cpu" else kernels.NEW_DRIVER
+    for name, check in kernels.checks(chosen):
+        yield _run(name, check, f"{cure} If that does not help: {REPORT}")
+
+
+def _run(name: str, check: Callable[[], str], cure: str) -> Check:
+    """A check returns its finding, or raises. A `FlowgenError` names its own cure."""
+    ok = False
+    try:
+        detail, ok = check(), True
+    except FlowgenError as error:
+        detail = str(error)
+    except Exception as error:  # a broken installation can raise anything
+        cure = "Close other programs." if is_out_of_memory(error) else cure
+        detail = f"{type(error).__name__}: {first_line(error)}. {cure}"
+    home = Path.home()  # a bug report should not give the user's name away
+    return Check(name, ok, detail.replace(str(home), "~") if home.name else detail)

@@ -1,0 +1,133 @@
+"""Checks of the arithmetic on a device: each kernel, both mini models, and the device's rates."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from flowgen.attention import backends
+from flowgen.attention.kernels import Kernels
+from flowgen.config.schema import GIGA
+from flowgen.errors import RunError
+from flowgen.optim import fp8
+from flowgen.optim.device import choose_dtype
+from flowgen.optim.operations import check_operations
+from flowgen.optim.trials import TrialResult
+from flowgen.pipeline import Pipeline
+from flowgen.workflows import measuring
+
+NEW_DRIVER = "Update the NVIDIA driver, and reinstall torch."
+HEAD_DIM = 128  # of every full-size model
+PROMPT = "a red circle moves left over grass"
+# Two chunks, each of which computes whole steps, reuses one and takes token steps.
+VIDEOS: dict[str, Any] = {
+    "skyreels-mini": {"frames": 37, "overrides": {"sampler.ar_step": 2}},
+    "magi-mini": {"frames": 48, "overrides": {}},
+}
+SHORT: Any = {"policy": "motioncache", "width": 64, "height": 64, "steps": 8}
+TOKEN_STEPS = {"cache.warmup_steps": 4, "cache.phase1_steps": 0, "cache.min_share": 0}
+TOKEN_STEPS |= {"cache.polynomial": [0.1], "cache.threshold": 0.16}  # type: ignore[dict-item]
+OFFLOADED = {"engine.offload_kv": 3, "engine.offload_weights": 3}
+# The share of their norm by which a GPU's latents may differ from the CPU's float32 ones.
+TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
+
+
+def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Yield the name of each check, and a function that returns its finding or raises."""
+    dtype, present, operations = choose_dtype(None, device), [], {}
+    with suppress(Exception):  # the checks of the kernel choice and the mini models report it
+        operations = check_operations(device)
+        present = backends.present(device, dtype, HEAD_DIM, "auto")
+    for name in present:
+        yield f"{name} attention", partial(_check_attention, name, device, dtype, False)
+        if name in backends.GENERAL:
+            yield f"{name} text attention", partial(_check_attention, name, device, dtype, True)
+    yield "kernel choice", partial(_check_choice, device, dtype)
+    for name, verdict in operations.items():
+        yield name, partial(_describe, verdict, "Runs take a slower way. Upgrade torch.")
+    if fp8.is_offered(device) and find_spec("torchao"):
+        cure = "Leave engine.fp8 off and uninstall torchao, or use Linux or WSL 2."
+        yield "FP8", lambda: _describe(fp8.trial(device), cure)
+
+    for model in VIDEOS:
+        on_cpu = cache(partial(_sample, model, "cpu", "float32", {}))
+        yield f"{model} on the CPU", partial(_check_on_cpu, on_cpu)
+        if device.type == "cuda":
+            for kind, offloads in (("bfloat16", False), ("bfloat16", True), ("float32", True)):
+                name = f"{model} on the GPU in {kind}" + " with offloading" * offloads
+                yield name, partial(_check_on_gpu, model, device, kind, offloads, on_cpu)
+
+    kind = str(dtype).removeprefix("torch.")
+    yield (
+        "matrix rate",
+        lambda: f"{measuring.matrix_rate(device, dtype) / 1e12:.3g} TFLOP/s in {kind}.",
+    )
+    yield "attention rate", partial(_measure_attention, device, dtype)
+    yield "memory rate", partial(_measure_memory, device)
+
+
+def _describe(verdict: TrialResult, cure: str) -> str:
+    if verdict.failure:
+        raise RunError(f"It does not work: {verdict.failure}. {cure}")
+    return f"Within {verdict.error:.1e} of plain float32."
+
+
+def _check_attention(name: str, device: torch.device, dtype: torch.dtype, text: bool) -> str:
+    cure = NEW_DRIVER if device.type == "cuda" else "Reinstall torch."
+    if name in backends.PACKAGES:
+        cure = f"Build {backends.PACKAGES[name][0]} again for this GPU and torch, or uninstall it."
+    verdict = backends.check(name, device, dtype, HEAD_DIM, text)
+    return _describe(verdict, f"Runs leave it out. {cure}")
+
+
+def _check_choice(device: torch.device, dtype: torch.dtype) -> str:
+    chosen = Kernels("auto", device, dtype, HEAD_DIM)
+    return (
+        f"Whole steps take {chosen.name}, token steps {chosen.varying}, and the text the first "
+        f"that fits of {', '.join([*chosen.general, 'math'])}."
+    )
+
+
+def _sample(model: str, device: str, dtype: str, engine: dict[str, int]) -> torch.Tensor:
+    """Return a short video's latents. Its text is encoded anew, and its frames are decoded."""
+    pipeline, video = Pipeline(model, None, device, dtype), VIDEOS[model]
+    overrides = video["overrides"] | TOKEN_STEPS | engine
+    request = pipeline.request(PROMPT, SHORT | video | {"overrides": overrides})
+    run = pipeline.start(request.settings, None)
+    with pipeline.load(run).text_encoder.afresh():
+        return torch.cat([part.latents for part in pipeline.stream(request, run)], dim=1)
+
+
+def _check_on_cpu(on_cpu: Callable[[], torch.Tensor]) -> str:
+    on_cpu()  # a run raises if its latents or pixels are not finite
+    return "It makes a video, with reused steps and token steps."
+
+
+def _check_on_gpu(
+    model: str, device: torch.device, dtype: str, offloads: bool, on_cpu: Callable[[], torch.Tensor]
+) -> str:
+    latents = _sample(model, str(device), dtype, OFFLOADED if offloads else {})
+    error = float((latents - on_cpu()).norm() / on_cpu().norm())
+    finding = f"Its latents differ from the CPU's by {error:.1e} of their norm."
+    if not error <= TOLERANCES[dtype]:
+        raise RunError(
+            f"{finding} The limit is {TOLERANCES[dtype]}. {NEW_DRIVER} If that does not help, "
+            "report this with the output of `flowgen doctor --json`."
+        )
+    return finding
+
+
+def _measure_attention(device: torch.device, dtype: torch.dtype) -> str:
+    chosen = Kernels("auto", device, dtype, HEAD_DIM)
+    flops = measuring.attention_rate(chosen.attend, device, dtype, HEAD_DIM)
+    return f"{flops / 1e12:.3g} TFLOP/s with {chosen.name}."
+
+
+def _measure_memory(device: torch.device) -> str:
+    within = f"{measuring.memory_rate(device) / GIGA:,.0f} GB/s read and written"
+    if device.type == "cpu":
+        return f"{within}."
+    return f"{within}, and {measuring.transfer_rate(device) / GIGA:.3g} GB/s from the host."

@@ -1,0 +1,120 @@
+"""What a comparison or a benchmark will run, checked before any weights load."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flowgen.caching.policy import POLICIES, uncached
+from flowgen.config.resolve import SECTIONS, Options
+from flowgen.config.schema import SEEDS, Settings
+from flowgen.engine.forecast import forecast
+from flowgen.errors import InputError
+from flowgen.listener import Listener
+from flowgen.models.base import ModelSpec
+from flowgen.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_POLICIES = 16
+MAX_PROMPTS = 10_000
+
+WARM_UP = 120  # frames, which fill a window of either model
+
+
+class Experiment:
+    """Every row has the plain run's `sampler.` values. Prompt n has the seed plus n."""
+
+    def __init__(
+        self, pipeline: Pipeline, prompts: Sequence[str], policies: Sequence[str], options: Options
+    ) -> None:
+        if not 1 <= len(prompts) <= MAX_PROMPTS:
+            raise InputError(f"Give 1 to {MAX_PROMPTS:,} prompts, not {len(prompts):,}.")
+        if isinstance(policies, str) or not 1 <= len(policies) <= MAX_POLICIES:
+            raise InputError(f"--policies takes 1 to {MAX_POLICIES} names, such as flowcache-fast.")
+        if stray := [name for name in ("policy", "cache", "keep_clip") if options.get(name)]:
+            raise InputError(f"A comparison takes no {stray[0]}. Name its policies in `policies`.")
+        overrides = dict(options.get("overrides") or {})
+        tuning = {key: overrides.pop(key) for key in list(overrides) if key.startswith("cache.")}
+        plain: Options = options | {"policy": "none", "overrides": overrides, "speedup": None}
+        self.prompts, self.request = prompts, pipeline.request(prompts[0], plain)
+        self.reference = uncached(self.request.settings)
+        self.warnings = list(self.request.warnings)
+
+        shared: Options = plain | {"sampler": self.reference.model_dump()["sampler"]}
+        self.policies: dict[str, Settings] = {}
+        unused = set(tuning)
+        for policy in policies:
+            own = {key: value for key, value in tuning.items() if _has(pipeline, policy, key)}
+            unused -= own.keys()
+            chosen: Options = shared | {"policy": policy, "overrides": overrides | own}
+            chosen["speedup"] = None if policy.lower() == "none" else options.get("speedup")
+            settings, warnings = pipeline.spec.resolve(prompts[0], chosen, self.request.inputs)
+            name = "none, changed" if settings.policy == "none" else settings.policy
+            if any(getattr(settings, s) != getattr(self.reference, s) for s in SECTIONS):
+                self.policies[name] = settings
+            self.warnings += [f"{name}: {w}" for w in warnings if w not in self.request.warnings]
+        if unused:
+            raise InputError(f"None of the policies has a setting {min(unused)}.")
+
+        for number, prompt in enumerate(prompts[1:], start=2):
+            try:
+                warnings = pipeline.spec.resolve(prompt, plain, self.request.inputs)[1]
+            except InputError as error:
+                raise InputError(f"Prompt {number}: {error}") from error
+            self.warnings += [f"Prompt {number}: {w}" for w in warnings if w not in self.warnings]
+
+    def for_prompt(self, settings: Settings, index: int) -> Settings:
+        seed = (settings.seed + index) % SEEDS
+        return settings.model_copy(update={"prompt": self.prompts[index], "seed": seed})
+
+
+def _has(pipeline: Pipeline, policy: str, key: str) -> bool:
+    """A `cache.` setting goes to the policies that have it."""
+    method = POLICIES.get(str(pipeline.spec.preset(policy)[1].cache.get("method")).lower())
+    return method is None or key.removeprefix("cache.") in method.model_fields
+
+
+class CombinedProgress(Listener):
+    """Turns each video's progress into the whole job's, and gives each warning once."""
+
+    def __init__(self, listener: Listener, videos: int, warns: bool = True) -> None:
+        self.listener, self.videos, self.warns = listener, videos, warns
+        self.done = 0
+        self.warnings: list[str] = []
+
+    def stage(self, name: str) -> None:
+        self.listener.stage(name)
+
+    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
+        self.listener.download(repository, size, folder, free)
+
+    def progress(self, fraction: float) -> None:
+        self.listener.progress((self.done + fraction) / self.videos)
+
+    def warning(self, message: str) -> None:
+        if self.warns and message not in self.warnings:
+            self.warnings.append(message)
+            self.listener.warning(message)
+
+
+def warm_up(spec: ModelSpec[Any], plain: Settings) -> Settings:
+    """A brief run with the same shapes. Kernels are set up on first use, which slows that run."""
+    fewest = next(filter(None, (spec.with_steps(plain, n) for n in range(1, plain.steps + 1))))
+    return fewest.model_copy(update={"frames": min(plain.frames, WARM_UP), "prompt_at": []})
+
+
+class FewerSteps:
+    def __init__(self, spec: ModelSpec[Any], plain: Settings, dtype: "torch.dtype") -> None:
+        variants = (spec.with_steps(plain, steps) for steps in range(1, plain.steps + 1))
+        self.choices: list[Settings] = [variant for variant in variants if variant is not None]
+        self.cost = cache(lambda index: forecast(spec.plan(self.choices[index], dtype)).no_reuse)
+
+    def at_cost(self, flops: int) -> Settings:
+        """The step count whose FLOPs are nearest."""
+        indices = range(len(self.choices))
+        above = bisect_left(indices, flops, key=self.cost)
+        near = indices[max(above - 1, 0) : above + 1]
+        return self.choices[min(near, key=lambda index: abs(self.cost(index) - flops))]

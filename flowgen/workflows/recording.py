@@ -1,0 +1,154 @@
+"""One video of a comparison, with its frames on disk and an account of each token."""
+
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from skimage.metrics import structural_similarity
+from torch import Tensor
+
+from flowgen.caching.costs import IterationCost, RunStats
+from flowgen.caching.policy import Policy
+from flowgen.config.schema import Settings
+from flowgen.engine.report import Report
+from flowgen.listener import Listener
+from flowgen.pipeline import Pipeline, Request
+
+IDENTICAL = 100.0  # dB, for frames without any error; JSON has no infinity
+MOVING = 10.5 / 255  # a pixel moves if a channel of the reference changes by over 10 levels
+# As Wang and others defined it: a Gaussian window of 11 pixels.
+SSIM = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
+LPIPS_SIDE = 32  # the least that its network takes
+
+
+@dataclass(frozen=True)
+class Recording:
+    report: Report
+    stats: RunStats
+    frames: np.ndarray  # uint8 [T, H, W, 3]
+    # float32 [T, rows, columns]: the share of its steps on which each token was computed.
+    computed: np.ndarray
+
+    @property
+    def seconds(self) -> float:
+        """From the prompt to the frames."""
+        return sum(self.report["latency_s"][stage] for stage in ("text", "denoise", "decode"))
+
+    @property
+    def steps(self) -> int:
+        return self.report["settings"]["steps"]
+
+
+def record(
+    pipeline: Pipeline,
+    request: Request,
+    plain: Settings,
+    file: Path,
+    listener: Listener | None,
+    policy: Policy | None = None,
+) -> Recording:
+    """Run `request` on the noise that `plain` gets. The frames are a view of `file`."""
+    started, settings = time.perf_counter(), request.settings
+    run = pipeline.start(settings, listener)
+    run.noise_of, run.policy = plain, policy
+    entries: list[tuple[int, IterationCost]] = []
+    run.on_iteration = lambda window, entry: entries.append((window, entry))
+    places: list[tuple[int, int, int]] = []
+    with file.open("wb") as stream:  # not through the map, where a full disk would kill us
+        for segment in pipeline.stream(request, run):
+            stream.write(segment.frames.numpy().data)
+            places += [(segment.window, *place) for place in segment.places]
+
+    # For each window and chunk, how far each token's computes lie from the chunk's mean.
+    uneven: dict[tuple[int, int], Any] = defaultdict(float)
+    for window, entry in entries:
+        for chunk, tokens, size, weight in entry.token_passes:
+            counts = torch.bincount(tokens.cpu(), minlength=size).float() * weight
+            uneven[window, chunk] += counts - counts.mean()
+
+    def share(window: int, chunk: int, frame: int) -> Tensor:
+        total = torch.full(settings.grid, sum(run.stats.shares.get((window, chunk), [0.0])))
+        if (window, chunk) in uneven:
+            total += uneven[window, chunk].view(-1, *settings.grid)[frame]
+        return total / settings.steps
+
+    shape = (settings.frames, settings.height, settings.width, 3)
+    return Recording(
+        report=pipeline.report(request, run, time.perf_counter() - started, None),
+        stats=run.stats,
+        frames=np.memmap(file, np.uint8, "r", shape=shape),
+        computed=torch.stack([share(*place) for place in places]).numpy(),
+    )
+
+
+def decibels(squared_error: float) -> float:
+    return min(-10 * math.log10(squared_error), IDENTICAL) if squared_error else IDENTICAL
+
+
+def psnr(frames: ndarray, reference: ndarray) -> float:
+    """`Metrics.measure`'s `psnr`, without its slower figures."""
+    errors = (
+        (made / 255 - plain / 255) ** 2 for made, plain in zip(frames, reference, strict=True)
+    )
+    return decibels(fmean(error.mean() for error in errors))
+
+
+class Metrics:
+    """`lpips_problem` says why LPIPS is not measured, if it is not."""
+
+    def __init__(self, device: torch.device, lpips: bool, side: int) -> None:
+        self.device = device
+        self.lpips: Any = None
+        self.lpips_problem: str | None = "it was not asked for; see --lpips"
+        if lpips and side < LPIPS_SIDE:
+            self.lpips_problem = f"it needs frames of {LPIPS_SIDE} pixels a side"
+        elif lpips:
+            try:
+                from torchmetrics.image import lpip
+
+                self.lpips = lpip.LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
+                self.lpips_problem = None
+            except ImportError:
+                self.lpips_problem = "its packages are missing; install flowgen's lpips extra"
+            except (OSError, RuntimeError) as error:
+                self.lpips_problem = f"its network could not be loaded ({error})"
+
+    @torch.inference_mode()
+    def measure(self, frames: ndarray, reference: ndarray) -> dict[str, Any]:
+        """Both are uint8 `[T, H, W, 3]`. One frame is held at a time."""
+        errors, ssim, lpips = [], [], []
+        moving_error, moving_pixels, before = 0.0, 0, None
+        for pair in zip(frames, reference, strict=True):
+            made, plain = map(self._image, pair)
+            error = (made - plain).square().mean(1)
+            errors.append(float(error.mean()))
+            ssim.append(float(structural_similarity(*pair, **SSIM)) if errors[-1] else 1.0)
+            if self.lpips is not None:
+                lpips.append(float(self.lpips.to(self.device)(made, plain)))
+                self.lpips.reset()
+            if before is not None:
+                moving = (plain - before).abs().amax(1) > MOVING
+                moving_error += float(error[moving].sum())
+                moving_pixels += int(moving.sum())
+            before = plain
+        return {
+            "psnr": decibels(fmean(errors)),
+            "psnr_moving": decibels(moving_error / moving_pixels) if moving_pixels else None,
+            "ssim": fmean(ssim),
+            "lpips": fmean(lpips) if lpips else None,
+            "per_frame": {
+                "psnr": list(map(decibels, errors)),
+                "ssim": ssim,
+                "lpips": lpips or None,
+            },
+        }
+
+    def _image(self, frame: ndarray) -> Tensor:
+        return torch.tensor(frame, device=self.device).permute(2, 0, 1)[None] / 255

@@ -1,0 +1,105 @@
+"""The example package's policy and model, installed as a user would install them."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from flowgen import Generator, InputError
+from flowgen.caching.policy import POLICIES
+from flowgen.models.base import MODELS
+from tests.released.write import Cut
+from tests.support import PROMPT, ROOT, flowgen, settings_for
+
+SIZE = {"width": 32, "height": 32, "steps": 8}
+WINDOWS = {"base_num_frames": 21, "overlap_history": 5, "causal_block_size": 2, "ar_step": 3}
+VIDEOS = {"skyreels-mini": {"frames": 37, "sampler": WINDOWS}, "magi-mini": {"frames": 72}}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+    example = ROOT / "examples" / "flowgen-stride"
+    subprocess.run([sys.executable, "-m", "pip", *install, "--target", folder, example], check=True)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _installed(site, monkeypatch):
+    def search_again():
+        for registry in (POLICIES, MODELS):
+            vars(registry).pop("installed", None)
+
+    monkeypatch.syspath_prepend(site)
+    search_again()
+    yield
+    search_again()
+
+
+@pytest.fixture(scope="module", params=VIDEOS)
+def video(request):
+    """A generator, and options for a video of several windows or chunks."""
+    return Generator(request.param, device="cpu"), SIZE | VIDEOS[request.param]
+
+
+@pytest.mark.parametrize("more", [{}, {"speedup": 2.5, "steps": 16}, {"kv_budget": 1}], ids=str)
+def test_the_dry_run_counts_what_the_run_executes(video, more):
+    generator, options = video[0], video[1] | more | {"policy": "stride"}
+    forecast, report = generator.dry_run(PROMPT, **options), generator.generate(PROMPT, **options)
+    assert (forecast["pflops"], forecast["reuse"]) == (report["pflops"], report["reuse"])
+    if "speedup" in more:
+        gain = report["pflops"]["no_reuse"] / report["pflops"]["executed"]
+        assert gain == pytest.approx(2.5, rel=0.05)
+    elif not more:
+        assert all(chunk["computed"] == [1, 0] * 4 for chunk in report["reuse"]["chunks"])
+
+
+def test_an_interrupted_run_resumes(video):
+    generator, options = video[0], video[1] | {"policy": "stride", "output": "a.mp4"}
+    options["overrides"] = {"cache.threshold": 3}
+    with suppress(KeyboardInterrupt):
+        generator.generate(PROMPT, listener=Cut(), **options)
+    assert generator.generate(PROMPT, **options)["resumed"]
+    generator.generate(PROMPT, **options | {"output": "b.mp4"})
+    assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
+
+
+def test_compare_and_batch_take_it(video):
+    generator, options = video[0], video[1] | {"frames": 21}
+    row = generator.compare(PROMPT, ["stride"], "compared", **options)["rows"][1]
+    assert row["policy"] == "stride" and row["fewer_flops"] > 1.8
+    Path("prompts.csv").write_text(f"prompt,policy\n{PROMPT},stride")
+    assert generator.batch("prompts.csv", "videos", **options)["counts"]["done"] == 1
+
+
+def test_the_command_lists_both_and_prints_a_preset_that_works(site):
+    path = {"PYTHONPATH": f"{ROOT}:{site}"}
+    listed = flowgen("presets", "small-mini", env=path).stdout
+    assert "skyreels-mini at 64x64" in listed and "Computes every other step" in listed
+    Path("mine.yaml").write_text(flowgen("presets", "magi", "stride", env=path).stdout)
+    assert yaml.safe_load(Path("mine.yaml").read_text())["cache"]["residual"] == "increment"
+    assert settings_for("magi", policy="mine.yaml").cache.threshold == 2
+
+
+def test_the_outside_model_makes_a_video():
+    report = Generator("small-mini", device="cpu").generate(PROMPT, frames=17, steps=4)
+    assert (report["model"], report["video"]["width"]) == ("small-mini", 64)
+
+
+def test_a_broken_package_is_named_and_harms_nothing_else():
+    POLICIES.installed["broken"] = "no_such_module:Settings"
+    with pytest.raises(InputError, match=r"Cannot load broken from no_such_module.*uninstall"):
+        settings_for(policy="broken")
+    with pytest.raises(InputError, match="Did you mean stride"):
+        settings_for(policy="strid")
+    assert settings_for(policy="stride").cache.method == "stride"
+
+
+def test_a_policy_that_reads_a_signal_must_declare_it(monkeypatch):
+    monkeypatch.setattr("flowgen_stride.Stride.decide", lambda _, __, signals: signals.change(0))
+    with pytest.raises(InputError, match=r"calls signals\.change.*`signal_source`"):
+        Generator("magi-mini").dry_run(PROMPT, policy="stride")
