@@ -77,7 +77,7 @@ class VideoStream:
 
 
 class Generator:
-    """Weights load with the first video, once its settings and destination have been checked."""
+    """Makes videos with one model, which it loads once the first video's settings are checked."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Generator:
         return VideoStream(self._pipeline, request._replace(settings=settings), run)
 
     def dry_run(self, prompt: str, **options: Unpack[Options]) -> Report:
-        """The report as far as it can be forecast. Needs no weights, network or GPU."""
+        """Return the report as far as it can be forecast. This needs no weights, network or GPU."""
         return self._pipeline.forecast(self._pipeline.request(prompt, options))
 
     def compare(
@@ -146,7 +146,7 @@ class Generator:
         listener: Listener | None = None,
         **options: Unpack[Options],
     ) -> dict[str, Any]:
-        """Write compare.json, compare.mp4 and compare.html, and return the first's content."""
+        """Measure policies against the uncached video, and return the content of compare.json."""
         from flowgen.workflows.compare.results import ComparisonFolder
         from flowgen.workflows.experiment import Experiment
 
@@ -204,7 +204,7 @@ class Generator:
         from flowgen.workflows.batch.jobs import BatchOptions
 
         listed = dimensions if isinstance(dimensions, str) else ",".join(dimensions)
-        order = BatchOptions(
+        batch = BatchOptions(
             file=file,
             layout=layout,
             samples=samples,
@@ -218,7 +218,7 @@ class Generator:
             dry_run=dry_run,
         )
         folder = BatchFolder(output_dir, report_dir)
-        return Batch(self._pipeline, order, options, folder, listener or Listener()).run()
+        return Batch(self._pipeline, batch, options, folder, listener or Listener()).run()
 
     def bench(
         self,

@@ -13,7 +13,7 @@ from flowgen.cli.bench import text
 from flowgen.models import synthetic
 from flowgen.models.base import MODELS
 from flowgen.models.skyreels.peer import Diffusers
-from flowgen.workflows.bench.benchmark import TimedRun, rows
+from flowgen.workflows.bench.benchmark import TimedRun, summary_rows
 from tests.support import MINI, PROMPT, files_under, flowgen
 
 SMALL = {"frames": 37, "steps": 8, "width": 48, "height": 32, "repeats": 1}
@@ -68,7 +68,7 @@ def test_ratios_are_of_medians():
         return [TimedRun({"denoise": each}, {"host": each}, flops, each / 50) for each in seconds]
 
     measured = {"none": laps(600, 6, 60, 5), "x": laps(200, 3, 4, 1), "diffusers": laps(None, 24)}
-    plain, cached, peer = rows(measured, rate=200)
+    plain, cached, peer = summary_rows(measured, rate=200)
     assert (plain["of_matrix_rate"], plain["peak_memory_gb"]) == (0.5, {"host": 60})
     assert (cached["fewer_flops"], cached["faster"], cached["faster_than_peer"]) == (3, 2, 8)
     assert cached["faster_over_fewer"] == pytest.approx(2 / 3)

@@ -15,7 +15,7 @@ from flowgen import Generator, InputError, Listener
 from flowgen.models.skyreels.runner import SkyReelsRunner
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.compare.sheet import Sheet
-from flowgen.workflows.experiment import Plan
+from flowgen.workflows.experiment import Experiment
 from flowgen.workflows.recording import Metrics, record
 from scripts.mini.check import psnr
 from tests.support import PROMPT, files_under, flowgen, read_video
@@ -116,7 +116,7 @@ def test_a_rival_starts_every_window_from_the_same_noise(monkeypatch, generator)
 
 def test_rows_share_the_sampler_and_only_policies_get_the_budget():
     def plan(**options):
-        return Plan(Pipeline("magi", None, None, None), [PROMPT], ["flowcache", "none"], options)
+        return Experiment(Pipeline("magi", None, None, None), [PROMPT], ["flowcache", "none"], options)
 
     (cached,) = plan().policies.values()
     assert (cached.sampler, cached.kv.budget) == (plan().reference.sampler, None)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from flowgen.cli.app import app
 from tests.released import write
-from tests.support import assert_close
+from tests.support import assert_close, settings_for
 
 RELEASED = Path(write.__file__).parent / "e382fa7"
 generator_for = cache(write.generator_for)
@@ -78,3 +78,21 @@ def test_every_released_preset_has_its_released_values():
         released = yaml.safe_load(printed)
         assert now.pop("sources", {}).items() >= released.pop("sources", {}).items()
         assert now == released, (model, policy)
+
+
+def test_every_released_flag_has_its_released_default():
+    flags = write.list_flags()
+    for command, released in json.loads((RELEASED / "flags.json").read_bytes()).items():
+        assert flags[command].items() >= released.items(), command
+
+
+def test_a_batch_that_the_release_finished_is_done():
+    shutil.copytree(RELEASED / "batch", ".", dirs_exist_ok=True)
+    assert write.run_batch(dry_run=True)["counts"]["done"] == 2
+
+
+def test_a_preset_that_the_release_calibrated_has_its_values():
+    path = RELEASED / "calibrated.yaml"
+    settings = settings_for("skyreels-mini", policy=str(path))
+    assert settings.cache.model_dump() == yaml.safe_load(path.read_bytes())["cache"]
+    assert settings.speedup == 2

@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from flowgen.cli import options as shared
 from flowgen.cli.console import BatchDisplay, say
-from flowgen.cli.options import files
-from flowgen.config import DEFAULT_POLICY
+from flowgen.cli.options import (
+    files,
+    generator_and_options,
+    with_shared_options,
+)
 
 LISTED = 20  # failed jobs, at the end
 
@@ -17,6 +19,7 @@ def _jobs(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Jobs")
 
 
+@with_shared_options()
 def batch(
     file: Annotated[str, Argument(help="Text, CSV, TSV, JSON, JSON Lines or YAML; - is stdin.")],
     output_dir: Annotated[Path, files("For the videos, and nothing else.")],
@@ -29,31 +32,6 @@ def batch(
     shard: Annotated[str | None, _jobs("K/N: only every Nth job, from the Kth; K from 0.")] = None,
     workers: Annotated[int | None, _jobs("Run this many models at once, on Ray.")] = None,
     ray_address: Annotated[str | None, _jobs("Join this cluster: HOST:PORT or auto.")] = None,
-    model: shared.Model = "skyreels",
-    policy: shared.Policy = DEFAULT_POLICY,
-    speedup: shared.Speedup = None,
-    kv_budget: shared.KVBudget = None,
-    kv_bits: shared.KVBits = None,
-    checkpoint: shared.Checkpoint = None,
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    max_memory: shared.MaxMemory = None,
-    assignments: shared.Assignments = None,
-    seed: shared.Seed = 0,
-    frames: shared.Frames = None,
-    seconds: shared.Seconds = None,
-    width: shared.Side = None,
-    height: shared.Side = None,
-    fps: shared.Fps = None,
-    steps: shared.Steps = None,
-    guidance: shared.Guidance = None,
-    negative: shared.Negative = None,
-    prompt_at: shared.PromptAt = None,
-    image: shared.Image = None,
-    end_image: shared.EndImage = None,
-    video: shared.Video = None,
-    keep_clip: shared.KeepClip = False,
-    lossless: shared.Lossless = False,
     overwrite: Annotated[
         bool, files("Replace videos that were made with other settings.", "--overwrite")
     ] = False,
@@ -61,13 +39,12 @@ def batch(
         bool, files("Print the jobs, their cost and what is done.", "--dry-run")
     ] = False,
     as_json: Annotated[bool, files("Print the summary, not its path.", "--json")] = False,
+    **shared: Any,
 ) -> None:
     """Make the videos of a prompt file. Run it again to go on where it stopped."""
-    options = shared.video_options(locals())
-    from flowgen.api import Generator
     from flowgen.workflows.batch.folder import to_text
 
-    generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
+    generator, options = generator_and_options(**shared)
     with BatchDisplay() as display:
         summary = generator.batch(
             file,

@@ -7,8 +7,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from flowgen.cli import options as shared
 from flowgen.cli.console import ProgressDisplay, aligned, say
+from flowgen.cli.options import (
+    Policies,
+    files,
+    generator_and_options,
+    policy_list,
+    with_shared_options,
+)
 
 WEIGHTS = {"real": "", "random": " with random weights", "scale": "'s scale model"}
 
@@ -17,17 +23,9 @@ def _method(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="Method")
 
 
+@with_shared_options("policy", "prompt_at", "image", "end_image", "video", "keep_clip", "lossless")
 def bench(
-    model: shared.Model = "skyreels",
-    policies: shared.Policies = "teacache-fast,flowcache-fast,motioncache-fast,auto",
-    speedup: shared.Speedup = None,
-    kv_budget: shared.KVBudget = None,
-    kv_bits: shared.KVBits = None,
-    checkpoint: shared.Checkpoint = None,
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    max_memory: shared.MaxMemory = None,
-    assignments: shared.Assignments = None,
+    policies: Policies = "teacache-fast,flowcache-fast,motioncache-fast,auto",
     repeats: Annotated[int, _method("Timed runs of each policy.")] = 3,
     random_weights: Annotated[
         bool, _method("Make weights of the model's shape; no download.", "--random-weights")
@@ -44,26 +42,16 @@ def bench(
         bool, _method("Run each policy once more, under the profiler.", "--profile")
     ] = False,
     prompt: Annotated[str | None, _method("In place of a fixed one.")] = None,
-    seed: shared.Seed = 0,
-    frames: shared.Frames = None,
-    seconds: shared.Seconds = None,
-    width: shared.Side = None,
-    height: shared.Side = None,
-    fps: shared.Fps = None,
-    steps: shared.Steps = None,
-    guidance: shared.Guidance = None,
-    negative: shared.Negative = None,
-    report: Annotated[Path | None, shared.files("Default: a new name under outputs/.")] = None,
-    as_json: Annotated[bool, shared.files("Print the figures, not the table.", "--json")] = False,
+    report: Annotated[Path | None, files("Default: a new name under outputs/.")] = None,
+    as_json: Annotated[bool, files("Print the figures, not the table.", "--json")] = False,
+    **shared: Any,
 ) -> None:
     """Time policies side by side, against the device's matrix rate and against diffusers."""
-    options = shared.video_options(locals())
-    from flowgen.api import Generator
 
-    generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
+    generator, options = generator_and_options(**shared)
     with ProgressDisplay() as display:
         result = generator.bench(
-            shared.policy_list(policies),
+            policy_list(policies),
             prompt=prompt,
             repeats=repeats,
             random_weights=random_weights,

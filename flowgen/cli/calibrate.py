@@ -5,47 +5,34 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from flowgen.cli import options as shared
 from flowgen.cli.console import ProgressDisplay, say, say_table
+from flowgen.cli.options import (
+    Prompts,
+    files,
+    generator_and_options,
+    prompt_list,
+    with_shared_options,
+)
 
 
+@with_shared_options("kv_bits", "prompt_at", "keep_clip", "lossless")
 def calibrate(
-    output: Annotated[Path, shared.files("The preset to write, a .yaml file.")],
+    output: Annotated[Path, files("The preset to write, a .yaml file.")],
     prompt: Annotated[
         list[str] | None, Argument(help="A few prompts like those that you will use.")
     ] = None,
-    prompts: shared.Prompts = None,
+    prompts: Prompts = None,
     policy: Annotated[str, Option(help="The preset or YAML file to start from.")] = "auto",
-    model: shared.Model = "skyreels",
     speedup: Annotated[
         float | None, Option(help="Fit for this many times fewer FLOPs. Default: the preset's.")
     ] = None,
-    kv_budget: shared.KVBudget = None,
-    checkpoint: shared.Checkpoint = None,
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    max_memory: shared.MaxMemory = None,
-    assignments: shared.Assignments = None,
-    seed: shared.Seed = 0,
-    frames: shared.Frames = None,
-    seconds: shared.Seconds = None,
-    width: shared.Side = None,
-    height: shared.Side = None,
-    fps: shared.Fps = None,
-    steps: shared.Steps = None,
-    guidance: shared.Guidance = None,
-    negative: shared.Negative = None,
-    image: shared.Image = None,
-    end_image: shared.EndImage = None,
-    video: shared.Video = None,
+    **shared: Any,
 ) -> None:
     """Fit a policy to a checkpoint and its sampler settings, and write a preset."""
-    options = shared.video_options(locals())
-    from flowgen.api import Generator
     from flowgen.paths import expand
 
-    texts = shared.prompt_list(prompt or [], prompts) if prompt or prompts else None
-    generator = Generator(model, checkpoint=checkpoint, device=device, dtype=dtype)
+    texts = prompt_list(prompt or [], prompts) if prompt or prompts else None
+    generator, options = generator_and_options(policy=policy, speedup=speedup, **shared)
     with ProgressDisplay() as display:
         preset = generator.calibrate(texts, output, listener=display, **options)
 

@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error."""
+"""Prints messages, tables and progress on standard error."""
 
 import time
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def say_table(lines: list[list[str]]) -> None:
 
 
 class ProgressDisplay(Listener):
-    """A bar on a terminal, and plain lines in a log."""
+    """Shows progress as a bar on a terminal, and as plain lines in a log."""
 
     log_every = 10  # seconds between lines of progress when standard error is not a terminal
 
@@ -47,7 +47,7 @@ class ProgressDisplay(Listener):
 
     @cached_property
     def bar(self) -> "Progress":
-        """Made on first use, which a refusal never reaches."""
+        """The bar is made on first use, so that a refusal does not wait for its import."""
         from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
         columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}"))
@@ -115,7 +115,7 @@ class ProgressDisplay(Listener):
 
 
 class BatchDisplay(ProgressDisplay):
-    """A second bar for the batch, and a line for each video that ends."""
+    """Adds a second bar for the whole batch, and a line for each video that ends."""
 
     log_every = 60
 
@@ -145,7 +145,7 @@ class BatchDisplay(ProgressDisplay):
 
 
 def aligned(lines: Sequence[Sequence[str]]) -> list[str]:
-    """Never folded, so that a log keeps each row on its line. Empty columns are left out."""
+    """Return a table's lines without its empty columns. No row is wrapped, which suits a log."""
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
     first, *others = (max(map(len, column)) for column in columns)
     return [

@@ -7,15 +7,15 @@ from rich.console import Console
 from rich.text import Text
 from typer import Exit, Option
 
-from flowgen.cli import options as shared
 from flowgen.cli.console import console, say
+from flowgen.cli.options import Device
 from flowgen.version import __version__
 
 SCHEMA = 1
 
 
 def doctor(
-    device: shared.Device = None,
+    device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print the checks for a bug report.")] = False,
 ) -> None:
     """Check that flowgen works on this machine, in about a minute and with no download."""

@@ -1,4 +1,4 @@
-"""The runs behind the released files. It uses only the public API, so any release can run it.
+"""The runs behind the released files. Any release can run it.
 
 python tests/released/write.py FOLDER
 """
@@ -10,7 +10,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from typer.main import get_command
+
 from flowgen import Generator, Listener
+from flowgen.cli.app import app
 
 PROMPT = "a red circle moves left over grass"
 MODELS = ["skyreels", "skyreels-14b", "skyreels-mini", "magi", "magi-base", "magi-24b"]
@@ -60,6 +63,34 @@ def leave_unfinished(generator, name):
         generate(generator, name, Cut())
 
 
+def run_batch(**options):
+    """Make or find a batch's two videos in the working folder."""
+    Path("prompts.csv").write_text(f"prompt,policy\n{PROMPT},flowcache\na blue square,none")
+    size = SIZE | {"frames": 17, "overrides": {"engine.resume": False}}
+    return generator_for("skyreels").batch("prompts.csv", "videos", **size, **options)
+
+
+def list_flags():
+    """Return each command's options and arguments, with their defaults."""
+    return {
+        name: {
+            flag: each.default
+            for each in command.params
+            for flag in each.opts + each.secondary_opts
+        }
+        for name, command in get_command(app).commands.items()
+    }
+
+
+def write_workflows():
+    Path("flags.json").write_text(json.dumps(list_flags()) + "\n")
+    options = SIZE | {"frames": 17, "speedup": 2, "policy": "flowcache"}
+    generator_for("skyreels").calibrate(PROMPT, "calibrated.yaml", **options)
+    Path("batch").mkdir()
+    os.chdir("batch")
+    run_batch()
+
+
 def main():
     os.chdir(sys.argv[1])
     for name in RUNS:
@@ -78,6 +109,7 @@ def main():
                 command = [sys.executable, "-m", "flowgen", "presets", model, policy]
                 printed = subprocess.check_output(command, text=True)
                 print(json.dumps([model, policy, printed]), file=file)
+    write_workflows()
 
 
 if __name__ == "__main__":
