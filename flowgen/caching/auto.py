@@ -28,12 +28,30 @@ class AutoSettings(PolicySettings):
     predicts: ClassVar[bool] = True
 
     method: str = "auto"
-    finished_kv: Literal["exact", "clean"] = "exact"  # a plan need not compute a last step
-    extrapolate: bool = True  # or else hold the last computed velocity
-    correct: bool = True  # take the skipped steps again once the next velocity is known
-    # How much a step matters, at even intervals from a chunk's first to its last.
-    emphasis: list[Weight] = Field(default=[2, 1], min_length=1, max_length=1000)
-    max_reuses: int | None = Field(default=None, ge=1, le=1000)  # in a row
+    # `last_step` is left out, since a plan need not compute a chunk's last step.
+    finished_kv: Literal["exact", "clean"] = Field(
+        default="exact",
+        description="Where a finished chunk's keys and values come from. `exact` encodes its clean "
+        "latent as the plain sampler does, and `clean` encodes it only once",
+    )
+    extrapolate: bool = Field(
+        default=True, description="Extrapolate a skipped step's velocity, or else repeat the last"
+    )
+    correct: bool = Field(
+        default=True, description="Redo skipped steps by interpolation after the next computed one"
+    )
+    emphasis: list[Weight] = Field(
+        default=[2, 1],
+        min_length=1,
+        max_length=1000,
+        description="How much a step matters, at even intervals from a chunk's first to its last",
+    )
+    max_reuses: int | None = Field(
+        default=None,
+        ge=1,
+        le=1000,
+        description="The most skipped steps in a row. If unset, a third of the steps",
+    )
 
     @property
     def reuses(self) -> bool:

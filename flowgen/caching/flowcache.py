@@ -3,17 +3,22 @@
 from collections import defaultdict
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from flowgen.caching.costs import Iteration
 from flowgen.caching.policy import Accumulator, Decisions, Policy, ReuseSettings, Signals
+from flowgen.config.schema import FINISHED_KV
 
 
 class FlowCacheSettings(ReuseSettings):
     per_chunk: ClassVar[bool] = True
 
     method: str = "flowcache"
-    finished_kv: Literal["exact", "clean", "last_step"] = "last_step"
-    force_last: bool = True  # each chunk's last step
-    force_end: bool = False  # the window's last iteration
+    finished_kv: Literal["exact", "clean", "last_step"] = Field(
+        default="last_step", description=FINISHED_KV
+    )
+    force_last: bool = Field(default=True, description="Always compute each chunk's last step")
+    force_end: bool = Field(default=False, description="Always compute a window's last iteration")
 
     def forces_chunk(self, iteration: Iteration, chunk: int) -> bool:
         ends = self.force_end and iteration.index == iteration.count - 1

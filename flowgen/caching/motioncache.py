@@ -15,18 +15,30 @@ if TYPE_CHECKING:
 
 class MotionCacheSettings(FlowCacheSettings):
     method: str = "motioncache"
-    force_last: bool = False
-    alpha: float = Field(default=0.6, ge=0, le=1)  # the weight of a token that stands still
-    # The chunk phase lasts this many computes after the warm-up or, if set, this many steps.
-    phase1_computes: int = Field(default=6, ge=0)
-    phase1_steps: int | None = Field(default=None, ge=0)
-    motion_source: Literal["hidden", "latent"] = "hidden"
-    vote: bool = True
-    # `majority` takes a position in all frames if most are due, and else in none. `widen` takes it
-    # in all frames if over two thirds are due, and else where it is due.
-    vote_rule: Literal["majority", "widen"] = "majority"
-    # Below this share of a chunk, compute nothing.
-    min_share: float = Field(default=0.4, ge=0, le=1)
+    force_last: bool = Field(default=False, description="Always compute each chunk's last step")
+    alpha: float = Field(
+        default=0.6, ge=0, le=1, description="A still token's weight. A frame's fastest token has 1"
+    )
+    phase1_computes: int = Field(
+        default=6, ge=0, description="Computed steps between the warm-up and the token phase"
+    )
+    phase1_steps: int | None = Field(
+        default=None, ge=0, description="Replaces `phase1_computes`, and counts skipped steps too"
+    )
+    motion_source: Literal["hidden", "latent"] = Field(
+        default="hidden",
+        description="Motion is the difference between frames of the last `hidden` state "
+        "(SkyReels only) or of the `latent`",
+    )
+    vote: bool = Field(default=True, description="Let the frames at one position decide together")
+    vote_rule: Literal["majority", "widen"] = Field(
+        default="majority",
+        description="`majority` computes a position in all frames if most reach the threshold, "
+        "else in none. `widen` does so if over two thirds reach it, else only in those that do",
+    )
+    min_share: float = Field(
+        default=0.4, ge=0, le=1, description="Skip a chunk if a smaller share of it is selected"
+    )
 
     def start(self) -> Policy:
         return MotionCache(self)

@@ -82,13 +82,19 @@ class ThresholdSettings(PolicySettings):
     """
 
     threshold: float = Field(
-        ge=0, description="How much may accumulate before a step is computed. 0 turns reuse off"
+        ge=0, description="The accumulated change at which a step is computed. 0 turns reuse off"
     )
     residual: Literal["hidden", "increment", "velocity"] = Field(
-        "hidden", description="What a skipped step repeats"
+        "hidden",
+        description="What a skipped step repeats. `hidden` is what the layers added (SkyReels), "
+        "`increment` the latent's last change, and `velocity` that scaled by step size (MAGI)",
     )
-    warmup_steps: int = Field(5, ge=1, description="The first steps, which are always computed")
-    force_last: bool = Field(False, description="Always compute the last step")
+    warmup_steps: int = Field(
+        5, ge=1, description="Steps always computed at a chunk's start; for TeaCache, a window's"
+    )
+    force_last: bool = Field(
+        False, description="Always compute a chunk's last step; for TeaCache, the last iteration"
+    )
 
     @property
     def reuses(self) -> bool:
@@ -113,13 +119,15 @@ class ReuseSettings(ThresholdSettings):
     """The settings of a policy that accumulates the change of a signal, as TeaCache does."""
 
     signal: Literal["modulation", "embedding", "latent"] = Field(
-        "modulation", description="What is measured from step to step"
+        "modulation",
+        description="What the change between steps is measured on: the timestep's adaLN "
+        "`modulation` (SkyReels), the patch `embedding` (MAGI), or the `latent`",
     )
     polynomial: list[float] | None = Field(
         None,
         min_length=1,
         max_length=16,
-        description="Rescales the signal's change; the highest power comes first",
+        description="Coefficients that rescale the signal's change, highest power first",
     )
 
     @property

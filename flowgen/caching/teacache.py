@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 
+from pydantic import Field
+
 from flowgen.caching.costs import Iteration
 from flowgen.caching.policy import Accumulator, Decisions, Policy, ReuseSettings, Signals
 
 
 class TeaCacheSettings(ReuseSettings):
     method: str = "teacache"
-    rewarm: bool = False  # repeat the warm-up halfway through each window
+    rewarm: bool = Field(
+        default=False, description="Repeat the warm-up halfway through a window, as SkyReels does"
+    )
 
     def start(self) -> Policy:
         return TeaCache(self)

@@ -24,13 +24,32 @@ MAX_FRAMES = 100_000
 SEEDS = 2**32  # torch's CPU generator reads 32 bits, so a larger seed would repeat a smaller
 MAX_PROMPT = 20_000  # characters
 
+FINISHED_KV = (
+    "Where a finished chunk's keys and values come from. `exact` encodes its clean latent as the "
+    "plain sampler does, `clean` encodes it only once, and `last_step` keeps those of its last "
+    "computed step"
+)
+PLANNED = "If unset, the memory planner chooses"
+
 
 class KVSettings(Section):
-    budget: int | None = Field(default=None, ge=1, le=10_000)  # chunks' worth of finished history
-    key_granularity: Literal["token", "frame", "chunk"] = "token"  # what is kept or evicted whole
-    query_granularity: Literal["token", "frame", "chunk"] = "chunk"  # whose attention counts
-    mix_lambda: float = Field(default=0.07, ge=0, le=1)  # importance's share of the score
-    bits: int | None = None
+    budget: int | None = Field(
+        default=None, ge=1, le=10_000, description="Compress the history to this many chunks' worth"
+    )
+    key_granularity: Literal["token", "frame", "chunk"] = Field(
+        default="token", description="Compression keeps or evicts each `token`, `frame` or `chunk`"
+    )
+    query_granularity: Literal["token", "frame", "chunk"] = Field(
+        default="chunk",
+        description="The queries that score the history: a whole `chunk`, its last `frame`, or "
+        "its last 50 (`token`)",
+    )
+    mix_lambda: float = Field(
+        default=0.07, ge=0, le=1, description="Weight of a key's importance against its redundancy"
+    )
+    bits: int | None = Field(
+        default=None, description="Quantise the KV cache to 8 or 4 bits, which changes the video"
+    )
 
     @field_validator("bits")
     @classmethod
@@ -54,8 +73,14 @@ class CacheSettings(Section):
     predicts: ClassVar[bool] = False
 
     method: str
-    finished_kv: Literal["exact", "clean", "last_step"] = "exact"
-    nearly_clean: Literal["keep", "drop"] = "keep"
+    finished_kv: Literal["exact", "clean", "last_step"] = Field(
+        default="exact", description=FINISHED_KV
+    )
+    nearly_clean: Literal["keep", "drop"] = Field(
+        default="keep",
+        description="`keep` or `drop` distilled MAGI's second pass, without history, on the last "
+        "quarter of a chunk's steps",
+    )
 
     @property
     def reuses(self) -> bool:
@@ -95,16 +120,34 @@ class Span(Section):
 class EngineSettings(Section):
     attention: Literal[
         "auto", "fastest", "flash", "cudnn", "efficient", "onednn", "flash3", "sage"
-    ] = "auto"
-    compile: bool = False
-    fp8: bool = False
-    resume: bool = True  # save state as the run goes, and go on from it
-    host_memory: float | None = Field(default=None, gt=0)  # GB, if less than what is free
-    # The memory planner chooses those that are None.
-    ffn_slices: int | None = Field(default=None, ge=1, le=64)
-    offload_kv: int | None = Field(default=None, ge=0, le=1000)  # layers
-    offload_weights: int | None = Field(default=None, ge=0, le=1000)
-    decode_tile: int | None = Field(default=None, ge=0, le=4096, multiple_of=64)  # pixels; 0 is off
+    ] = Field(
+        default="auto",
+        description="The self-attention kernel: torch's `flash`, `cudnn` or `efficient`, `onednn` "
+        "for float32 on a CPU, `flash3` (FlashAttention 3) or `sage` (8-bit SageAttention). "
+        "`auto` takes the fastest other than Sage, and `fastest` allows Sage too",
+    )
+    compile: bool = Field(default=False, description="Run the layers through `torch.compile`")
+    fp8: bool = Field(default=False, description="Use FP8 linear layers, which changes the video")
+    resume: bool = Field(default=True, description="Save state during a run, and resume from it")
+    host_memory: float | None = Field(
+        default=None, gt=0, description="The GB of host memory to use, if less than what is free"
+    )
+    ffn_slices: int | None = Field(
+        default=None, ge=1, le=64, description=f"Token slices of the feed-forward. {PLANNED}"
+    )
+    offload_kv: int | None = Field(
+        default=None, ge=0, le=1000, description=f"Layers whose KV cache is on the host. {PLANNED}"
+    )
+    offload_weights: int | None = Field(
+        default=None, ge=0, le=1000, description=f"Layers whose weights are on the host. {PLANNED}"
+    )
+    decode_tile: int | None = Field(
+        default=None,
+        ge=0,
+        le=4096,
+        multiple_of=64,
+        description=f"The tile size of SkyReels' VAE in pixels, or 0 for no tiles. {PLANNED}",
+    )
 
     @property
     def roundings(self) -> dict[str, bool]:
