@@ -1,4 +1,4 @@
-"""Policy presets: the YAML files that ship with flowgen, and users' own."""
+"""Loads and merges policy presets: the YAML files that ship with flowgen, and users' own."""
 
 import re
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ NumberOrText = Annotated[int | float | str, Field(union_mode="left_to_right")]
 
 
 class Preset(Section):
+    """The validated content of a preset file."""
+
     version: int = Field(default=SCHEMA, alias="schema", ge=1)
     description: str = ""
     speedup: float | None = Field(default=None, ge=1, le=1000)  # unless --speedup gives another
@@ -33,13 +35,12 @@ class Preset(Section):
     kv: dict[str, Any] = Field(default_factory=dict)
     # Settings, by their dotted keys, and the transformer's `parameters`.
     tuned_for: dict[str, NumberOrText] = Field(default_factory=dict)
-    sources: dict[str, str] = Field(default_factory=dict)  # of each value above
-    fitted_on: dict[str, Any] = Field(default_factory=dict)  # a calibration's record
+    sources: dict[str, str] = Field(default_factory=dict)  # where each value above comes from
+    fitted_on: dict[str, Any] = Field(default_factory=dict)  # written by `flowgen calibrate`
 
 
 class _Dumper(SafeDumper):
-    """OmegaConf refuses text with a stray `${`, unless that and the backslashes before it are
-    escaped."""
+    """A dumper that escapes `${` and the backslashes before it, or OmegaConf would refuse them."""
 
 
 _Dumper.add_representer(
@@ -52,7 +53,7 @@ def to_yaml(preset: dict[str, Any]) -> str:
 
 
 def preset_names(model: str | Path) -> list[str]:
-    """Return the presets that a model's files define. A published cache needs a threshold."""
+    """Return a model's preset names. A published cache is listed only if the model tunes it."""
     sections = {name for file in _model_files(model)[1:] for name in file if "-" in name}
     return sorted({"none", "auto", *sections})
 
@@ -61,7 +62,7 @@ def find_preset(model: str | Path, policies: Registry[Any], policy: str) -> tupl
     """Return the full name and the content of a preset, or of the file that `policy` names."""
     if name := _full_name(model, policy):
         return name, Preset.model_validate(_bundled(model, name))
-    if (name := policy.lower()) in policies.installed:  # which brings its own defaults
+    if (name := policy.lower()) in policies.installed:  # a plugin brings its own defaults
         summary = (policies[name].__doc__ or "").partition("\n")[0]
         return name, Preset(description=summary, cache={"method": name})
     path = expand(policy)
@@ -120,7 +121,7 @@ def _extended(content: dict[str, Any], path: Path, model: str | Path) -> dict[st
                 f"The threshold of {name} was tuned on cache.signal={signal}. Give {path} a "
                 "cache.threshold of its own."
             )
-        own.setdefault("polynomial", None)  # which was fitted to the other signal too
+        own.setdefault("polynomial", None)  # the inherited one fits only the old signal
     changed = [*own, *content.get("kv", ()), *content.keys() & {"speedup"}]
     sources = {"sources": {key: f"Set in {path.name}" for key in changed if key != "method"}}
     # OmegaConf refuses to merge a mapping into a list, before the setting's own check can name it.
@@ -158,11 +159,9 @@ def _read_preset(path: Path, model: str | Path) -> Preset:
         preset = Preset.model_validate(
             {key: value for key, value in content.items() if key != "extends"}
         )
-        return (
-            Preset.model_validate(_extended(content, path, model))
-            if "extends" in content
-            else preset
-        )
+        if "extends" in content:
+            return Preset.model_validate(_extended(content, path, model))
+        return preset
     except ValidationError as error:
         keys = ["extends", *(field.alias or name for name, field in Preset.model_fields.items())]
         raise InputError(f"In {path}: {explain(error, keys)}") from error

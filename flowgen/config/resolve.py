@@ -21,16 +21,16 @@ SECTIONS = ("sampler", "cache", "kv", "engine")
 
 
 class Constraint(NamedTuple):
-    """A value that one setting must take because of another. It follows unless the user set it."""
+    """A value that one setting forces on another. A different value from the user is an error."""
 
     key: str  # dotted, as for `--set`
     value: Any
     cause: str
-    quiet: bool = False  # the documented meaning of `cause`, which needs no warning
+    quiet: bool = False  # no warning, since this is the documented meaning of `cause`
 
 
 class ModelSchema(Protocol):
-    """What resolving needs to know of a model. `ModelSpec` describes each member."""
+    """The part of `ModelSpec` that resolving needs."""
 
     settings_type: ClassVar[type[Settings]]
     cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
@@ -51,7 +51,7 @@ class ModelSchema(Protocol):
 
 
 class OpenedInputs(Protocol):
-    """What resolving needs to know of the pictures and the clip. `Inputs` has the details."""
+    """The part of `Inputs` that resolving needs."""
 
     @property
     def sizes(self) -> dict[str, tuple[int, int]]: ...
@@ -99,10 +99,10 @@ def resolve(
     options: Options,
     inputs: OpenedInputs | None = None,
 ) -> tuple[Settings, list[str]]:
-    """The settings of a run, and warnings about them. Some follow the `inputs`, once opened."""
+    """Return a run's settings and warnings. Some settings depend on the opened `inputs`."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if strange := given.keys() - Options.__annotations__.keys():
-        raise InputError(unknown_key(min(strange), Options.__annotations__))
+    if unknown := given.keys() - Options.__annotations__.keys():
+        raise InputError(unknown_key(min(unknown), Options.__annotations__))
     overrides = {f"{s}.{key}": value for s in SECTIONS for key, value in given.pop(s, {}).items()}
     overrides |= given.pop("overrides", {})
     for key in ("kv.budget", "kv.bits"):
@@ -126,13 +126,13 @@ def resolve(
     sections |= {"cache": dict(tuned), "kv": dict(preset.kv)}
     for key, value in overrides.items():
         if key not in keys:
-            raise InputError(_misplaced(key, method, keys, policies))
+            raise InputError(_explain_bad_key(key, method, keys, policies))
         section, _, name = key.partition(".")
         sections[section][name] = value
 
     if preset.speedup and "cache.threshold" not in overrides:
         given.setdefault("speedup", preset.speedup)
-    warnings = _follow_signal(tuned, sections["cache"], {*overrides, *given})
+    warnings = _check_signal(tuned, sections["cache"], {*overrides, *given})
     for key, own in choices.items():
         if (value := sections["cache"][key]) not in own:
             raise InputError(
@@ -158,20 +158,18 @@ def resolve(
         settings = settings.model_copy(update={"frames": _frames(seconds, settings.fps)})
     if settings.speedup is not None and not cache.reuses:
         raise InputError("--speedup needs a policy that reuses work, such as --policy motioncache.")
-    if settings.speedup is not None and overrides.get("cache.threshold") not in (
-        None,
-        tuned.get("threshold"),
-    ):
+    threshold = overrides.get("cache.threshold")
+    if settings.speedup is not None and threshold not in (None, tuned.get("threshold")):
         raise InputError("--speedup chooses cache.threshold. Give one of them.")
-    settings, followed = follow(spec, settings, {*given, *overrides}, inputs)
-    warnings = followed + spec.check(settings) + warnings
+    settings, adjusted = _apply_constraints(spec, settings, {*given, *overrides}, inputs)
+    warnings = adjusted + spec.check(settings) + warnings
     if settings.prompt_at:
         first_frames(settings, spec.chunk_frames(settings))
     return settings, warnings + _check_tuning(preset, settings, spec)
 
 
 def parse_value(key: str, text: str) -> Any:
-    """Lists and null are JSON. Any other value stays text, which its setting's type converts."""
+    """Parse a list or null as JSON. Other values stay text, for their setting's type to convert."""
     if text != "null" and not text.startswith("["):
         return text
     try:
@@ -190,7 +188,7 @@ def _dotted_keys(settings: type[Settings], cache: type[CacheSettings]) -> list[s
     ]
 
 
-def _misplaced(key: str, method: str, keys: list[str], policies: Registry[Any]) -> str:
+def _explain_bad_key(key: str, method: str, keys: list[str], policies: Registry[Any]) -> str:
     section, _, name = key.partition(".")
     owners = [other for other in policies.built_in if name in policies[other].model_fields]
     if section == "cache" and owners:
@@ -198,13 +196,13 @@ def _misplaced(key: str, method: str, keys: list[str], policies: Registry[Any]) 
     return unknown_key(key, [*keys, *FLAGS])
 
 
-def _follow_signal(tuned: dict[str, Any], cache: dict[str, Any], chosen: set[str]) -> list[str]:
-    """A polynomial and a threshold mean something only with the signal they were tuned on."""
+def _check_signal(tuned: dict[str, Any], cache: dict[str, Any], user_set: set[str]) -> list[str]:
+    """If the signal was changed, drop the preset's polynomial and warn about its threshold."""
     if cache.get("signal") == tuned.get("signal"):
         return []
-    if "cache.polynomial" not in chosen:
+    if "cache.polynomial" not in user_set:
         cache["polynomial"] = None
-    if chosen & {"cache.threshold", "speedup"}:
+    if user_set & {"cache.threshold", "speedup"}:
         return []
     return [
         "The preset's threshold and polynomial were tuned on another cache.signal. The polynomial "
@@ -224,24 +222,24 @@ def _frames(seconds: float, fps: float) -> int:
 
 def _check_tuning(preset: Preset, settings: Settings, spec: ModelSchema) -> list[str]:
     actual = flatten(settings) | {"parameters": spec.parameters}
-    if strange := [key for key in preset.tuned_for if key not in actual]:
-        raise InputError(f"Under tuned_for in {settings.policy}: {unknown_key(strange[0], actual)}")
-    apart = [
+    if unknown := [key for key in preset.tuned_for if key not in actual]:
+        raise InputError(f"Under tuned_for in {settings.policy}: {unknown_key(unknown[0], actual)}")
+    diffs = [
         f"{key}={tuned} (here {actual[key]})"
         for key, tuned in preset.tuned_for.items()
         if actual[key] != tuned
     ]
-    # Steering makes up for a threshold, but not for the rest of a calibration.
-    if not apart or not settings.cache.reuses or (settings.speedup and not preset.fitted_on):
+    # --speedup replaces a mistuned threshold, but not the rest of a calibration.
+    if not diffs or not settings.cache.reuses or (settings.speedup and not preset.fitted_on):
         return []
     return [
-        f"{settings.policy} was tuned for {', '.join(apart)}. Its speed and fidelity may differ; "
+        f"{settings.policy} was tuned for {', '.join(diffs)}. Its speed and fidelity may differ; "
         "check against --policy none."
     ]
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
-    """Every value by its dotted key."""
+    """Return every setting by its dotted key."""
     flat: dict[str, Any] = {}
     for key, value in settings.model_dump().items():
         inner = value.items() if isinstance(value, dict) else None
@@ -249,22 +247,22 @@ def flatten(settings: Settings) -> dict[str, Any]:
     return flat
 
 
-def follow(
-    spec: ModelSchema, settings: Settings, chosen: Set[str], inputs: OpenedInputs | None
+def _apply_constraints(
+    spec: ModelSchema, settings: Settings, user_set: Set[str], inputs: OpenedInputs | None
 ) -> tuple[Settings, list[str]]:
-    """`chosen` has the keys that the user set. A clash with one of them is refused."""
+    """Apply the model's and inputs' constraints. A clash with a key in `user_set` is refused."""
     if settings.keep_clip and settings.video is None:
         raise InputError("--keep-clip needs a clip to keep. Give one with --video.")
     length, before = inputs.clip_length(settings.fps) if inputs else None, flatten(settings)
     changes: dict[str, list[str]] = {}
     for constraint in [
-        *_orientation(settings, chosen, inputs),
-        *spec.constraints(settings, chosen, length),
+        *_orientation(settings, user_set, inputs),
+        *spec.constraints(settings, user_set, length),
     ]:
         if before[constraint.key] == constraint.value:
             continue
         wanted = _assignment(constraint.key, constraint.value)
-        if constraint.key in chosen:
+        if constraint.key in user_set:
             raise InputError(
                 f"{constraint.cause} needs {wanted}, but you set "
                 f"{_assignment(constraint.key, before[constraint.key])}. Leave that out, and it "
@@ -283,9 +281,9 @@ def follow(
 
 
 def _orientation(
-    settings: Settings, chosen: Set[str], inputs: OpenedInputs | None
+    settings: Settings, user_set: Set[str], inputs: OpenedInputs | None
 ) -> Iterator[Constraint]:
-    if inputs and inputs.sizes and not {"width", "height"} & chosen:
+    if inputs and inputs.sizes and not {"width", "height"} & user_set:
         width, height = next(iter(inputs.sizes.values()))
         if (width - height) * (settings.width - settings.height) < 0:
             cause = f"A {'portrait' if height > width else 'landscape'} input"

@@ -1,4 +1,4 @@
-"""Prompts that take over at later times."""
+"""Parses `--prompt-at`, which changes the prompt during a video, and maps its times to frames."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ MAX_SPANS = 500
 
 
 def parse_spans(given: Any) -> list[dict[str, Any]]:
-    """From `{time: prompt}`, pairs of those, `TIME=PROMPT` texts or a report's list, by time."""
+    """Parse and sort `{time: prompt}`, a list of pairs, `TIME=PROMPT` texts or a report's list."""
     if isinstance(given, Mapping):
         given = list(given.items())
     spans = sorted(map(_span, [given] if isinstance(given, str) else given), key=lambda s: s[0])
@@ -25,7 +25,7 @@ def parse_spans(given: Any) -> list[dict[str, Any]]:
 
 
 def first_frames(settings: "Settings", chunks: Sequence[range]) -> list[int]:
-    """Where each prompt really takes over. `chunks` has the frames of each sampled one."""
+    """Return the frame at which each prompt takes over, given each sampled chunk's frames."""
     firsts: dict[int, int] = {}
     for frames in chunks:
         firsts.setdefault(settings.span_of(frames), max(frames.start, 0))

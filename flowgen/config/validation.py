@@ -1,4 +1,4 @@
-"""The base of every group of settings."""
+"""Provides the base class of all settings, and readable messages for validation errors."""
 
 import re
 import reprlib
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 
 class Section(BaseModel):
-    """Immutable, with no unknown keys and no infinities."""
+    """An immutable group of settings that refuses unknown keys, infinities and NaN."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -25,12 +25,12 @@ class Section(BaseModel):
 
 
 def flag(key: str) -> str:
-    """The option that a setting has, if it has one."""
+    """Return a setting's key spelled as a command-line option."""
     return "--" + re.sub("[._]", "-", key)
 
 
 def unknown_key(key: str, known: Collection[str]) -> str:
-    """Suggests the nearest of `known`, going by the last part of a key if the whole is far off."""
+    """Return an error message that suggests the nearest known key, by last part or as a whole."""
     leaves = {name.rpartition(".")[2].lstrip("-"): name for name in known}
     by_leaf = [leaves[leaf] for leaf in get_close_matches(key.rpartition(".")[2], leaves, 1)]
     if nearest := by_leaf or get_close_matches(key, known, 1, cutoff=0.8):
@@ -39,7 +39,7 @@ def unknown_key(key: str, known: Collection[str]) -> str:
 
 
 def explain(error: ValidationError, known: Collection[str], section: str = "") -> str:
-    """The first problem. A key is shown as its option if `known` lists it as one."""
+    """Describe the first validation error, naming the key by its option if `known` has that."""
     problem = error.errors()[0]
     key = section + ".".join(map(str, problem["loc"]))
     if problem["type"] in ("extra_forbidden", "invalid_key"):

@@ -1,4 +1,4 @@
-"""Reads a clip as a player shows it, at another frame rate, counted back from its last frame."""
+"""Decodes an input clip as a player shows it, and resamples it to another frame rate."""
 
 import re
 from bisect import bisect_right
@@ -18,9 +18,9 @@ from flowgen.io.mp4 import start_ffmpeg
 from flowgen.io.pictures import Size, fit
 
 MAX_CLIP_FRAMES = 250_000  # over an hour at 60 fps
-# ffmpeg would also follow a playlist to other files, and film a text file.
+# Without this whitelist, ffmpeg follows playlists to other files and renders text files as video.
 CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,yuv4mpegpipe"
-# From a phone's HDR to ordinary video, where 203 nits is white (ITU-R BT.2408).
+# Converts a phone's HDR to SDR, where 203 nits is white (ITU-R BT.2408).
 TONE_MAP = (
     "setparams=color_primaries=bt2020:colorspace=bt2020nc,zscale=t=linear:npl=203,"
     "format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.7:desat=0,"
@@ -29,7 +29,7 @@ TONE_MAP = (
 
 
 class Clip:
-    """Opening one decodes all of it: only that gives its true frames and finds damage."""
+    """A video file. Opening it decodes all of it, the only way to count frames and find damage."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,7 +49,7 @@ class Clip:
             )
         unit = Fraction(header["tb"])
         self.times = [float(int(start) * unit) for start, _ in stamps]  # seconds
-        self.hold = float(int(stamps[-1][1]) * unit)  # of the last frame
+        self.last_duration = float(int(stamps[-1][1]) * unit)
         width, height = map(int, header["dimensions"].split("x"))  # already turned upright
         self.size = round(width * (Fraction(header["sar"]) or 1)), height
         self.hdr = bool(re.search(r"Video: wrapped_avframe.*(arib-std-b67|smpte2084)", log))
@@ -57,16 +57,16 @@ class Clip:
             self.decoder = ("-c:v", "libvpx" if "Video: vp8" in log else "libvpx-vp9")
 
     def picks(self, fps: float) -> list[int]:
-        """The clip's frame at each tick of `fps`. The last tick is on its last frame."""
+        """Return the clip's frame index at each tick of `fps`, aligned to its last frame."""
         first, last = self.times[0], self.times[-1]
         # Half a frame at the faster of the two rates, so that rounded times do not miss a tick.
         slack = 0.499 * min(1 / fps, (last - first) / max(len(self.times) - 1, 1))
-        end = last + max(self.hold - 1 / fps, 0) + slack
+        end = last + max(self.last_duration - 1 / fps, 0) + slack
         ticks = range(int((end - first) * fps), -1, -1)
         return [max(bisect_right(self.times, end - n / fps) - 1, 0) for n in ticks]
 
     def frames(self, picks: Sequence[int], frame: Size) -> Iterator[NDArray[np.uint8]]:
-        """Those frames, in rising order, each fitted to `frame`."""
+        """Yield the frames at the ascending indices `picks`, each fitted to the size `frame`."""
         (width, height), repeats = self.size, Counter(picks)
         filters = (
             f"select=gte(n\\,{picks[0]}),{TONE_MAP if self.hdr else ''}"
@@ -78,9 +78,8 @@ class Clip:
                 if len(data := process.stdout.read(4 * width * height)) < 4 * width * height:
                     raise self._unreadable(f"frame {index} could not be converted")
                 if repeats[index]:
-                    yield from [fit(Image.frombytes("RGBA", self.size, data), frame)] * repeats[
-                        index
-                    ]
+                    fitted = fit(Image.frombytes("RGBA", self.size, data), frame)
+                    yield from [fitted] * repeats[index]
 
     def _decode(self, *output: str, **streams: Any) -> "Popen[bytes]":
         # Where the size changes midway, new filters would count the frames from 0 again.

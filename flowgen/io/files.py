@@ -1,4 +1,4 @@
-"""Files that are claimed before weights load, and appear only when complete."""
+"""Provides content hashes, atomic writes of output files, and locks between processes."""
 
 import hashlib
 import os
@@ -14,10 +14,9 @@ from typing import Self
 from flowgen.errors import InputError, RunError
 from flowgen.paths import PathLike, expand
 
-SMALL = 100_000_000  # bytes; a larger file of weights is not read whole, which would take minutes
-BLOCKS, BLOCK = 64, 4096
-
-MIN_FREE = 1_000_000  # bytes; under this, sampling would surely be wasted
+MAX_FULL_HASH = 100_000_000  # bytes; hashing all of a larger weight file would take minutes
+SAMPLED_BLOCKS, BLOCK_BYTES = 64, 4096
+MIN_FREE = 1_000_000  # bytes; with less free disk, the video could surely not be written
 
 
 def content_hash(path: Path) -> str:
@@ -26,22 +25,25 @@ def content_hash(path: Path) -> str:
 
 
 def weights_hash(paths: Iterable[Path], dated: bool = False) -> str:
-    """`dated` also tells apart large files that differ only between the blocks that are read."""
+    """Hash weight files, reading only evenly spaced blocks of the large ones.
+
+    `dated` adds their modification times, to tell apart files that differ between those blocks.
+    """
     digest = hashlib.sha256()
     for path in paths:
-        if (facts := path.stat()).st_size <= SMALL:
+        if (stat := path.stat()).st_size <= MAX_FULL_HASH:
             digest.update(content_hash(path).encode())
             continue
-        digest.update(repr((facts.st_size, dated and int(facts.st_mtime))).encode())
+        digest.update(repr((stat.st_size, dated and int(stat.st_mtime))).encode())
         with path.open("rb") as file:
-            for block in range(BLOCKS):
-                file.seek(facts.st_size * block // BLOCKS)
-                digest.update(file.read(BLOCK))
+            for block in range(SAMPLED_BLOCKS):
+                file.seek(stat.st_size * block // SAMPLED_BLOCKS)
+                digest.update(file.read(BLOCK_BYTES))
     return digest.hexdigest()[:16]
 
 
 class PendingFile:
-    """A file that is written under a `.partial` name beside its final one."""
+    """An atomic write: the file grows under a `.partial` name, and `publish` renames it."""
 
     def __init__(self, path: Path, partial: Path | None = None) -> None:
         self.path = path
@@ -60,7 +62,7 @@ class PendingFile:
             self.partial.write_bytes(content)
 
     def flush(self) -> None:
-        """Some file systems report a full disk only now."""
+        """Sync the partial file to disk. Some file systems report a full disk only now."""
         with self._explained(), self.partial.open("rb+") as file:
             os.fsync(file.fileno())
 
@@ -80,7 +82,10 @@ class PendingFile:
 
 
 class FileSet:
-    """A context that removes every unpublished file when it ends. None may replace an input."""
+    """Output files that are claimed before weights load and published together when complete.
+
+    None may replace one of `inputs`. Leaving the context removes every unpublished file.
+    """
 
     def __init__(self, inputs: Iterable[Path]) -> None:
         self.inputs = list(inputs)
@@ -88,6 +93,7 @@ class FileSet:
 
     @contextmanager
     def claiming(self) -> Iterator[None]:
+        """On any error, remove the partial files. Turn an `OSError` into an `InputError`."""
         try:
             yield
         except BaseException as error:
@@ -109,7 +115,7 @@ class FileSet:
                 file.partial.unlink()
 
     def publish(self) -> None:
-        """The first file goes last, so that where it exists the others do too."""
+        """Rename all files into place, the first one last, so that it implies the others."""
         for file in self.files:
             file.flush()
         while self.files:
@@ -138,17 +144,17 @@ class FileSet:
 
 
 class Lock:
-    """Without a path, on a disk that has no locks, it is always free."""
+    """A lock between processes. Without a path, for a disk that has no locks, it is always free."""
 
     def __init__(self, path: Path | None) -> None:
-        from filelock import FileLock  # slow to import, and a refusal needs none
+        from filelock import FileLock  # slow to import, and rejecting bad input needs no lock
 
         self.file = FileLock(path, thread_local=False) if path else None
 
-    def acquire(self, patient: bool = False) -> bool:
+    def acquire(self, wait: bool = False) -> bool:
         try:
             if self.file:
-                self.file.acquire(timeout=-1 if patient else 0, poll_interval=0.2)
+                self.file.acquire(timeout=-1 if wait else 0, poll_interval=0.2)
         except TimeoutError:
             return False
         return True
@@ -159,7 +165,7 @@ class Lock:
 
 
 def can_lock(folder: Path) -> bool:
-    """Where it cannot, filelock would turn to files that outlive a killed process."""
+    """Return whether locks work in `folder`. filelock's fallback outlives a killed process."""
     if sys.platform != "win32":
         import fcntl
 

@@ -1,4 +1,4 @@
-"""Finding a model's weights: in the package, in the hub's local cache, or on the hub."""
+"""Finds a model's weights in the package or the Hugging Face cache, or downloads them."""
 
 import errno
 import shutil
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 TIMEOUT = 30  # seconds that the hub may take to list a repository
 MORE_SPACE = "Free some space, or set HF_HOME to a folder on a larger disk."
-AGAIN = "Finished files are kept for the next try."
+FILES_KEPT = "Finished files are kept for the next try."
 
 
 class Downloadable(Protocol):
-    """What a download needs to know of a model. `ModelSpec` describes each member."""
+    """The part of `ModelSpec` that a download needs."""
 
     @property
     def name(self) -> str: ...
@@ -124,7 +124,7 @@ def _list_files(spec: Downloadable, listener: Listener) -> tuple[str, list["Repo
 
 
 def _missing_bytes(file: "RepoSibling", snapshot: Path) -> int:
-    """Revisions share the files that they have in common, and another process may be at work."""
+    """Return the bytes left to fetch, allowing for shared blobs and other processes' downloads."""
     blobs, name = snapshot.parents[1] / "blobs", file.lfs.sha256 if file.lfs else file.blob_id
     if (snapshot / file.rfilename).exists() or (blobs / str(name)).exists():
         return 0
@@ -178,18 +178,18 @@ def _explain(error: BaseException, spec: Downloadable) -> str:
         if status == 429:
             return (
                 "the hub is limiting your requests (429). Wait a few minutes. If you are not "
-                f"logged in, {token}, which raises the limit. {AGAIN}"
+                f"logged in, {token}, which raises the limit. {FILES_KEPT}"
             )
         if status >= 500:
-            return f"the hub is having trouble ({status}). Try again later. {AGAIN}"
+            return f"the hub is having trouble ({status}). Try again later. {FILES_KEPT}"
         return f"{constants.ENDPOINT} answered {status}. If you set HF_ENDPOINT, check it."
     detail, code = first_line(error.__cause__ or error), getattr(error, "errno", None)
     # The Xet client passes on only the text of an error.
     if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-        return f"{constants.HF_HUB_CACHE} is full. {MORE_SPACE} {AGAIN}"
+        return f"{constants.HF_HUB_CACHE} is full. {MORE_SPACE} {FILES_KEPT}"
     if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
         return f"{detail}. Set HF_HOME to a folder that you may write to."
-    return f"{detail}. Check the network connection. {AGAIN}"
+    return f"{detail}. Check the network connection. {FILES_KEPT}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,4 +1,4 @@
-"""The pictures and the clip that a video starts from or ends on."""
+"""Opens and decodes the pictures and the clip that a video starts from or ends on."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
     from flowgen.io.clips import Clip
 
-NOTICEABLE = 0.05  # a crop of more than this share gets a warning
+MAX_SILENT_CROP = 0.05  # a crop of more than this share gets a warning
 
 
 class InputFrames(NamedTuple):
-    """A run's inputs, each as uint8 `[T, H, W, 3]` at the video's size and frame rate."""
+    """The conditioning frames, each as uint8 `[T, H, W, 3]` at the video's size and frame rate."""
 
     image: "ndarray | None" = None
     end_image: "ndarray | None" = None
@@ -31,7 +31,7 @@ NO_INPUTS = InputFrames()
 
 
 class Inputs:
-    """Opens what `options` names. A run without any imports nothing for them."""
+    """The opened input files that `options` names. Without any, no decoder is imported."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         named = {name: options[name] for name in NAMES if options.get(name) is not None}
@@ -50,7 +50,7 @@ class Inputs:
 
     @property
     def sizes(self) -> dict[str, tuple[int, int]]:
-        """Width and height as shown, the start first."""
+        """Return each input's displayed width and height, with the starting input first."""
         sizes = {"video": self.clip.size} if self.clip else {}
         return sizes | {name: picture.size for name, picture in self.pictures.items()}
 
@@ -58,7 +58,7 @@ class Inputs:
         return len(self.clip.picks(fps)) if self.clip else None
 
     def read(self, settings: Settings) -> tuple[InputFrames, dict[str, Any], list[str]]:
-        """What the model is given, the report's account of it, and warnings."""
+        """Return the conditioning frames, their description for the report, and crop warnings."""
         described: dict[str, Any] = dict.fromkeys(NAMES)
         if not self.paths:
             return InputFrames(), described, []
@@ -71,7 +71,7 @@ class Inputs:
             left, top, right, bottom = box = centre_crop((width, height), frame)
             path = str(self.paths[name])
             described[name] = {"path": path, "width": width, "height": height, "crop": list(box)}
-            if (lost := 1 - (right - left) * (bottom - top) / (width * height)) > NOTICEABLE:
+            if (lost := 1 - (right - left) * (bottom - top) / (width * height)) > MAX_SILENT_CROP:
                 warnings.append(
                     f"{flag(name)} is {width}x{height}, and {lost:.0%} of it is cropped to fill "
                     f"{frame[0]}x{frame[1]}. A --width and --height in its proportions keep it all."
@@ -88,7 +88,7 @@ class Inputs:
         return InputFrames(**pixels), described, warnings
 
     def kept_frames(self, settings: Settings) -> Iterator[memoryview]:
-        """What `--keep-clip` puts in front of the new frames."""
+        """Yield the clip's frames that `--keep-clip` puts in front of the new ones."""
         if self.clip and settings.keep_clip:
             picks = self.clip.picks(settings.fps)
             for frame in self.clip.frames(picks, (settings.width, settings.height)):

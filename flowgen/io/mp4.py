@@ -21,7 +21,7 @@ PLAYABLE = (
     *("-c:v", "libx264", "-crf", "17"),
 )
 LOSSLESS = ("-c:v", "libx264rgb", "-qp", "0")
-# A second file that plays as it grows. The video's own encoder holds seconds of frames back.
+# The preview is a second file that plays as it grows, since the main encoder buffers for seconds.
 PREVIEW = (
     *PLAYABLE[:-1],
     *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
@@ -30,7 +30,7 @@ PREVIEW = (
 
 
 class Mp4Writer:
-    """A thread feeds ffmpeg, so that encoding runs beside decoding and sampling.
+    """An ffmpeg process fed by a thread, so that encoding overlaps sampling and VAE decoding.
 
     imageio's own writer does not raise when ffmpeg fails while closing the file.
     """
@@ -60,7 +60,7 @@ class Mp4Writer:
             start_new_session=True,  # Ctrl-C must not reach it: its owner decides when it ends
         )
         self.feeder = ThreadPoolExecutor(1, "mp4")
-        self.waiting: deque[tuple[Future[None], int]] = deque()  # each with its bytes
+        self.waiting: deque[tuple[Future[None], int]] = deque()  # writes and their sizes
         self.backlog = 0
 
     def __enter__(self) -> Self:
@@ -76,7 +76,7 @@ class Mp4Writer:
                 self.process.communicate()
 
     def write(self, frames: memoryview) -> None:
-        """Whole frames as `[T, H, W, 3]` bytes. A failure shows in a later call, or in `finish`."""
+        """Queue frames as `[T, H, W, 3]` bytes. A failure raises in a later call or `finish`."""
         self._drain(BACKLOG - frames.nbytes)
         self.waiting.append((self.feeder.submit(self._feed, frames.tobytes()), frames.nbytes))
         self.backlog += frames.nbytes

@@ -14,8 +14,7 @@ from flowgen.errors import InputError
 
 FORMATS = ("JPEG", "PNG", "HEIF", "AVIF", "WEBP", "TIFF", "GIF", "BMP", "PPM")
 MAX_PIXELS = 250_000_000  # phones reach 200 million
-# What undoes each EXIF orientation.
-TURNS = {
+EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -29,7 +28,7 @@ Size = tuple[int, int]  # width and height
 
 
 def read_picture(path: Path, option: str) -> Image.Image:
-    """Upright sRGB, with transparency if it has any. Of an animation, the first frame."""
+    """Return the picture upright in sRGB, with any alpha. An animation gives its first frame."""
     from pillow_heif import register_heif_opener
 
     register_heif_opener()
@@ -54,10 +53,10 @@ def read_picture(path: Path, option: str) -> Image.Image:
 
 
 def _upright(picture: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also rewrites every other tag, and fails on an odd one."""
+    """Apply the EXIF orientation. Pillow's `exif_transpose` rewrites all tags and can fail."""
     picture.load()
-    with suppress(KeyError, SyntaxError, struct.error):  # no such turn, or unreadable tags
-        return picture.transpose(TURNS[picture.getexif()[ExifTags.Base.Orientation]])
+    with suppress(KeyError, SyntaxError, struct.error):  # no orientation, or unreadable tags
+        return picture.transpose(EXIF_TRANSPOSES[picture.getexif()[ExifTags.Base.Orientation]])
     return picture
 
 
@@ -68,7 +67,7 @@ def _to_srgb(picture: Image.Image) -> Image.Image:
         levels = (np.asarray(picture) / white).clip(0, 1) * 255
         picture = Image.fromarray(levels.round().astype(np.uint8))
     mode = "RGBA" if picture.has_transparency_data else "RGB"
-    # Such as a phone's Display P3. Viewers pass over a profile that is absent or damaged.
+    # Convert from an ICC profile such as Display P3. Like viewers, ignore an absent or damaged one.
     with suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         space = source.profile.xcolor_space.strip()
@@ -80,7 +79,7 @@ def _to_srgb(picture: Image.Image) -> Image.Image:
 
 
 def centre_crop(size: Size, frame: Size) -> tuple[int, int, int, int]:
-    """The largest box of the frame's shape, as left, top, right and bottom."""
+    """Return the largest centred box with the frame's aspect ratio: left, top, right, bottom."""
     scale = min(size[0] / frame[0], size[1] / frame[1])
     width, height = (max(1, round(side * scale)) for side in frame)
     left, top = (size[0] - width) // 2, (size[1] - height) // 2
@@ -88,7 +87,7 @@ def centre_crop(size: Size, frame: Size) -> tuple[int, int, int, int]:
 
 
 def fit(picture: Image.Image, frame: Size) -> NDArray[np.uint8]:
-    """`[H, W, 3]`: cropped, never stretched, and on white where it is transparent."""
+    """Crop and resize a picture to `[H, W, 3]`, never stretching it. Transparency becomes white."""
     picture = picture.crop(centre_crop(picture.size, frame))
     if picture.mode == "RGBA":
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)

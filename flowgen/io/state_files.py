@@ -1,6 +1,6 @@
-"""One file of saved state: an uncompressed `.npz` of JSON and raw bytes, with no pickles.
+"""Reads and writes a run's saved state as an uncompressed `.npz` of JSON and raw bytes.
 
-Unlike safetensors, it has a checksum for each member, so damage cannot pass for data.
+It holds no pickles. Unlike safetensors, it has a checksum for each member, which detects damage.
 """
 
 import errno
@@ -23,11 +23,11 @@ SCHEMA = 1
 
 
 class Damaged(Exception):
-    pass
+    """The state file is corrupt or incomplete."""
 
 
 def flatten(value: Any, tensors: list["Tensor"]) -> Any:
-    """As JSON, with each tensor appended to `tensors`. JSON's own keys and lists would not do."""
+    """Encode `value` as JSON, keeping tuples and non-string keys. Tensors go into `tensors`."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
@@ -42,7 +42,7 @@ def flatten(value: Any, tensors: list["Tensor"]) -> Any:
 
 
 def write(path: Path, fingerprint: dict[str, Any], flat: Any, tensors: list["Tensor"]) -> None:
-    """Whole or not at all. The tensors are on the CPU."""
+    """Write flattened state atomically. The tensors must be on the CPU."""
     import torch
 
     texts = {"header": {"schema": SCHEMA, "recipe": fingerprint}, "content": flat}
@@ -70,7 +70,7 @@ def read_fingerprint(path: Path) -> dict[str, Any]:
 
 
 def read(path: Path) -> Any:
-    """What was flattened, with its tensors on the CPU."""
+    """Return the value that was given to `flatten`, with its tensors on the CPU."""
     import torch
 
     def value(flat: Any) -> Any:
@@ -100,6 +100,6 @@ def _opened(path: Path) -> Iterator[Any]:
                 yield archive
         except Exception as error:  # a damaged archive can raise anything
             unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-            if unreadable or is_out_of_memory(error):  # no fault of the file's
+            if unreadable or is_out_of_memory(error):  # the file itself may be intact
                 raise
             raise Damaged(path) from error

@@ -1,4 +1,4 @@
-"""Named tensors in safetensors or torch files, checked by their headers and read one at a time."""
+"""Reads a checkpoint's safetensors, torch and JSON config files, and explains what is wrong."""
 
 import errno
 import json
@@ -25,7 +25,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def find_shards(folder: Path, suffix: str = ".safetensors") -> list[Path]:
-    """A folder's files of tensors. Not every checkpoint has an index, so none is read."""
+    """Return a folder's tensor files. No index is read, since not every checkpoint has one."""
     paths = sorted(folder.glob(f"[!.]*{suffix}"))
     if not paths:
         raise InputError(f"{folder} has no {suffix} file. Download the checkpoint again.")
@@ -38,7 +38,10 @@ def find_shards(folder: Path, suffix: str = ".safetensors") -> list[Path]:
 
 
 class TensorFiles:
-    """`rename` turns a stored name into the one that callers use, or into None to skip it."""
+    """Named tensors in safetensors or torch files, checked by header and read one at a time.
+
+    `rename` maps a stored name to the one that callers use, or to None to skip the tensor.
+    """
 
     def __init__(self, paths: list[Path], rename: Callable[[str], str | None] = str) -> None:
         self.paths = paths
@@ -53,7 +56,7 @@ class TensorFiles:
                 if (name := rename(stored)) is None:
                     continue
                 if dtype not in FLOATS:
-                    raise self._unfit(f"{stored} is stored as {dtype}")
+                    raise self._mismatch(f"{stored} is stored as {dtype}")
                 if name in self._origins:
                     raise InputError(
                         f"{self._origins[name][0]} and {path.name} both hold the tensor {stored}. "
@@ -63,25 +66,25 @@ class TensorFiles:
 
     def shape(self, name: str, rank: int) -> tuple[int, ...]:
         if len(self.shapes.get(name, ())) != rank:
-            raise self._unfit(f"it has no tensor {name} of {rank} dimensions")
+            raise self._mismatch(f"it has no tensor {name} of {rank} dimensions")
         return self.shapes[name]
 
     def check(self, expected: Mapping[str, Iterable[int]]) -> None:
-        """Exactly these names, with these shapes."""
+        """Raise unless the files hold exactly these tensors, with these shapes."""
         if missing := [name for name in expected if name not in self.shapes]:
-            raise self._unfit(f"it lacks {_some(missing)}")
+            raise self._mismatch(f"it lacks {_first_and_count(missing)}")
         if extra := [name for name in self.shapes if name not in expected]:
-            raise self._unfit(f"it also has {_some(extra)}")
+            raise self._mismatch(f"it also has {_first_and_count(extra)}")
         for name, shape in expected.items():
             if self.shapes[name] != tuple(shape):
-                raise self._unfit(f"{name} is {list(self.shapes[name])}, not {list(shape)}")
+                raise self._mismatch(f"{name} is {list(self.shapes[name])}, not {list(shape)}")
 
     def read(self, name: str, dtype: "torch.dtype", device: "torch.device") -> "Tensor":
-        """A copy, so that the file's pages are unmapped again after every tensor."""
+        """Return a copy of a tensor, so that the file's pages are unmapped after every read."""
         return self._mapped(name).to(device, dtype, copy=True)
 
     def read_rows(self, name: str, rows: "Tensor") -> "Tensor":
-        """Some rows of a table that is too large to copy for them."""
+        """Return some rows of a large table without copying all of it."""
         return self._mapped(name)[rows]
 
     def _mapped(self, name: str) -> "Tensor":
@@ -107,7 +110,7 @@ class TensorFiles:
         self._pickled |= tensors
         return {name: (tuple(t.shape), str(t.dtype)) for name, t in tensors.items()}
 
-    def _unfit(self, reason: str) -> InputError:
+    def _mismatch(self, reason: str) -> InputError:
         return InputError(
             f"{self.place} does not fit the model: {reason}. Use a complete, unquantised "
             "checkpoint of this model."
@@ -121,14 +124,14 @@ def _list_safetensors(path: Path) -> dict[str, Header]:
         return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
 
 
-def _file_offset(empty: "Tensor") -> int:
-    """Where the data of a tensor that `torch.load` put on the meta device lies in its file."""
-    offset = empty.untyped_storage()._checkpoint_offset
+def _file_offset(meta: "Tensor") -> int:
+    """Return the file offset of a tensor that `torch.load` put on the meta device."""
+    offset = meta.untyped_storage()._checkpoint_offset
     assert offset is not None
     return offset
 
 
-def _map_pickled(path: Path, empty: "Tensor") -> "Tensor":
+def _map_pickled(path: Path, meta: "Tensor") -> "Tensor":
     """Map one tensor of a torch file.
 
     `torch.load(mmap=True)` maps the whole file. For a text encoder that is 11 GB or more of
@@ -137,9 +140,9 @@ def _map_pickled(path: Path, empty: "Tensor") -> "Tensor":
     import numpy as np
     import torch
 
-    size = empty.untyped_storage().nbytes()
-    data = torch.from_numpy(np.memmap(path, np.uint8, "c", _file_offset(empty), (size,)))
-    return data.view(empty.dtype).as_strided(empty.shape, empty.stride(), empty.storage_offset())
+    size = meta.untyped_storage().nbytes()
+    data = torch.from_numpy(np.memmap(path, np.uint8, "c", _file_offset(meta), (size,)))
+    return data.view(meta.dtype).as_strided(meta.shape, meta.stride(), meta.storage_offset())
 
 
 @contextmanager
@@ -171,7 +174,7 @@ def _reading(
         ) from error
 
 
-def _some(names: list[str]) -> str:
+def _first_and_count(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
 
 

@@ -1,4 +1,4 @@
-"""JSON, JSON Lines and YAML: a list of prompts or of rows, which may stand under `prompts`."""
+"""Parses JSON, JSON Lines and YAML prompt files: a list of prompts or rows, maybe under a key."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import yaml
 from flowgen.errors import LineError
 from flowgen.io.prompts.row import Pairs, Record, proper_key
 
-LISTS = ("prompts", "jobs", "rows")  # the keys beside one of these apply to all its rows
+LIST_KEYS = ("prompts", "jobs", "rows")  # the keys beside one of these apply to all its rows
 GAP = re.compile(r"[\s,]*")
 Shared = list[tuple[str, Any]]
 
@@ -18,49 +18,49 @@ Shared = list[tuple[str, Any]]
 def json_records(text: str) -> Iterator[Record]:
     decoder, line, counted = json.JSONDecoder(object_pairs_hook=Pairs), 1, 0
 
-    def values(position: int, shared: Shared, closed: bool) -> Iterator[Record]:
+    def values(position: int, shared: Shared, in_list: bool) -> Iterator[Record]:
         nonlocal line, counted
-        while position := _next_value(text, position, closed):
+        while position := _next_value(text, position, in_list):
             start = position - 1
             line, counted = line + text.count("\n", counted, start), start
             value, position = decoder.raw_decode(text, start)
-            if not closed and isinstance(value, Pairs) and (key := _list_key(value, line)):
-                # Not a list of the same name inside one of the others.
+            if not in_list and isinstance(value, Pairs) and (key := _list_key(value, line)):
+                # Find this object's own list, not one of the same name nested in another value.
                 openings = re.compile(rf'"{key}"\s*:\s*(?=\[)').finditer(text, start)
                 ends = (opening.end() for opening in openings)
                 own = next(at for at in ends if (key, decoder.raw_decode(text, at)[0]) in value)
-                yield from values(own + 1, [p for p in value if p[0] != key], closed=True)
-            elif not closed and type(value) is list:
-                yield from values(start + 1, shared, closed=True)
+                yield from values(own + 1, [p for p in value if p[0] != key], in_list=True)
+            elif not in_list and type(value) is list:
+                yield from values(start + 1, shared, in_list=True)
             else:
                 yield from _record(line, value, shared)
 
     try:
-        yield from values(0, [], closed=False)
+        yield from values(0, [], in_list=False)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "a value is too large")
         raise LineError(getattr(error, "lineno", line), f"it is not JSON ({cause}).") from error
 
 
-def _next_value(text: str, position: int, closed: bool) -> int:
-    """One past where it starts, or 0 at the end of the list or of the text."""
+def _next_value(text: str, position: int, in_list: bool) -> int:
+    """Return the next value's start plus one, or 0 at the end of the list or of the text."""
     position = GAP.match(text, position).end()  # type: ignore[union-attr]
-    return 0 if text[position : position + 1] == "]" * closed else position + 1
+    return 0 if text[position : position + 1] == "]" * in_list else position + 1
 
 
 def yaml_records(text: str) -> Iterator[Record]:
-    """From its nodes, which know their lines and leave `no` or `007` as text."""
+    """Yield the rows from YAML's nodes, which know their lines and keep `no` or `007` as text."""
     try:
         for node in yaml.compose_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             shared: Shared = []
-            top = _plain(node, 3) if isinstance(node, yaml.MappingNode) else []
+            top = _node_value(node, 3) if isinstance(node, yaml.MappingNode) else []
             if key := _list_key(top, node.start_mark.line + 1):
                 shared = [pair for pair in top if pair[0] != key]
                 node = next(value for name, value in node.value if name.value == key)
             for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
                 if item is node and isinstance(node, yaml.ScalarNode) and node.value:
                     raise LineError(1, "it is not a list. Start each prompt's line with `- `.")
-                yield from _record(item.start_mark.line + 1, _plain(item, 3), shared)
+                yield from _record(item.start_mark.line + 1, _node_value(item, 3), shared)
     except yaml.YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         raise LineError(
@@ -69,22 +69,24 @@ def yaml_records(text: str) -> Iterator[Record]:
         ) from error
 
 
-def _plain(node: yaml.Node, depth: int) -> Any:
+def _node_value(node: yaml.Node, depth: int) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if not depth:
         return []
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, depth - 1) for item in node.value]
-    own = Pairs((str(key.value), _plain(value, depth - 1)) for key, value in node.value)
+        return [_node_value(item, depth - 1) for item in node.value]
+    own = Pairs((str(key.value), _node_value(value, depth - 1)) for key, value in node.value)
     for key, value in node.value:
         if key.value == "<<" and isinstance(value, yaml.MappingNode):
-            own = Pairs(_with([pair for pair in own if pair[0] != "<<"], _plain(value, depth)))
+            own = Pairs(
+                _inherit([pair for pair in own if pair[0] != "<<"], _node_value(value, depth))
+            )
     return own
 
 
 def _list_key(pairs: Shared, line: int) -> str | None:
-    keys = [key for key, value in pairs if key.lower() in LISTS and type(value) is list]
+    keys = [key for key, value in pairs if key.lower() in LIST_KEYS and type(value) is list]
     if keys[1:]:
         raise LineError(line, f"it has two lists, {keys[0]} and {keys[1]}. Join them.")
     return keys[0] if keys else None
@@ -93,9 +95,9 @@ def _list_key(pairs: Shared, line: int) -> str | None:
 def _record(line: int, value: Any, shared: Shared) -> Iterator[Record]:
     if value not in (None, "", []):
         pairs = value if isinstance(value, Pairs) else [("prompt", value)]
-        yield Record(line, _with(pairs, shared))
+        yield Record(line, _inherit(pairs, shared))
 
 
-def _with(own: Shared, shared: Shared) -> Shared:
+def _inherit(own: Shared, shared: Shared) -> Shared:
     keys = {proper_key(key) for key, _ in own} if shared else ()
     return [*own, *(pair for pair in shared if (proper_key(pair[0]) or "") not in keys)]

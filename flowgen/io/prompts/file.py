@@ -9,14 +9,14 @@ from pathlib import Path
 
 from flowgen.errors import InputError, LineError
 from flowgen.io.prompts import documents, table
-from flowgen.io.prompts.row import UNUSED, Record, Row, to_row
+from flowgen.io.prompts.row import SILENTLY_IGNORED, Record, Row, to_row
 from flowgen.paths import PathLike, expand
 
 MAX_BYTES = 500_000_000
-SHOWN = 20  # problems in one message
+MAX_SHOWN = 20  # problems in one message
 FORMATS = {".csv": "table", ".tsv": "table", ".yaml": "yaml", ".yml": "yaml"}
 FORMATS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
-# For a file whose name does not tell. No prompt starts like these.
+# These detect the format when the suffix does not give it. No prompt starts like them.
 OPENINGS = {
     "json": r'\s*(\[\s*[{"\]]|\{\s*")',
     "yaml": r"(\s*#.*\n)*\s*(---\s*\n|- +\w+: |prompts:\s*\n *- )",
@@ -24,7 +24,10 @@ OPENINGS = {
 
 
 class PromptFile:
-    """`-` is standard input. `folder` is where the paths in its rows start."""
+    """The parsed rows of a prompt file, or of standard input for `-`.
+
+    Relative paths in its rows start at `folder`.
+    """
 
     def __init__(self, file: PathLike) -> None:
         path = None if str(file) == "-" else expand(file)
@@ -45,17 +48,18 @@ class PromptFile:
         self.raise_problems()
         if not self.rows:
             raise InputError(f"{self.name} has no prompts.")
-        if names := sorted(ignored - {*UNUSED}):
-            self.warnings.append(f"Ignoring {', '.join(map(repr, names[:SHOWN]))} in {self.name}.")
+        if names := sorted(ignored - {*SILENTLY_IGNORED})[:MAX_SHOWN]:
+            self.warnings.append(f"Ignoring {', '.join(map(repr, names))} in {self.name}.")
 
     def note(self, line: int, problem: object) -> None:
-        """Problems are gathered, so that one message can name them all."""
+        """Record a problem, so that `raise_problems` can report all of them in one message."""
         self.problems.append(f"{self.name}, line {line}: {problem}")
 
     def raise_problems(self) -> None:
         if self.problems:
-            more = [f"… and {len(self.problems) - SHOWN:,} more."] * (len(self.problems) > SHOWN)
-            raise InputError("\n".join(self.problems[:SHOWN] + more))
+            hidden = len(self.problems) - MAX_SHOWN
+            more = [f"… and {hidden:,} more."] if hidden > 0 else []
+            raise InputError("\n".join(self.problems[:MAX_SHOWN] + more))
 
     def _text(self, path: Path | None) -> str:
         try:
@@ -68,7 +72,7 @@ class PromptFile:
         if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"{\\rtf")):
             raise InputError(f"{self.name} is a document. Save it as CSV UTF-8 or as plain text.")
         try:
-            text = data.decode(json.detect_encoding(data))  # UTF-8, or UTF-16 by its mark
+            text = data.decode(json.detect_encoding(data))  # UTF-8, or UTF-16 by its BOM
         except UnicodeDecodeError as error:
             raise LineError(
                 data.count(b"\n", 0, error.start) + 1,
@@ -77,7 +81,7 @@ class PromptFile:
         return re.sub(r"\r+\n?", lambda end: "\n" * (end[0].count("\n") or len(end[0])), text)
 
     def _records(self, text: str, path: Path | None) -> Iterator[Record]:
-        # The marks of files that were joined, and the fences of one that was pasted from a chat.
+        # Drop the BOMs of concatenated files, and the code fences of text pasted from a chat.
         text = re.sub(r"(?m)^\ufeff|^```\w* *$", "", text)
         guess = next((kind for kind, start in OPENINGS.items() if re.match(start, text)), None)
         kind = FORMATS.get(path.suffix.lower() if path else "", guess)
@@ -110,7 +114,7 @@ class PromptFile:
 
 
 def read_prompts(file: PathLike) -> list[str]:
-    """For a command that takes prompts alone."""
+    """Return only the prompts, for commands that take no per-row settings."""
     source = PromptFile(file)
     for line, values in source.rows:
         if others := values.keys() - {"prompt", "dimension", "scenario", "output"}:

@@ -1,4 +1,4 @@
-"""One row of a prompt file, whatever its format: its keys as users spell them, and its values."""
+"""Normalises one row of a prompt file: maps key aliases to option names and converts the values."""
 
 import re
 import unicodedata
@@ -10,9 +10,9 @@ from flowgen.config.resolve import SECTIONS, parse_value
 from flowgen.config.timed_prompts import parse_spans
 from flowgen.errors import InputError
 
-WHOLE = ("seed", "width", "height", "frames", "steps", "kv_budget", "kv_bits")
-DECIMAL = ("seconds", "fps", "guidance", "speedup")
-TEXT = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
+INT_KEYS = ("seed", "width", "height", "frames", "steps", "kv_budget", "kv_bits")
+FLOAT_KEYS = ("seconds", "fps", "guidance", "speedup")
+TEXT_KEYS = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
 ALIASES = {
     "prompt": "prompts prompten prompttext positiveprompt promptpositive",
     "caption": "text description",  # the prompt, if there is none
@@ -28,31 +28,34 @@ ALIASES = {
     "dimension": "dimensions",
     "prompt_at": "",
 }
-KEYS = {key.replace("_", ""): key for key in (*TEXT, *WHOLE, *DECIMAL, *ALIASES)}
+KEYS = {key.replace("_", ""): key for key in (*TEXT_KEYS, *INT_KEYS, *FLOAT_KEYS, *ALIASES)}
 KEYS |= {alias: key for key, aliases in ALIASES.items() for alias in aliases.split()}
 UNITS = re.compile(r"[(\[](s|secs?|seconds|px|pixels|wxh|optional|required|english)[)\]]")
-UNUSED = ("auxiliary_info", "category")  # in the benchmarks' own files, so not worth a warning
-NO_TYPOS = ("speed", "weight", "weights")
+SILENTLY_IGNORED = ("auxiliary_info", "category")  # the benchmarks' own files have these
+NOT_TYPOS = ("speed", "weight", "weights")
 
 
 class Pairs(list[tuple[str, Any]]):
-    """An object of JSON or YAML. A dict would hide a repeated key."""
+    """A JSON or YAML object as key-value pairs, since a dict would hide a repeated key."""
 
 
 class Record(NamedTuple):
-    """A row as it stands in the file."""
+    """A raw row, with its keys and values as the file spells them."""
 
     line: int
     pairs: list[tuple[str, Any]]
 
 
 class Row(NamedTuple):
+    """A validated row."""
+
     line: int
-    values: dict[str, Any]  # by their proper keys, without the empty ones
+    values: dict[str, Any]  # the non-empty values, by canonical key
 
 
 @lru_cache(1000)
 def proper_key(spelt: str) -> str | None:
+    """Return the canonical key for a user's spelling, or None if it is unknown."""
     spelt = unicodedata.normalize("NFKC", spelt).strip().casefold()
     if "." in spelt and spelt.partition(".")[0] in SECTIONS:
         return spelt
@@ -60,7 +63,7 @@ def proper_key(spelt: str) -> str | None:
 
 
 def to_row(record: Record, ignored: set[str]) -> Row:
-    """Adds the keys that mean nothing to `ignored`."""
+    """Validate and convert a record. Its unknown keys are added to `ignored`."""
     values: dict[str, Any] = {}
     for spelt, value in record.pairs:
         value = value.strip() if isinstance(value, str) else value
@@ -93,11 +96,11 @@ def _bare(spelt: str) -> str:
 @lru_cache(1000)
 def _refuse_typo(spelt: str) -> None:
     start = _bare(re.split(r"[(\[]", spelt)[0])
-    if start == "length" or KEYS.get(start) in ("size", *WHOLE, *DECIMAL):  # in another unit
+    if start == "length" or KEYS.get(start) in ("size", *INT_KEYS, *FLOAT_KEYS):  # unknown unit
         raise InputError(f"{spelt!r} is unclear. Use a plain key, such as frames, seconds or size.")
     for near in get_close_matches(_bare(spelt), KEYS, 1, cutoff=0.75):
         if (
-            start not in NO_TYPOS
+            start not in NOT_TYPOS
             and abs(len(near) - len(_bare(spelt))) <= 1
             and KEYS[near] != "caption"
         ):
@@ -109,13 +112,10 @@ def _refuse_typo(spelt: str) -> None:
 def _converted(key: str, value: Any) -> Any:
     if "." in key:
         return parse_value(key, value) if isinstance(value, str) else value
-    if key == "prompt_at":  # a cell has one on each line
-        lines = (
-            [line for line in value.splitlines() if line.strip()]
-            if isinstance(value, str)
-            else value
-        )
-        return parse_spans(lines if isinstance(lines, list) else [lines])
+    if key == "prompt_at":  # a cell has one TIME=PROMPT on each line
+        if isinstance(value, str):
+            value = [line for line in value.splitlines() if line.strip()]
+        return parse_spans(value if isinstance(value, list) else [value])
     if key == "dimension":
         names = " ".join(map(str, value)) if isinstance(value, list) else str(value)
         return set(re.findall(r"\w+", names.casefold()))
@@ -125,7 +125,7 @@ def _converted(key: str, value: Any) -> Any:
         if sides := re.fullmatch(r"(\d{1,9}) *[xX*\u00d7] *(\d{1,9})", str(value)):
             return int(sides[1]), int(sides[2])
         raise InputError(f"its size cannot be {value!r}. Write it as 960x544, the width first.")
-    if key in WHOLE or key in DECIMAL:
+    if key in INT_KEYS or key in FLOAT_KEYS:
         return _number(key, unicodedata.normalize("NFKC", str(value)))
     if re.search(r"[\0\ud800-\udfff]", str(value)):
         raise InputError(f"its {key} holds a NUL or half a character. Remove that.")
@@ -135,17 +135,17 @@ def _converted(key: str, value: Any) -> Any:
 
 
 def _number(key: str, text: str) -> int | float:
-    """Spreadsheets write numbers as their locale does."""
+    """Parse a number as a spreadsheet may write it, with any locale's separators."""
     if text.isdecimal() and len(text) < 16:
         return int(text)
     grouped = re.fullmatch(r"[1-9]\d{0,2}([ ,.'\u2019])\d{3}(\1\d{3})*", text)
-    if grouped and key in WHOLE and not re.fullmatch(r"\d+[.,]000", text):
+    if grouped and key in INT_KEYS and not re.fullmatch(r"\d+[.,]000", text):
         return int(text.replace(grouped[1], ""))
-    power = r"([eE][+-]?\d\d?)?" * (key in DECIMAL)  # in a seed it hides digits that were lost
+    power = r"([eE][+-]?\d\d?)?" * (key in FLOAT_KEYS)  # in a seed, it means lost digits
     plain = re.fullmatch(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)" + power, text)
-    if plain and not (grouped and key in WHOLE):  # no setting with decimals comes near 1,000
+    if plain and not (grouped and key in INT_KEYS):  # no setting with decimals comes near 1,000
         number = float(text.replace(",", "."))
-        if number.is_integer() or key in DECIMAL:
+        if number.is_integer() or key in FLOAT_KEYS:
             return int(number) if number.is_integer() else number
-    example = "1000" if key in WHOLE else "2.5"
+    example = "1000" if key in INT_KEYS else "2.5"
     raise InputError(f"its {key} cannot be {text[:40]!r}. Write a plain number, such as {example}.")

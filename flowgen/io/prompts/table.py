@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Parses prompt files in CSV and TSV, as spreadsheets save them."""
 
 import csv
 import io
@@ -14,12 +14,14 @@ from flowgen.io.prompts.row import Record, proper_key
 SEPARATORS = "\t;,|"
 WHOLE_LINE = "\x1f"  # a separator that no text has, since a lone column needs no quotes
 BLANK = f"{SEPARATORS} \n\xa0"
-TITLE_LINES, SHORT_TITLE = 30, 3  # that may stand above a header; above a lone one in a text file
+TITLE_LINES, SHORT_TITLE = 30, 3  # lines above any header, and above a text file's one-column one
 # Where commas need no quotes, people type cells like: "Open" in neon
-TYPED = re.compile(r'(?:^|(?<=\t))"[^"\t]+"[^"\t\n][^\t\n]*')
+HAND_QUOTED = re.compile(r'(?:^|(?<=\t))"[^"\t]+"[^"\t\n][^\t\n]*')
 
 
 class Header(NamedTuple):
+    """A line that names a table's columns."""
+
     line: int
     separator: str
     names: list[str]
@@ -32,7 +34,7 @@ class Header(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it cannot be a prompt of a text file, such as "a sign, text, neon"."""
+        """Return whether this is surely a header, not a prompt like "a sign, text, neon"."""
         if len(self.keys) == 1:
             return not self.titled or self.line <= SHORT_TITLE + 1
         terse = " " not in "".join(self.names) and not self.spaced
@@ -40,7 +42,7 @@ class Header(NamedTuple):
 
 
 def find_header(text: str) -> Header | None:
-    """The first line that names a prompt, unless that is a title such as `Prompts`."""
+    """Return the first line that names a prompt column, skipping a title such as `Prompts`."""
     found, titled = None, False
     for line, content in enumerate(islice(io.StringIO(text), TITLE_LINES + 1), start=1):
         if header := _as_header(content, line, titled):
@@ -68,7 +70,7 @@ def _as_header(content: str, line: int, titled: bool) -> Header | None:
 
 def records(text: str, header: Header) -> Iterator[Record]:
     for line, cells in _rows(text, header.separator, header.line):
-        if cells == header.names:  # files that were joined
+        if cells == header.names:  # repeated in concatenated files
             continue
         joined = header.separator.join(cells)
         again = "prompt" in joined[:200].lower() and _as_header(joined, line, titled=True)
@@ -88,7 +90,7 @@ def records(text: str, header: Header) -> Iterator[Record]:
 
 
 def lone_column(text: str) -> Iterator[Record]:
-    """A table without a header can only be a column of prompts."""
+    """Yield the rows of a table without a header, which must be one column of prompts."""
     quoted = [content.startswith('"') for content in text.split("\n")]
     for line, cells in _rows(text, ",", 0):
         if any(map(str.strip, cells[1:])) or ({"\t", ";"} & {*cells[0]} and not quoted[line - 1]):
@@ -101,11 +103,11 @@ def lone_column(text: str) -> Iterator[Record]:
 
 
 def _rows(text: str, separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with the line on which it starts."""
+    """Yield each non-empty row's starting line and cells, after the first `skipped` lines."""
     lines = (each.rstrip(" \n") + "\n" for each in islice(io.StringIO(text), skipped, None))
     if separator in ("\t", WHOLE_LINE):
-        lines = (TYPED.sub(lambda c: '"' + c[0].replace('"', '""') + '"', each) for each in lines)
-    # Strictly, or one stray quote would swallow the rows after it.
+        lines = (HAND_QUOTED.sub(lambda c: '"' + c[0].replace('"', '""') + '"', s) for s in lines)
+    # Parse strictly, or one stray quote would swallow the rows after it.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
