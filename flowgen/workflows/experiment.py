@@ -1,4 +1,4 @@
-"""What a comparison or a benchmark will run, checked before any weights load."""
+"""Holds what compare, bench and calibrate share: the settings to run, baselines and progress."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 
 MAX_POLICIES = 16
 MAX_PROMPTS = 10_000
-
-WARM_UP = 120  # frames, which fill a window of either model
+WARM_UP_FRAMES = 120  # enough to fill a window of either model
 
 
 class Experiment:
-    """Every row has the plain run's `sampler.` values. Prompt n has the seed plus n."""
+    """The settings of an uncached reference and of each policy, checked before weights load.
+
+    Every policy gets the reference's `sampler.` values. Prompt n gets the seed plus n.
+    """
 
     def __init__(
         self, pipeline: Pipeline, prompts: Sequence[str], policies: Sequence[str], options: Options
@@ -47,7 +49,7 @@ class Experiment:
         self.policies: dict[str, Settings] = {}
         unused = set(tuning)
         for policy in policies:
-            own = {key: value for key, value in tuning.items() if _has(pipeline, policy, key)}
+            own = {k: v for k, v in tuning.items() if _takes_setting(pipeline, policy, k)}
             unused -= own.keys()
             chosen: Options = shared | {"policy": policy, "overrides": overrides | own}
             chosen["speedup"] = None if policy.lower() == "none" else options.get("speedup")
@@ -71,14 +73,14 @@ class Experiment:
         return settings.model_copy(update={"prompt": self.prompts[index], "seed": seed})
 
 
-def _has(pipeline: Pipeline, policy: str, key: str) -> bool:
-    """A `cache.` setting goes to the policies that have it."""
+def _takes_setting(pipeline: Pipeline, policy: str, key: str) -> bool:
+    """Return whether a policy takes the `cache.` setting `key`."""
     method = POLICIES.get(str(pipeline.spec.preset(policy)[1].cache.get("method")).lower())
     return method is None or key.removeprefix("cache.") in method.model_fields
 
 
 class CombinedProgress(Listener):
-    """Turns each video's progress into the whole job's, and gives each warning once."""
+    """A listener that forwards several videos' progress as one, and each warning only once."""
 
     def __init__(self, listener: Listener, videos: int, warns: bool = True) -> None:
         self.listener, self.videos, self.warns = listener, videos, warns
@@ -101,19 +103,21 @@ class CombinedProgress(Listener):
 
 
 def warm_up(spec: ModelSpec[Any], plain: Settings) -> Settings:
-    """A brief run with the same shapes. Kernels are set up on first use, which slows that run."""
+    """Return settings for a brief run with the same shapes, which absorbs the kernels' setup."""
     fewest = next(filter(None, (spec.with_steps(plain, n) for n in range(1, plain.steps + 1))))
-    return fewest.model_copy(update={"frames": min(plain.frames, WARM_UP), "prompt_at": []})
+    return fewest.model_copy(update={"frames": min(plain.frames, WARM_UP_FRAMES), "prompt_at": []})
 
 
 class FewerSteps:
+    """The equal-cost baseline of a policy: the uncached sampler with fewer steps."""
+
     def __init__(self, spec: ModelSpec[Any], plain: Settings, dtype: "torch.dtype") -> None:
         variants = (spec.with_steps(plain, steps) for steps in range(1, plain.steps + 1))
         self.choices: list[Settings] = [variant for variant in variants if variant is not None]
         self.cost = cache(lambda index: forecast(spec.plan(self.choices[index], dtype)).no_reuse)
 
     def at_cost(self, flops: int) -> Settings:
-        """The step count whose FLOPs are nearest."""
+        """Return the settings whose step count costs nearest to `flops`."""
         indices = range(len(self.choices))
         above = bisect_left(indices, flops, key=self.cost)
         near = indices[max(above - 1, 0) : above + 1]

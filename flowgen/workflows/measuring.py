@@ -1,4 +1,4 @@
-"""The device's rates for matrix products, attention and copies."""
+"""Measures a device's matmul, attention and copy throughput, and profiles the denoising stage."""
 
 import time
 from collections import Counter
@@ -15,23 +15,22 @@ from flowgen.optim.device import Stopwatch
 from flowgen.optim.offload import host_buffer
 
 SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
-COPIED = 2**28  # bytes, which no cache holds
-SECONDS = 0.3  # for each side, so that a clock that drops under load has dropped
-
-LISTED = 12
+COPIED = 2**28  # bytes, too many for any hardware cache
+SECONDS = 0.3  # for each measurement, long enough for the device to throttle under load
+TOP_KERNELS = 12
 IDLE = "outside any kernel"
 
 
 @torch.inference_mode()
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of the best square product. The data is random, since zeros run faster on a GPU."""
+    """Return the best FLOP/s of a square matmul. The data is random, since zeros run faster."""
     draw, rates = trials.random_tensors(device, dtype), []
     for side in SIDES[device.type]:
         left, right, result = draw(3, side, side)
         products = [partial(torch.mm, left, right.T, out=result)]
         if onednn.takes(left, right):
             products.append(partial(onednn.linear, left, right))
-        rates += [2 * side**3 / _seconds(product, device) for product in products]
+        rates += [2 * side**3 / _seconds(call, device) for call in products]
     return max(rates)
 
 
@@ -39,31 +38,31 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 def attention_rate(
     kernel: trials.Kernel, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> float:
-    """FLOP/s of an attention kernel, at the size of the kernels' trial."""
+    """Return an attention kernel's FLOP/s, at the size used to choose between kernels."""
     (heads, count, seen), draw = trials.SIZES[device.type], trials.random_tensors(device, dtype)
     call = partial(kernel, draw(1, heads, count, head_dim), *draw(2, 1, heads, seen, head_dim))
     return 4 * heads * count * seen * head_dim / _seconds(call, device)
 
 
 def memory_rate(device: torch.device) -> float:
-    """Bytes per second that a copy within the device reads and writes."""
+    """Return the bytes per second that a copy within the device reads and writes."""
     source, target = torch.ones(2, COPIED, dtype=torch.uint8, device=device)
     return 2 * COPIED / _seconds(partial(target.copy_, source), device)
 
 
 def transfer_rate(device: torch.device) -> float:
-    """Bytes per second from the host's pinned memory to a GPU, as offloading copies them."""
+    """Return the bytes per second from pinned host memory to a GPU, as offloading copies them."""
     source = host_buffer(COPIED, device).fill_(1)
     target = torch.empty_like(source, device=device)
     return COPIED / _seconds(partial(target.copy_, source, non_blocking=True), device)
 
 
-def _seconds(product: Callable[[], object], device: torch.device) -> float:
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
     def mean(count: int) -> float:
         clock = Stopwatch(device)
         with clock:
             for _ in range(count):
-                product()
+                call()
         return clock.seconds / count
 
     if (once := mean(1)) < SECONDS:  # the first call also sets the library up
@@ -72,7 +71,7 @@ def _seconds(product: Callable[[], object], device: torch.device) -> float:
 
 
 class Profile(Listener):
-    """Records while the stage is `denoise`: torch's operators on a CPU, and kernels on a GPU."""
+    """A listener that profiles the `denoise` stage: operators on a CPU, and kernels on a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
@@ -103,7 +102,8 @@ class Profile(Listener):
             self.started = time.perf_counter()
 
     def shares(self) -> dict[str, float]:
-        largest: dict[str, float] = dict(self.seconds.most_common(LISTED))
+        """Return the share of time in the slowest kernels, in all others, and outside any."""
+        largest: dict[str, float] = dict(self.seconds.most_common(TOP_KERNELS))
         rest = {"other kernels": self.seconds.total() - sum(largest.values())}
         rest[IDLE] = max(self.whole - self.seconds.total(), 0)
         return {name: seconds / self.whole for name, seconds in (largest | rest).items()}

@@ -1,4 +1,4 @@
-"""One video of a comparison, with its frames on disk and an account of each token."""
+"""Records a video's frames and per-token reuse, and measures its fidelity to a reference video."""
 
 import math
 import time
@@ -21,15 +21,17 @@ from flowgen.engine.report import Report
 from flowgen.listener import Listener
 from flowgen.pipeline import Pipeline, Request
 
-IDENTICAL = 100.0  # dB, for frames without any error; JSON has no infinity
-MOVING = 10.5 / 255  # a pixel moves if a channel of the reference changes by over 10 levels
+MAX_PSNR = 100.0  # dB, for frames without any error; JSON has no infinity
+MOTION_THRESHOLD = 10.5 / 255  # a pixel moves if a reference channel changes by over 10 levels
 # As Wang and others defined it: a Gaussian window of 11 pixels.
 SSIM = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
-LPIPS_SIDE = 32  # the least that its network takes
+LPIPS_MIN_SIDE = 32  # the least that its network takes
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A finished video, with its frames memory-mapped from disk."""
+
     report: Report
     stats: RunStats
     frames: np.ndarray  # uint8 [T, H, W, 3]
@@ -38,7 +40,7 @@ class Recording:
 
     @property
     def seconds(self) -> float:
-        """From the prompt to the frames."""
+        """Return the time from prompt to frames, without loading weights or writing the MP4."""
         return sum(self.report["latency_s"][stage] for stage in ("text", "denoise", "decode"))
 
     @property
@@ -54,29 +56,29 @@ def record(
     listener: Listener | None,
     policy: Policy | None = None,
 ) -> Recording:
-    """Run `request` on the noise that `plain` gets. The frames are a view of `file`."""
+    """Run `request` on the same noise as `plain`, and store the raw frames in `file`."""
     started, settings = time.perf_counter(), request.settings
     run = pipeline.start(settings, listener)
     run.noise_of, run.policy = plain, policy
     entries: list[tuple[int, IterationCost]] = []
     run.on_iteration = lambda window, entry: entries.append((window, entry))
     places: list[tuple[int, int, int]] = []
-    with file.open("wb") as stream:  # not through the map, where a full disk would kill us
+    with file.open("wb") as stream:  # writing to a memory map would crash on a full disk
         for segment in pipeline.stream(request, run):
             stream.write(segment.frames.numpy().data)
             places += [(segment.window, *place) for place in segment.places]
 
-    # For each window and chunk, how far each token's computes lie from the chunk's mean.
-    uneven: dict[tuple[int, int], Any] = defaultdict(float)
+    # For each window and chunk, how far each token's compute count lies from the chunk's mean.
+    deviations: dict[tuple[int, int], Any] = defaultdict(float)
     for window, entry in entries:
         for chunk, tokens, size, weight in entry.token_passes:
             counts = torch.bincount(tokens.cpu(), minlength=size).float() * weight
-            uneven[window, chunk] += counts - counts.mean()
+            deviations[window, chunk] += counts - counts.mean()
 
     def share(window: int, chunk: int, frame: int) -> Tensor:
         total = torch.full(settings.grid, sum(run.stats.shares.get((window, chunk), [0.0])))
-        if (window, chunk) in uneven:
-            total += uneven[window, chunk].view(-1, *settings.grid)[frame]
+        if (window, chunk) in deviations:
+            total += deviations[window, chunk].view(-1, *settings.grid)[frame]
         return total / settings.steps
 
     shape = (settings.frames, settings.height, settings.width, 3)
@@ -89,11 +91,11 @@ def record(
 
 
 def decibels(squared_error: float) -> float:
-    return min(-10 * math.log10(squared_error), IDENTICAL) if squared_error else IDENTICAL
+    return min(-10 * math.log10(squared_error), MAX_PSNR) if squared_error else MAX_PSNR
 
 
 def psnr(frames: ndarray, reference: ndarray) -> float:
-    """`Metrics.measure`'s `psnr`, without its slower figures."""
+    """Return the PSNR as `Metrics.measure` does, without computing its slower metrics."""
     errors = (
         (made / 255 - plain / 255) ** 2 for made, plain in zip(frames, reference, strict=True)
     )
@@ -101,14 +103,14 @@ def psnr(frames: ndarray, reference: ndarray) -> float:
 
 
 class Metrics:
-    """`lpips_problem` says why LPIPS is not measured, if it is not."""
+    """PSNR, SSIM and optional LPIPS. If LPIPS is not measured, `lpips_problem` says why."""
 
     def __init__(self, device: torch.device, lpips: bool, side: int) -> None:
         self.device = device
         self.lpips: Any = None
         self.lpips_problem: str | None = "it was not asked for; see --lpips"
-        if lpips and side < LPIPS_SIDE:
-            self.lpips_problem = f"it needs frames of {LPIPS_SIDE} pixels a side"
+        if lpips and side < LPIPS_MIN_SIDE:
+            self.lpips_problem = f"it needs frames of {LPIPS_MIN_SIDE} pixels a side"
         elif lpips:
             try:
                 from torchmetrics.image import lpip
@@ -122,7 +124,7 @@ class Metrics:
 
     @torch.inference_mode()
     def measure(self, frames: ndarray, reference: ndarray) -> dict[str, Any]:
-        """Both are uint8 `[T, H, W, 3]`. One frame is held at a time."""
+        """Compare two uint8 `[T, H, W, 3]` videos, holding one frame at a time in memory."""
         errors, ssim, lpips = [], [], []
         moving_error, moving_pixels, before = 0.0, 0, None
         for pair in zip(frames, reference, strict=True):
@@ -134,7 +136,7 @@ class Metrics:
                 lpips.append(float(self.lpips.to(self.device)(made, plain)))
                 self.lpips.reset()
             if before is not None:
-                moving = (plain - before).abs().amax(1) > MOVING
+                moving = (plain - before).abs().amax(1) > MOTION_THRESHOLD
                 moving_error += float(error[moving].sum())
                 moving_pixels += int(moving.sum())
             before = plain

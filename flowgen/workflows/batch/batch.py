@@ -1,8 +1,7 @@
-"""A batch from start to end: what is left to do, who does it, and its summaries."""
+"""Runs a batch: finds the jobs that remain, hands them to workers, and writes the summaries."""
 
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 from flowgen.config.resolve import Options
@@ -19,39 +18,40 @@ from flowgen.workflows.batch.folder import (
 )
 from flowgen.workflows.batch.jobs import BatchOptions, Job
 from flowgen.workflows.batch.plan import BatchPlan
+from flowgen.workflows.experiment import CombinedProgress
 
 SUMMARY_EVERY = 600  # seconds
 
 
-class Batch(Listener):
-    """It listens to its workers, and passes on what it hears."""
+class Batch(CombinedProgress):
+    """One run of a batch. It listens to its workers, and forwards their events to the caller."""
 
     def __init__(
         self,
         pipeline: Pipeline,
-        order: BatchOptions,
+        batch_options: BatchOptions,
         options: Options,
         folder: BatchFolder,
         listener: Listener,
     ) -> None:
-        self.pipeline, self.order, self.folder, self.listener = pipeline, order, folder, listener
-        self.plan = BatchPlan(pipeline, order, options, folder.videos)
-        self.jobs: list[Job] = order.share(self.plan.jobs)
-        self.done: dict[str, Status] = {}  # so that each report is read once
+        super().__init__(listener, videos=1)  # progress is reported for each job
+        self.pipeline, self.options, self.folder = pipeline, batch_options, folder
+        self.plan = BatchPlan(pipeline, batch_options, options, folder.videos)
+        self.jobs: list[Job] = batch_options.select_shard(self.plan.jobs)
+        self.finished: dict[str, Status] = {}  # so that each report is read once
         self.errors: dict[str, str] = {}
-        self.heard: set[str] = set()
-        self.summarised = time.monotonic()
+        self.last_summary = time.monotonic()
 
     def run(self) -> dict[str, Any]:
         for message in self.plan.warnings:
             self.warning(message)
         self.folder.check_owner(self.plan.jobs)
         statuses = self._statuses(self.jobs)
-        if self.order.dry_run:
+        if self.options.dry_run:
             return summarise(self.jobs, statuses, self.folder, list(self.plan.warnings))
         pairs = list(zip(self.jobs, statuses, strict=True))
         others = [(job, status) for job, status in pairs if status.state == "different"]
-        if others and not self.order.overwrite:
+        if others and not self.options.overwrite:
             raise InputError(
                 f"{self.folder.shown} has {len(others):,} videos that are not this batch's. The "
                 f"first is {others[0][0].name!r}: {others[0][1].message}. Choose another "
@@ -60,40 +60,26 @@ class Batch(Listener):
         remaining = [job for job, status in pairs if status.state != "done"]
         self._check_device(remaining)
         self.folder.create()
-        self.folder.sweep([job for job, status in pairs if status.state == "done"])
+        self.folder.remove_leftovers([job for job, status in pairs if status.state == "done"])
         if not self.folder.has_locks:
             self.warning(f"{self.folder.reports} has no locks. Give each process its own --shard.")
         self.listener.batch(len(remaining), len(self.jobs))
         try:
-            if remaining and self.order.workers:
+            if remaining and self.options.workers:
                 from flowgen.workflows.batch.cluster import Cluster
 
-                Cluster(self.pipeline, self.plan, self.order, self.folder, self).run(remaining)
+                Cluster(self.pipeline, self.plan, self.options, self.folder, self).run(remaining)
             elif remaining:
                 self._run_here(remaining)
         finally:
             self._write_summaries()
         return self._summary(self.jobs)
 
-    def stage(self, name: str) -> None:
-        self.listener.stage(name)
-
-    def download(self, repository: str, size: int, folder: Path, free: int) -> None:
-        self.listener.download(repository, size, folder, free)
-
-    def progress(self, fraction: float) -> None:
-        self.listener.progress(fraction)
-
     def resumed(self, fraction: float) -> None:
         self.listener.resumed(fraction)
 
-    def warning(self, message: str) -> None:
-        if message not in self.heard:
-            self.heard.add(message)
-            self.listener.warning(message)
-
     def job_started(self, name: str) -> None:
-        if time.monotonic() - self.summarised > SUMMARY_EVERY:
+        if time.monotonic() - self.last_summary > SUMMARY_EVERY:
             try:
                 self._write_summaries()
             except (RunError, OSError) as error:  # no reason to stop a week's work
@@ -106,42 +92,42 @@ class Batch(Listener):
         self.listener.job_ended(name, error)
 
     def _check_device(self, jobs: list[Job]) -> None:
-        """A worker's device is its own, and asking a GPU for its memory would take some."""
-        if self.order.workers and ":" in self.plan.placement["device"]:
+        """Check that each variant fits. With Ray, leave the GPUs alone: a query takes memory."""
+        if self.options.workers and ":" in self.plan.placement["device"]:
             raise InputError("Ray gives each worker a GPU. Choose them with CUDA_VISIBLE_DEVICES.")
-        if not self.order.workers:
+        if not self.options.workers:
             for variant in {id(job.variant): job.variant for job in jobs}.values():
                 self.pipeline.start(variant.settings, None, planned=True)
 
     def _run_here(self, jobs: list[Job]) -> None:
-        """A job that another process holds waits until last, in case that process dies."""
+        """Run the jobs in this process. A locked job is retried last, in case its owner dies."""
         from flowgen.workflows.batch.worker import Worker
 
         queue = deque((job, False) for job in jobs)
-        with Worker(self.pipeline, self.folder, self.order.overwrite, self) as worker:
+        with Worker(self.pipeline, self.folder, self.options.overwrite, self) as worker:
             while queue:
-                job, patient = queue.popleft()
-                if not worker.make(job, patient):
+                job, wait = queue.popleft()
+                if not worker.make(job, wait):
                     queue.append((job, True))
 
     def _statuses(self, jobs: list[Job]) -> list[Status]:
-        unknown = [job for job in jobs if job.name not in self.done]
+        unknown = [job for job in jobs if job.name not in self.finished]
         found = dict(zip((job.name for job in unknown), self.folder.statuses(unknown), strict=True))
-        self.done |= {name: status for name, status in found.items() if status.state == "done"}
+        self.finished |= {name: each for name, each in found.items() if each.state == "done"}
         found |= {name: Status("failed", error) for name, error in self.errors.copy().items()}
-        return [self.done.get(job.name) or found[job.name] for job in jobs]
+        return [self.finished.get(job.name) or found[job.name] for job in jobs]
 
     def _summary(self, jobs: list[Job]) -> dict[str, Any]:
         return summarise(jobs, self._statuses(jobs), self.folder, list(self.plan.warnings))
 
     def _write_summaries(self) -> None:
-        """Of all shards, so that the last to end leaves the whole batch's."""
-        self.summarised, lock = time.monotonic(), self.folder.lock("summary")
-        lock.acquire(patient=True)
+        """Summarise all shards, so that the last one to end leaves the whole batch's summary."""
+        self.last_summary, lock = time.monotonic(), self.folder.lock("summary")
+        lock.acquire(wait=True)
         try:
             summary = self._summary(self.plan.jobs)
             contents = (to_text(summary).encode(), to_csv(summary))
             for name, content in zip(SUMMARIES, contents, strict=True):
-                self.folder.write(self.folder.reports / name, content, self.order.shard or "")
+                self.folder.write(self.folder.reports / name, content, self.options.shard or "")
         finally:
             lock.release()

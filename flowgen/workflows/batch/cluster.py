@@ -1,4 +1,4 @@
-"""`--workers`: hands a batch's jobs to Ray actors, and a dead one's jobs to another."""
+"""Implements `--workers`: runs a batch's jobs on Ray actors, and retries those of a dead actor."""
 
 import logging
 import os
@@ -25,15 +25,14 @@ from flowgen.workflows.batch.worker import Worker
 # Ray reads these as it is imported. The second keeps it on the loopback address on any system.
 LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 OBJECT_STORE = 100_000_000  # bytes, instead of a third of the memory: only settings pass through it
-
-TRIES = 3  # of a job whose worker dies
-DEATHS = 8  # for each worker, without any video being made, before the batch gives up
-POLL = 0.5  # seconds
+MAX_ATTEMPTS = 3  # at a job whose worker dies
+MAX_DEATHS = 8  # for each worker, without any video being made, before the batch gives up
+POLL_SECONDS = 0.5
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[Any]:
-    """The module `ray`, running. A connection that the caller already has is used and left open."""
+    """Yield the `ray` module, connected. A connection that already exists is used and left open."""
     with ExitStack() as undo:
         if address is None:
             undo.enter_context(patch.dict(os.environ, LOCAL))
@@ -46,7 +45,7 @@ def connected(address: str | None) -> Iterator[Any]:
             undo.callback(ray.shutdown)
             _start(ray, address)
             with suppress(ValueError):  # only the main thread has handlers
-                signal.signal(signal.SIGTERM, terminate)  # Ray's own ends with another status
+                signal.signal(signal.SIGTERM, terminate)  # Ray's handler changes the exit status
         yield ray
 
 
@@ -68,7 +67,7 @@ def _start(ray: Any, address: str | None) -> None:
 
 
 class RemoteWorker(Listener):
-    """Keeps what its `Worker` says until the driver asks."""
+    """The Ray actor. It wraps a `Worker` and buffers its events until the driver polls."""
 
     def __init__(self, model: tuple[Any, ...], folder: BatchFolder, overwrite: bool, threads: int):
         if not folder.locks.is_dir():
@@ -77,11 +76,11 @@ class RemoteWorker(Listener):
         self.worker = Worker(Pipeline(*model), folder, overwrite, self)
         self.events: deque[tuple[Any, ...]] = deque()
 
-    def make(self, job: Job, patient: bool) -> bool:
-        torch.set_num_threads(self.threads)  # a CPU's sums depend on their number
-        return self.worker.make(job, patient)
+    def make(self, job: Job, wait: bool) -> bool:
+        torch.set_num_threads(self.threads)  # CPU results depend on the thread count
+        return self.worker.make(job, wait)
 
-    def news(self, seconds: float) -> list[tuple[Any, ...]]:
+    def poll(self, seconds: float) -> list[tuple[Any, ...]]:
         time.sleep(seconds)
         return [self.events.popleft() for _ in range(len(self.events))]
 
@@ -106,73 +105,74 @@ class RemoteWorker(Listener):
 
 @dataclass
 class WorkerHandle:
+    """The driver's state for one actor."""
+
     actor: Any
-    news: Any  # the answer that is awaited to `news()`
-    making: Any = None  # and to `make()`
-    job: Job | None = None  # that it is asked of
+    poll_ref: Any  # the ObjectRef of the pending `poll()`
+    make_ref: Any = None  # the ObjectRef of the pending `make()`
+    job: Job | None = None  # the job of that call
     ready: bool = False  # an actor that waits for a GPU must hold no job
-    proven: bool = False  # it has ended a job
+    has_ended_job: bool = False
     held: dict[str, Job] = field(default_factory=dict)  # being sampled or written
 
 
 class Cluster:
+    """The driver, which gives queued jobs to idle actors and replaces the actors that die."""
+
     def __init__(
         self,
         pipeline: Pipeline,
         plan: BatchPlan,
-        order: BatchOptions,
+        options: BatchOptions,
         folder: BatchFolder,
         listener: Listener,
     ) -> None:
-        self.order, self.folder, self.listener = order, folder, listener
-        self.gpus = int(plan.placement["device"] != "cpu")
-        model = (
-            pipeline.spec.name,
-            pipeline.checkpoint,
-            plan.placement["device"],
-            plan.placement["dtype"],
-        )
-        self.arguments = (model, folder, order.overwrite, torch.get_num_threads())
+        self.options, self.folder, self.listener = options, folder, listener
+        device, dtype = plan.placement["device"], plan.placement["dtype"]
+        self.gpus = int(device != "cpu")
+        model = (pipeline.spec.name, pipeline.checkpoint, device, dtype)
+        self.arguments = (model, folder, options.overwrite, torch.get_num_threads())
         self.queue: deque[tuple[Job, bool]] = deque()
         self.deaths: Counter[str] = Counter()
-        self.barren = 0  # deaths since the last video
+        self.deaths_in_a_row = 0  # deaths since the last video
         self.ever_ready = False
-        self.retired: list[WorkerHandle] = []
-        self.fault = FlowgenError()  # of the last of those
-        self.shown: str | None = None  # the job that started last
+        self.unusable: list[WorkerHandle] = []
+        self.failure = FlowgenError()  # of the last unusable worker
+        self.latest_job: str | None = None  # only this job's progress is shown
 
     def run(self, jobs: list[Job]) -> None:
         self.queue.extend((job, False) for job in jobs)
-        with connected(self.order.ray_address) as self.ray:
-            wanted, there = self.order.workers or 1, self.ray.cluster_resources().get("GPU", 0)
-            if wanted * self.gpus > there:
-                problem = f"--workers {wanted} takes a GPU each, and Ray has {there:g}."
-                if not self.order.ray_address:
+        with connected(self.options.ray_address) as self.ray:
+            wanted = self.options.workers or 1
+            available = self.ray.cluster_resources().get("GPU", 0)
+            if wanted * self.gpus > available:
+                problem = f"--workers {wanted} takes a GPU each, and Ray has {available:g}."
+                if not self.options.ray_address:
                     raise InputError(f"{problem} Use fewer, or join a cluster with --ray-address.")
                 self.listener.warning(f"{problem} The others start if it grows.")
             workers = [self._start_worker() for _ in range(min(wanted, len(jobs)))]
             while self.queue or any(worker.held for worker in workers):
-                awaited = [ref for worker in workers for ref in (worker.news, worker.making) if ref]
-                answered = self.ray.wait(awaited)[0]
-                workers = [kept for worker in workers if (kept := self._tend(worker, answered))]
+                pending = [ref for each in workers for ref in (each.poll_ref, each.make_ref) if ref]
+                done = self.ray.wait(pending)[0]
+                workers = [kept for worker in workers if (kept := self._supervise(worker, done))]
                 if not workers:
-                    raise self.fault
+                    raise self.failure
 
-    def _tend(self, worker: WorkerHandle, answered: list[Any]) -> WorkerHandle | None:
-        """The seat itself, its replacement, or None if its machine is of no use."""
+    def _supervise(self, worker: WorkerHandle, done: list[Any]) -> WorkerHandle | None:
+        """Serve a worker. Return it, its replacement if it died, or None if it is unusable."""
         try:
-            self._serve(worker, answered)
+            self._serve(worker, done)
         except self.ray.exceptions.RayError as error:
-            refused = isinstance(error, self.ray.exceptions.RayTaskError)
-            if worker.proven or not refused:
-                self._bury(worker, str(error).strip().splitlines()[-1])
+            raised = isinstance(error, self.ray.exceptions.RayTaskError)
+            if worker.has_ended_job or not raised:
+                self._handle_death(worker, str(error).strip().splitlines()[-1])
                 return self._start_worker()
             # It cannot load the model. It stays alive, or the next worker would get its GPU.
-            self.retired.append(worker)
+            self.unusable.append(worker)
             self.queue.extendleft((job, False) for job in worker.held.values())
             known = isinstance(error.cause, FlowgenError)
-            self.fault = error.cause if known else RunError(f"A worker failed: {error.cause!r}")
-            self.listener.warning(f"A worker is left out: {self.fault}")
+            self.failure = error.cause if known else RunError(f"A worker failed: {error.cause!r}")
+            self.listener.warning(f"A worker is left out: {self.failure}")
             return None
         return worker
 
@@ -180,46 +180,46 @@ class Cluster:
         # One call makes a video while another asks how far it is.
         kind = self.ray.remote(num_cpus=0, num_gpus=self.gpus, max_concurrency=2)(RemoteWorker)
         actor = kind.remote(*self.arguments)
-        return WorkerHandle(actor, actor.news.remote(0))
+        return WorkerHandle(actor, actor.poll.remote(0))
 
-    def _serve(self, worker: WorkerHandle, answered: list[Any]) -> None:
-        if worker.making in answered and worker.job:
-            if not self.ray.get(worker.making):  # another process has it
+    def _serve(self, worker: WorkerHandle, done: list[Any]) -> None:
+        if worker.make_ref in done and worker.job:
+            if not self.ray.get(worker.make_ref):  # another process has it
                 self.queue.append((worker.held.pop(worker.job.name), True))
-            worker.making = worker.job = None
-        if worker.news in answered:
-            for event, *details in self.ray.get(worker.news):
-                self._hear(worker, event, details)
+            worker.make_ref = worker.job = None
+        if worker.poll_ref in done:
+            for event, *details in self.ray.get(worker.poll_ref):
+                self._forward_event(worker, event, details)
             worker.ready = self.ever_ready = True
-            worker.news = worker.actor.news.remote(POLL)
-        if worker.ready and not worker.making and self.queue:
-            worker.job, patient = self.queue.popleft()
+            worker.poll_ref = worker.actor.poll.remote(POLL_SECONDS)
+        if worker.ready and not worker.make_ref and self.queue:
+            worker.job, wait = self.queue.popleft()
             worker.held[worker.job.name] = worker.job
-            worker.making = worker.actor.make.remote(worker.job, patient)
+            worker.make_ref = worker.actor.make.remote(worker.job, wait)
 
-    def _hear(self, worker: WorkerHandle, event: str, details: list[Any]) -> None:
+    def _forward_event(self, worker: WorkerHandle, event: str, details: list[Any]) -> None:
         if event == "job_ended":
             del worker.held[details[0]]
-            self.barren, worker.proven = 0, True
+            self.deaths_in_a_row, worker.has_ended_job = 0, True
         elif event == "job_started":
-            self.shown = details[0]
-        if event != "progress" or self.shown in worker.held:
+            self.latest_job = details[0]
+        if event != "progress" or self.latest_job in worker.held:
             getattr(self.listener, event)(*details)
 
-    def _bury(self, worker: WorkerHandle, cause: str) -> None:
-        self.ray.kill(worker.actor)  # if it is only out of reach, it must let go of its locks
-        self.barren += 1
-        if not self.ever_ready or self.barren > DEATHS * (self.order.workers or 1):
+    def _handle_death(self, worker: WorkerHandle, cause: str) -> None:
+        self.ray.kill(worker.actor)  # if it is only unreachable, it must release its locks
+        self.deaths_in_a_row += 1
+        if not self.ever_ready or self.deaths_in_a_row > MAX_DEATHS * (self.options.workers or 1):
             raise RunError(
                 f"Workers die before they make a video: {cause} Check that each machine has "
                 "flowgen, the memory for the model, and the folders at the same paths."
             )
         for name, job in worker.held.items():
             self.deaths[name] += 1
-            if self.deaths[name] < TRIES:
+            if self.deaths[name] < MAX_ATTEMPTS:
                 self.listener.warning(f"The worker of {name} died. The job is run again.")
                 self.queue.appendleft((job, False))
             else:
-                message = f"Its worker died {TRIES} times: {cause}"
+                message = f"Its worker died {MAX_ATTEMPTS} times: {cause}"
                 self.folder.note_failure(job, message)
                 self.listener.job_ended(name, message)

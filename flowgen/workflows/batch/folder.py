@@ -1,6 +1,6 @@
-"""A batch's videos, reports and locks on disk, which any number of processes may share.
+"""Manages a batch's videos, reports, locks and summaries on disk, which processes may share.
 
-A report is put in place before its video, so wherever a video is, its report tells how it was made.
+A report is published before its video, so every video has a report that tells how it was made.
 """
 
 import csv
@@ -28,16 +28,15 @@ from flowgen.version import __version__
 from flowgen.workflows.batch.jobs import Job
 
 SCHEMA = 1  # of a report's `batch`, and of the notes under .state
-SUMMARIES = ("summary.json", "summary.csv")
-
 SUMMARY_SCHEMA = 1
+SUMMARIES = ("summary.json", "summary.csv")
 STATES = ("done", "pending", "failed", "different")
-# Where a spreadsheet would find a formula, whichever separator its locale splits cells at.
+# Matches where a spreadsheet would find a formula, whichever separator its locale splits cells at.
 FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 class Status(NamedTuple):
-    """`different` is a video that is not known to be this job's."""
+    """A job's state on disk. `different` means its video exists, but may not be this job's."""
 
     state: str  # `done`, `pending`, `failed` or `different`
     message: str | None = None
@@ -45,6 +44,8 @@ class Status(NamedTuple):
 
 
 class BatchFolder:
+    """The folder of a batch's videos, and the folder of its reports and state."""
+
     def __init__(self, videos: PathLike, reports: PathLike | None) -> None:
         self.shown, self.videos = expand(videos), expand(videos).resolve()
         beside = self.videos.parent / f"{self.videos.name}-reports"
@@ -60,14 +61,14 @@ class BatchFolder:
         self.owner, self.has_locks = self.reports / ".state" / "owner.json", True
 
     def check_owner(self, jobs: list[Job]) -> None:
-        """Reports are found by their videos' names, so their folder serves one folder of videos."""
-        held = {path.name for path in self.reports.iterdir()} if self.reports.is_dir() else set()
+        """Refuse a report folder that serves other videos, since reports are found by name."""
+        names = {path.name for path in self.reports.iterdir()} if self.reports.is_dir() else set()
         if owner := _read(self.owner).get("videos"):
             other = (self.reports / owner).resolve()
             if other != self.videos and other.exists():
                 raise InputError(f"{self.reports} has the reports of {other}. Use another one.")
-        elif held and "counts" not in _read(self.reports / SUMMARIES[0]):
-            for name in held & {*SUMMARIES, *(self.report_path(job).name for job in jobs)}:
+        elif names and "counts" not in _read(self.reports / SUMMARIES[0]):
+            for name in names & {*SUMMARIES, *(self.report_path(job).name for job in jobs)}:
                 if "batch" not in _read(self.reports / name):
                     raise InputError(
                         f"{self.reports / name} would be replaced. Choose another --report-dir."
@@ -85,7 +86,7 @@ class BatchFolder:
             self.has_locks = can_lock(self.locks)
 
     def statuses(self, jobs: list[Job]) -> list[Status]:
-        """Lists each folder once, where `status` would look for each file."""
+        """Return each job's status, listing each folder once instead of probing every file."""
         videos, failures = (
             {path.name for path in folder.iterdir()} if folder.is_dir() else set()
             for folder in (self.videos, self.failures)
@@ -120,7 +121,10 @@ class BatchFolder:
         return Lock(self.locks / _key(name) if self.has_locks else None)
 
     def pending(self, target: Path, shard: str = "") -> PendingFile:
-        """For the holder of its lock. A new name, since a killed run's ffmpeg may still write."""
+        """Return a partial file for the target. The caller must hold the target's lock.
+
+        Its name is new each time, since a killed run's ffmpeg may still write to the old one.
+        """
         key = _key(target.name + shard)
         for left in self.partials.glob(f"{key}.*"):
             left.unlink(missing_ok=True)
@@ -129,8 +133,8 @@ class BatchFolder:
     def unfinished(self, job: Job) -> UnfinishedVideo:
         return UnfinishedVideo(self.saved / _key(job.name))
 
-    def sweep(self, done: list[Job]) -> None:
-        """What a kill left behind just after their videos were put in place."""
+    def remove_leftovers(self, done: list[Job]) -> None:
+        """Remove the saved state of finished jobs whose process was killed before cleaning up."""
         left = {path.name for path in self.saved.iterdir()}
         for job in (job for job in done if left and _key(job.name) in left):
             if (lock := self.lock(job.name)).acquire():
@@ -143,7 +147,7 @@ class BatchFolder:
                 raise RunError(f"The disk of {path} is full. Free some space, and run this again.")
 
     def write(self, target: Path, content: bytes, shard: str = "") -> None:
-        """Shards that write one file may share no locks, so each has its own partial name."""
+        """Write a file atomically. Shards may share no locks, so each has its own partial name."""
         file = self.pending(target, shard)
         file.write(content)
         file.flush()
@@ -208,14 +212,14 @@ def summarise(
 
 
 def to_text(summary: dict[str, Any]) -> str:
-    """JSON with a job on each line, for grep."""
+    """Return the summary as JSON with one job on each line, for grep."""
     jobs = ",\n    ".join(map(json.dumps, summary["jobs"]))
     rest = json.dumps(summary | {"jobs": []}, indent=2).removesuffix("[]\n}")
     return f"{rest}[\n    {jobs}\n  ]\n}}\n"
 
 
 def to_csv(summary: dict[str, Any]) -> bytes:
-    """With the mark by which Excel knows UTF-8."""
+    """Return the summary's jobs as CSV, with the BOM that Excel needs to detect UTF-8."""
     stream = io.StringIO()
     writer = csv.writer(stream)
     writer.writerow(summary["jobs"][0])

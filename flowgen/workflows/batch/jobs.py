@@ -1,4 +1,4 @@
-"""What a batch is asked for, besides the settings of its videos."""
+"""Defines a batch's options and its jobs."""
 
 import re
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ MAX_SAMPLES, MAX_WORKERS = 1000, 1024
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions:
+    """The options of `flowgen batch` that are not settings of its videos."""
+
     file: PathLike
     layout: str | None
     samples: int | None
@@ -37,10 +39,10 @@ class BatchOptions:
             raise InputError("--names needs --layout vbench. Or give each row an `output`.")
         if self.ray_address and not self.workers:
             raise InputError("--ray-address needs --workers, the number of GPUs to take.")
-        self.share([])
+        self.select_shard([])
 
-    def share(self, jobs: list[Any]) -> list[Any]:
-        """Every Nth job, so that costly neighbours are spread over the shards."""
+    def select_shard(self, jobs: list[Any]) -> list[Any]:
+        """Return this shard's jobs: every Nth, so that costly neighbours are spread out."""
         if self.shard is None:
             return jobs
         parts = re.fullmatch(r" *(\d{1,9}) */ *(\d{1,9}) *", self.shard)
@@ -52,16 +54,18 @@ class BatchOptions:
 
 
 class Variant(NamedTuple):
-    """What the jobs share that differ only in their texts and seeds."""
+    """The settings and forecast shared by jobs that differ only in their prompts and seeds."""
 
     settings: Settings
     skipped: int  # frames at the start that are left out of the file
-    marks: dict[str, Any]  # what else shapes the video: the weights, the dtype, the inputs' content
+    extra_fingerprint: dict[str, Any]  # the dtype, and hashes of the weights and inputs
     pflops: dict[str, float | None]  # as forecast
     warnings: list[str]
 
 
 class Job(NamedTuple):
+    """One video of a batch."""
+
     line: int
     name: str
     prompt: str
@@ -76,8 +80,5 @@ class Job(NamedTuple):
 
     @property
     def fingerprint(self) -> Fingerprint:
-        return (
-            settings_fingerprint(self.settings)
-            | self.variant.marks
-            | {"skipped_frames": self.variant.skipped}
-        )
+        extra = self.variant.extra_fingerprint | {"skipped_frames": self.variant.skipped}
+        return settings_fingerprint(self.settings) | extra

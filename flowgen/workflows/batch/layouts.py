@@ -1,4 +1,4 @@
-"""Which videos a file's rows stand for, and what each is called."""
+"""Expands prompt rows into named, seeded videos, and checks that the disk can hold those names."""
 
 import hashlib
 import os
@@ -22,50 +22,47 @@ from flowgen.workflows.batch.jobs import MAX_SAMPLES, BatchOptions
 VBENCH_SAMPLES, PHYSICS_SECONDS = 5, 5
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif")
 CLIPS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
-
-USUAL_LIMIT = 255  # bytes in a name
-DOUBTFUL = re.compile(r'[<>:"|?*\\]')  # on Windows, and on disks and shares that serve it
+DEFAULT_NAME_MAX = 255  # bytes in a name
+WINDOWS_FORBIDDEN = re.compile(r'[<>:"|?*\\]')  # also on disks and shares that serve Windows
 
 
 class NamedRow(NamedTuple):
-    """A video whose settings have not been checked."""
+    """One video's row, file name and seed, before its settings are checked."""
 
     row: Row
     name: str
     seed: int
 
 
-def name_rows(source: PromptFile, order: BatchOptions, options: Options) -> Iterator[NamedRow]:
+def name_rows(source: PromptFile, batch: BatchOptions, options: Options) -> Iterator[NamedRow]:
     seed = options.get("seed") or 0
-    if order.layout == "vbench":
-        return _vbench(source, order, seed)
-    if order.layout == "physics-iq":
-        return _physics_iq(source, order, options, seed)
-    return _plain(_selected(source.rows, order), order.samples or 1, seed)
+    if batch.layout == "vbench":
+        return _vbench(source, batch, seed)
+    if batch.layout == "physics-iq":
+        return _physics_iq(source, batch, options, seed)
+    return _plain(_selected(source.rows, batch), batch.samples or 1, seed)
 
 
 def _plain(rows: list[Row], samples: int, seed: int) -> Iterator[NamedRow]:
-    """A name depends on its row alone, so that editing the file renames no other video."""
+    """Name each video from its row alone, so that editing the file renames no other video."""
     repeats: Counter[str] = Counter()
     for row in rows:
         values = row.values
-        settings_fingerprint = sorted(
-            item for item in values.items() if item[0] not in ("seed", "dimension")
-        )
-        mark = _digest(repr(settings_fingerprint))[:5].hex()
-        first = values.get("seed", seed + samples * repeats[mark])
-        repeats[mark] += "seed" not in values
+        content = sorted(item for item in values.items() if item[0] not in ("seed", "dimension"))
+        suffix = _digest(repr(content))[:5].hex()
+        first = values.get("seed", seed + samples * repeats[suffix])
+        repeats[suffix] += "seed" not in values
         for index in range(samples):
             if "output" in values:
                 stem = _stem(values["output"]) + f"-{index}" * (samples > 1)
             else:
-                stem = f"{default_stem(values['prompt'], first + index)}-{mark}"
+                stem = f"{default_stem(values['prompt'], first + index)}-{suffix}"
             yield NamedRow(row, f"{stem}.mp4", first + index)
 
 
-def _vbench(source: PromptFile, order: BatchOptions, seed: int) -> Iterator[NamedRow]:
-    """A seed follows from its name, so it is the same in any selection and under any policy."""
-    labels = source if order.names is None else PromptFile(order.names)
+def _vbench(source: PromptFile, batch: BatchOptions, seed: int) -> Iterator[NamedRow]:
+    """Name videos as VBench does. A seed depends on the name, not on the selection or policy."""
+    labels = source if batch.names is None else PromptFile(batch.names)
     if len(labels.rows) != len(source.rows):
         raise InputError(
             f"{source.name} has {len(source.rows):,} prompts and --names has "
@@ -80,37 +77,37 @@ def _vbench(source: PromptFile, order: BatchOptions, seed: int) -> Iterator[Name
         rows.append(Row(row.line, row.values | named))
     # The first prompt of a name stands for it, whichever dimension lists the name.
     prompts = {row.values["output"]: row.values["prompt"] for row in reversed(rows)}
-    if unlike := [
+    if clashes := [
         row.line for row in rows if row.values["prompt"] != prompts[row.values["output"]]
     ]:
         source.warnings.append(
-            f"{len(unlike)} prompts, the first on line {unlike[0]}, have the name of an earlier "
-            "one, which is made instead."
+            f"{len(clashes)} prompts, the first on line {clashes[0]}, have the name of an "
+            "earlier one, which is made instead."
         )
-    for line, values in _selected(rows, order):
+    for line, values in _selected(rows, batch):
         name = values["output"]
         first = int.from_bytes(_digest(name)[:4]) + MAX_SAMPLES * seed
         row = Row(line, values | {"prompt": prompts[name]})
-        for index in range(order.samples or VBENCH_SAMPLES):
+        for index in range(batch.samples or VBENCH_SAMPLES):
             own = values["seed"] + index if "seed" in values else (first + index) % SEEDS
             yield NamedRow(row, f"{name}-{index}.mp4", own)
 
 
 def _physics_iq(
-    source: PromptFile, order: BatchOptions, options: Options, seed: int
+    source: PromptFile, batch: BatchOptions, options: Options, seed: int
 ) -> Iterator[NamedRow]:
     fixed = ("frames", "seconds", "image", "video", "keep_clip")
-    if order.samples not in (None, 1) or any(options.get(key) for key in fixed):
+    if batch.samples not in (None, 1) or any(options.get(key) for key in fixed):
         raise InputError(
             "--layout physics-iq makes one video of five seconds for each input. Leave out "
             "--samples, --frames, --seconds, --image, --video and --keep-clip."
         )
-    if order.inputs is None and not order.dry_run:
+    if batch.inputs is None and not batch.dry_run:
         raise InputError("--layout physics-iq needs --inputs, such as the folder switch-frames.")
-    inputs = None if order.inputs is None else _numbered(expand(order.inputs))
+    inputs = None if batch.inputs is None else _numbered(expand(batch.inputs))
     if inputs is None:
         source.warnings.append("Without --inputs, the costs are of videos from the prompts alone.")
-    for line, values in _selected(source.rows, order):
+    for line, values in _selected(source.rows, batch):
         if "take-1" not in values.get("scenario", "take-1"):
             continue
         name = _stem(values.get("output", ""))
@@ -119,7 +116,7 @@ def _physics_iq(
         elif inputs is not None and len(found := inputs[name[:4]]) != 1:
             source.note(
                 line,
-                f"{order.inputs} has {len(found)} pictures or clips that start with {name[:4]}. "
+                f"{batch.inputs} has {len(found)} pictures or clips that start with {name[:4]}. "
                 "Name a folder with one, such as switch-frames or conditioning-videos/24FPS.",
             )
         else:
@@ -139,8 +136,8 @@ def _numbered(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _selected(rows: list[Row], order: BatchOptions) -> list[Row]:
-    if not (wanted := set(order.dimensions)):
+def _selected(rows: list[Row], batch: BatchOptions) -> list[Row]:
+    if not (wanted := set(batch.dimensions)):
         return rows
     known = {name for row in rows for name in row.values.get("dimension", ())}
     if missing := wanted - known:
@@ -158,24 +155,24 @@ def _digest(text: str) -> bytes:
 
 
 def check_names(lines: Mapping[str, int], folder: Path) -> Iterator[tuple[int, str]]:
-    """The line and the problem of each name that would fail in `folder`, which may not exist."""
+    """Yield the line and problem of each name that would fail in `folder`, which may not exist."""
     place = _same_disk(folder)
-    limit = os.pathconf(place, "PC_NAME_MAX") if hasattr(os, "pathconf") else USUAL_LIMIT
+    limit = os.pathconf(place, "PC_NAME_MAX") if hasattr(os, "pathconf") else DEFAULT_NAME_MAX
     alike: dict[str, list[str]] = defaultdict(list)
-    doubtful: dict[frozenset[str], str] = {}
+    risky: dict[frozenset[str], str] = {}
     for name, line in lines.items():
         if problem := _problem(name, limit - 1):  # its report's name is one byte longer
             yield line, problem
             continue
         alike[unicodedata.normalize("NFD", name).casefold()].append(name)
-        if odd := DOUBTFUL.findall(name):
-            doubtful.setdefault(frozenset(odd), name)
+        if odd := WINDOWS_FORBIDDEN.findall(name):
+            risky.setdefault(frozenset(odd), name)
 
-    for name in doubtful.values():
-        if not _fit([name], place):
+    for name in risky.values():
+        if not _can_create([name], place):
             yield lines[name], f"this disk cannot hold the name {name!r}. Use another disk."
     for first, *others in alike.values():
-        if others and not _fit([first, *others], place):
+        if others and not _can_create([first, *others], place):
             both = f"{others[0]!r} from {first!r} of line {lines[first]}"
             yield lines[others[0]], f"this disk cannot tell {both}. Use a case-sensitive one."
 
@@ -193,7 +190,7 @@ def _problem(name: str, limit: int) -> str | None:
     return None
 
 
-def _fit(names: list[str], place: Path) -> bool:
+def _can_create(names: list[str], place: Path) -> bool:
     with TemporaryDirectory(".partial", "names.", place) as scratch:
         try:
             for name in names:
@@ -205,7 +202,7 @@ def _fit(names: list[str], place: Path) -> bool:
 
 
 def _same_disk(folder: Path) -> Path:
-    """A place to try names in, if possible outside the folder, which must hold only videos."""
+    """Return a folder on the same disk to try names in, if possible outside the video folder."""
     nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
     outside = nearest == folder and os.access(folder.parent, os.W_OK)
     return folder.parent if outside and not os.path.ismount(folder) else nearest

@@ -1,4 +1,4 @@
-"""Makes one job after another with one model. A thread finishes each as the next begins."""
+"""Runs jobs in turn on one model. A thread finishes each MP4 while the next job samples."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,17 +22,13 @@ from flowgen.workflows.batch.jobs import Job
 
 
 class Worker:
-    """Its listener hears `job_ended` once for each job that `make` takes."""
+    """A runner of jobs. Its listener gets `job_ended` once for each job that `make` accepts."""
 
     def __init__(
         self, pipeline: Pipeline, folder: BatchFolder, overwrite: bool, listener: Listener
     ):
-        self.pipeline, self.folder, self.overwrite, self.listener = (
-            pipeline,
-            folder,
-            overwrite,
-            listener,
-        )
+        self.pipeline, self.folder = pipeline, folder
+        self.overwrite, self.listener = overwrite, listener
         self.writing = ThreadPoolExecutor(1, "write")
         self.device: torch.device | None = None  # once the model is on it
 
@@ -40,17 +36,17 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Even when interrupted, a video that is all sampled gets written."""
+        """Wait for fully sampled videos to be written, even after an interrupt."""
         self.writing.shutdown()
 
-    def make(self, job: Job, patient: bool) -> bool:
-        """False if another process has the job, unless `patient`, which waits for that to end."""
+    def make(self, job: Job, wait: bool) -> bool:
+        """Run a job. If another process has its lock, wait if `wait`, or else return False."""
         lock = self.folder.lock(job.name)
         if not lock.acquire():
-            if not patient:
+            if not wait:
                 return False
             self.listener.warning(f"Waiting for {job.name}, which another process is making.")
-            lock.acquire(patient=True)
+            lock.acquire(wait=True)
         with ExitStack() as held:
             held.callback(lock.release)
             state, message, _ = self.folder.status(job)
@@ -65,14 +61,14 @@ class Worker:
         return True
 
     def _make(self, job: Job, held: ExitStack) -> None:
-        """Raises what would fail every job alike: a full disk, a model or a device at fault."""
+        """Make a video. Only errors that would fail every job raise: of disk, model or device."""
         self.listener.job_started(job.name)
         started, settings = time.perf_counter(), job.settings
         self.folder.check_space()
-        first = None if self.device else self._load(settings)
+        first_run = None if self.device else self._load(settings)
         try:
             request = self._request(job)
-            run = first or self.pipeline.start(settings, self.listener, planned=True)
+            run = first_run or self.pipeline.start(settings, self.listener, planned=True)
             run.warn(request.warnings)
             unfinished = self.folder.unfinished(job)
             held.callback(unfinished.close, complete=False)
@@ -98,7 +94,7 @@ class Worker:
                 with held:
                     writer.finish()
                     video.flush()
-                    _stop_clocks(report, started, sampled)
+                    _add_latencies(report, started, sampled)
                     self.folder.publish(job, video.partial, report)
             except Exception as error:
                 return self._fail(job, error)
@@ -118,7 +114,7 @@ class Worker:
         settings = job.settings
         inputs = Inputs(dict(settings))
         for name, path in inputs.paths.items():
-            if content_hash(path) != job.variant.marks[name]:
+            if content_hash(path) != job.variant.extra_fingerprint[name]:
                 raise RunError(f"{path} has changed since the batch began. Run it again.")
         given, described, cropped = inputs.read(settings)
         warnings = job.variant.warnings + self.pipeline.spec.check(settings) + cropped
@@ -137,7 +133,7 @@ class Worker:
         self.listener.job_ended(job.name, message)
 
 
-def _stop_clocks(report: Report, started: float, sampled: float) -> None:
+def _add_latencies(report: Report, started: float, sampled: float) -> None:
     now = time.perf_counter()
     report["latency_s"]["total"] += now - started
     report["latency_s"]["write"] += now - sampled

@@ -1,4 +1,4 @@
-"""Times whole videos under each policy, and the peer, in turns."""
+"""Times whole videos under each policy and under diffusers (the peer), and builds the report."""
 
 import gc
 import shutil
@@ -26,17 +26,15 @@ from flowgen.workflows.bench.job import BenchJob
 from flowgen.workflows.experiment import CombinedProgress, Experiment, warm_up
 from flowgen.workflows.measuring import Profile, matrix_rate
 
+SCHEMA = 1
 PLAIN, PEER = "none", "diffusers"
 TERA = 1e12
-
-COMPANIONS = 6 * 10**9  # parameters of a text encoder and a VAE, at most
+ENCODER_AND_VAE = 6 * 10**9  # parameters of a text encoder and a VAE, at most
 DTYPE = torch.bfloat16
-
-SCHEMA = 1
 
 
 class TimedRun(NamedTuple):
-    """One timed run. Of the peer, only the sampling time and the memory are known."""
+    """The measurements of one run. For diffusers, only sampling time and memory are known."""
 
     seconds: Mapping[str, float]  # by stage
     peak_memory_gb: Mapping[str, float | None]
@@ -51,19 +49,19 @@ def spread(values: Iterable[float]) -> dict[str, Any]:
     return {"median": median(runs), "min": min(runs), "max": max(runs), "runs": runs}
 
 
-def summary_rows(laps: Mapping[str, list[TimedRun]], rate: float) -> list[dict[str, Any]]:
-    """Ratios are of medians. `rate` is in FLOP/s."""
-    sampling = {name: median(lap.seconds["denoise"] for lap in own) for name, own in laps.items()}
-    plain_flops = laps[PLAIN][0].flops or 0
+def summary_rows(runs: Mapping[str, list[TimedRun]], rate: float) -> list[dict[str, Any]]:
+    """Return a report row for each policy, with ratios of medians. `rate` is in FLOP/s."""
+    sampling = {name: median(run.seconds["denoise"] for run in own) for name, own in runs.items()}
+    plain_flops = runs[PLAIN][0].flops or 0
 
     def row(name: str, own: list[TimedRun]) -> dict[str, Any]:
         last, seconds = own[-1], sampling[name]
         flops, faster = last.flops, sampling[PLAIN] / seconds
-        compression = median(lap.compression / lap.seconds["denoise"] for lap in own)
-        peaks = {key: [lap.peak_memory_gb[key] for lap in own] for key in last.peak_memory_gb}
+        compression = median(run.compression / run.seconds["denoise"] for run in own)
+        peaks = {key: [run.peak_memory_gb[key] for run in own] for key in last.peak_memory_gb}
         return {
             "policy": name,
-            "latency_s": {key: spread(lap.seconds[key] for lap in own) for key in last.seconds},
+            "latency_s": {key: spread(run.seconds[key] for run in own) for key in last.seconds},
             "pflops": flops and flops / PETA,
             "tflops_per_s": flops and flops / seconds / TERA,
             "of_matrix_rate": flops and flops / seconds / rate,
@@ -77,19 +75,19 @@ def summary_rows(laps: Mapping[str, list[TimedRun]], rate: float) -> list[dict[s
             **{key: last.report and last.report[key] for key in ("hardware", "settings")},
         }
 
-    return [row(name, own) for name, own in laps.items()]
+    return [row(name, own) for name, own in runs.items()]
 
 
 def random_checkpoint(
     spec: ModelSpec[Any], scale: bool, device: torch.device, parent: Path
 ) -> Path:
-    """A folder under `parent`, which is made unless an earlier benchmark left it there."""
+    """Return a folder of random weights under `parent`, writing it unless it is already there."""
     folder = parent / f"{spec.name}-{'scale' if scale else 'random'}-{__version__}"
     if folder.is_dir():
         return folder
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        needed = 0 if scale else (spec.parameters + COMPANIONS) * DTYPE.itemsize
+        needed = 0 if scale else (spec.parameters + ENCODER_AND_VAE) * DTYPE.itemsize
         if (free := shutil.disk_usage(parent).free) < needed:
             raise InputError(
                 f"Random weights of {spec.name} take {needed / GIGA:.0f} GB, and {parent} has "
@@ -108,7 +106,7 @@ def random_checkpoint(
 
 
 class Benchmark:
-    """`scratch` takes the videos and their saved state, and by default the random weights."""
+    """One benchmark. `scratch` holds videos, saved state and, by default, random weights."""
 
     def __init__(
         self,
@@ -125,42 +123,41 @@ class Benchmark:
         self.pipeline, self.experiment = pipeline, experiment
         self.rows = {PLAIN: experiment.reference, **experiment.policies}
         for settings in reversed(self.rows.values()):  # each must fit the device
-            self.first = pipeline.start(
-                settings, listener if settings is experiment.reference else None
-            )
+            is_reference = settings is experiment.reference
+            self.first_run = pipeline.start(settings, listener if is_reference else None)
         self.peer = job.peer is not False and not pipeline.spec.check_peer(experiment.reference)
-        # Compiling meets shapes that only a whole run of each policy has.
-        self.untimed = int(experiment.reference.engine.compile)
-        rounds = self.untimed + job.repeats + job.profile
-        self.relay = CombinedProgress(listener, rounds * len(self.rows) + self.peer * job.repeats)
+        # Only a whole run of each policy compiles all of its shapes, so that round is not timed.
+        self.untimed_rounds = int(experiment.reference.engine.compile)
+        rounds = self.untimed_rounds + job.repeats + job.profile
+        videos = rounds * len(self.rows) + self.peer * job.repeats
+        self.progress = CombinedProgress(listener, videos)
         self.latents: dict[str, torch.Tensor] = {}
 
     def run(self) -> dict[str, Any]:
-        job, pipeline, first = self.job, self.pipeline, self.first
-        # What a preset was tuned for says nothing of random weights.
-        for message in (
-            self.experiment if job.weights == "real" else self.experiment.request
-        ).warnings:
-            self.relay.warning(message)
-        laps: dict[str, list[TimedRun]] = {name: [] for name in [*self.rows, *[PEER] * self.peer]}
+        job, pipeline, first_run = self.job, self.pipeline, self.first_run
+        # Warnings about what a preset was tuned for do not apply to random weights.
+        source = self.experiment if job.weights == "real" else self.experiment.request
+        for message in source.warnings:
+            self.progress.warning(message)
+        runs: dict[str, list[TimedRun]] = {name: [] for name in [*self.rows, *[PEER] * self.peer]}
         rates = []
         with pipeline.explaining():
-            pipeline.load(first)
-            self._lap(warm_up(pipeline.spec, self.experiment.reference), None)
-            for settings in [*self.rows.values()] * self.untimed:
-                self._lap(settings, self.relay)
-            for _ in range(job.repeats):  # in turns, so that a slow spell hits every row
-                for name in list(laps):
-                    rates.append(matrix_rate(first.device, first.dtype))
-                    if lap := self._contender(name):
-                        laps[name].append(lap)
-                        self.relay.listener.timed(name, lap.seconds["denoise"])
+            pipeline.load(first_run)
+            self._time_run(warm_up(pipeline.spec, self.experiment.reference), None)
+            for settings in [*self.rows.values()] * self.untimed_rounds:
+                self._time_run(settings, self.progress)
+            for _ in range(job.repeats):  # interleaved, so that a slow period affects every row
+                for name in list(runs):
+                    rates.append(matrix_rate(first_run.device, first_run.dtype))
+                    if timed := self._time_row(name):
+                        runs[name].append(timed)
+                        self.progress.listener.timed(name, timed.seconds["denoise"])
                     else:
-                        del laps[name]
+                        del runs[name]
             profiles = {name: self._profile(own) for name, own in self.rows.items() if job.profile}
 
         rate = spread(each / TERA for each in rates)
-        rows = summary_rows(laps, rate["median"] * TERA)
+        rows = summary_rows(runs, rate["median"] * TERA)
         return {
             "schema": SCHEMA,
             "version": __version__,
@@ -170,10 +167,10 @@ class Benchmark:
             "settings": rows[0]["settings"],
             "hardware": rows[0]["hardware"],
             "matrix_tflops_per_s": rate,
-            "load_s": first.seconds["load"],
+            "load_s": first_run.seconds["load"],
             "rows": [row | {"profile": profiles.get(row["policy"])} for row in rows],
-            "peer_difference": self._difference(),
-            "warnings": self.relay.warnings,
+            "peer_difference": self._peer_difference(),
+            "warnings": self.progress.warnings,
         }
 
     def _with_random_weights(
@@ -189,27 +186,27 @@ class Benchmark:
         folder = random_checkpoint(pipeline.spec, job.scale, device, parent)
         return Pipeline(pipeline.spec.name, folder, str(device), pipeline.dtype)
 
-    def _contender(self, name: str) -> TimedRun | None:
+    def _time_row(self, name: str) -> TimedRun | None:
         if name != PEER:
-            return self._lap(self.rows[name], self.relay)
+            return self._time_run(self.rows[name], self.progress)
         try:
-            return self._peer()
+            return self._time_peer()
         except Exception as error:  # another library's failure must not cost our own figures
-            machine.check_alive(self.first.device, error)
+            machine.check_alive(self.first_run.device, error)
             cause = f"failed ({type(error).__name__}: {error!s:.200})"
             if is_out_of_memory(error):
                 cause = "ran out of memory, of which fewer --frames need less,"
         self.peer = False
-        self.relay.warning(f"diffusers {cause} and is left out.")
+        self.progress.warning(f"diffusers {cause} and is left out.")
         return None
 
-    def _lap(self, settings: Settings, listener: Listener | None) -> TimedRun:
+    def _time_run(self, settings: Settings, listener: Listener | None) -> TimedRun:
         pipeline, request = self.pipeline, self.experiment.request._replace(settings=settings)
         gc.collect()
         run = pipeline.start(settings, listener)
         encoder = pipeline.load(run).text_encoder
         machine.reset_peak(run.device)
-        anew, passes = machine.reset_host_peak(), []
+        was_reset, passes = machine.reset_host_peak(), []
         run.on_iteration = lambda _, entry: passes.append(len(entry.token_passes))
         compared = self.peer and settings is self.experiment.reference
         with TemporaryDirectory(dir=self.scratch) as folder, encoder.afresh():
@@ -220,14 +217,14 @@ class Benchmark:
             report = pipeline.report(request, run, time.perf_counter() - started, None)
         if compared:
             self.latents[PLAIN] = latents["latents.0"]
-        self.relay.done += listener is not None
+        self.progress.done += listener is not None
 
         peaks = report["peak_memory_gb"] | {"device_forecast": None}
         if run.plan and not run.plan.on_cpu:
             peaks["device_forecast"] = run.plan.device / GIGA
         return TimedRun(
             seconds={k: v for k, v in report["latency_s"].items() if k != "load"},
-            peak_memory_gb=peaks if anew else peaks | {"host": None},
+            peak_memory_gb=peaks if was_reset else peaks | {"host": None},
             flops=run.stats.flops,
             compression=run.compression.seconds,
             token_passes=sum(passes),
@@ -235,33 +232,33 @@ class Benchmark:
         )
 
     @torch.inference_mode()
-    def _peer(self) -> TimedRun:
-        """Our model makes room for it, so that each side's peak is its own."""
+    def _time_peer(self) -> TimedRun:
+        """Time diffusers. Our model is unloaded first, so that each side's peak is its own."""
 
-        def goes_on(fraction: float) -> bool:
-            self.relay.progress(fraction)
+        def on_progress(fraction: float) -> bool:
+            self.progress.progress(fraction)
             return True
 
-        device = self.first.device
+        device = self.first_run.device
         self.pipeline.unload()
-        peer = self.pipeline.spec.peer(self.experiment.reference, device, self.first.dtype)
+        peer = self.pipeline.spec.peer(self.experiment.reference, device, self.first_run.dtype)
         peer.sample(lambda _: False)  # one iteration, to warm up
         machine.reset_peak(device)
-        anew, clock = machine.reset_host_peak(), machine.Stopwatch(device)
-        self.relay.stage("denoise")
+        was_reset, clock = machine.reset_host_peak(), machine.Stopwatch(device)
+        self.progress.stage("denoise")
         with clock:
-            self.latents[PEER] = peer.sample(goes_on).cpu()
-        self.relay.done += 1
+            self.latents[PEER] = peer.sample(on_progress).cpu()
+        self.progress.done += 1
         peaks = {"device": machine.peak_device_bytes(device), "host": machine.peak_host_bytes()}
         sizes = {name: size and size / GIGA for name, size in peaks.items()}
-        return TimedRun({"denoise": clock.seconds}, sizes if anew else sizes | {"host": None})
+        return TimedRun({"denoise": clock.seconds}, sizes if was_reset else sizes | {"host": None})
 
     def _profile(self, settings: Settings) -> dict[str, float]:
-        with Profile(self.first.device) as profile:
-            self._lap(settings, profile)
+        with Profile(self.first_run.device) as profile:
+            self._time_run(settings, profile)
         return profile.shares()
 
-    def _difference(self) -> float | None:
+    def _peer_difference(self) -> float | None:
         if not self.peer:
             return None
         return float((self.latents[PEER] - self.latents[PLAIN]).norm() / self.latents[PLAIN].norm())

@@ -1,4 +1,4 @@
-"""What a benchmark will run, checked before any weights are made or loaded."""
+"""Holds a benchmark's options and output files, checked before any weights are made or loaded."""
 
 import secrets
 import shutil
@@ -25,13 +25,15 @@ RANDOM_PROMPT, RANDOM_NEGATIVE = "red " * 40, "blue " * 100
 
 @dataclass(frozen=True, kw_only=True)
 class BenchJob:
+    """The options of `flowgen bench`."""
+
     policies: Sequence[str]
     prompt: str | None
     repeats: int
     random_weights: bool
     scale: bool
     weights_dir: PathLike | None
-    peer: bool | None  # None runs it where it can make the same video
+    peer: bool | None  # whether to time diffusers too; None does if it can make the same video
     mp4: bool
     profile: bool
     options: Options
@@ -74,7 +76,7 @@ class BenchJob:
 
 
 class BenchFolder(FileSet):
-    """The working files lie beside the report, since a temporary folder is often in memory."""
+    """The report, and a scratch folder beside it, since the system's one is often in memory."""
 
     scratch: Path | None = None
 

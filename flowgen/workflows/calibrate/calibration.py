@@ -1,4 +1,4 @@
-"""Fits a policy to a checkpoint: the uncached videos, then trials against them."""
+"""Fits a policy to a checkpoint: makes uncached reference videos, then scores trials on them."""
 
 from collections import Counter
 from contextlib import suppress
@@ -30,7 +30,7 @@ DEGREE = 4
 
 
 class PolynomialFit(Policy):
-    """A policy that computes everything, and notes how much a reuse would have missed."""
+    """A policy that computes every step, and records the error that reuse would have caused."""
 
     def __init__(self, per_chunk: bool) -> None:
         self.per_chunk = per_chunk
@@ -39,7 +39,7 @@ class PolynomialFit(Policy):
         self.signals: dict[int, float] = {}  # those of the iteration before
 
     def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
-        """A step's residual exists only in the iteration after its signal."""
+        """Pair the previous iteration's signals with their residuals, which exist only now."""
         begun = [chunk for chunk, step in iteration.steps.items() if step]
         residuals = {chunk: cast(ModelRunner, signals).residual(chunk).clone() for chunk in begun}
         changes = {
@@ -56,12 +56,12 @@ class PolynomialFit(Policy):
             self.signals = {chunk: signals.change(chunk) for chunk in begun}
         elif len(begun) == len(iteration.steps):
             self.signals = dict.fromkeys(begun, signals.change(None))
-        else:  # a window that takes in a chunk is compared with an unlike one
+        else:  # a chunk has just entered the window, so the two windows are not comparable
             self.signals = {}
         return dict.fromkeys(iteration.pairs(), True)
 
     def polynomial(self) -> list[float] | None:
-        """None if there are too few different signals to fit one."""
+        """Fit the residual's change to the signal's. Return None for too few distinct signals."""
         if len({signal for signal, _ in self.pairs}) <= 2 * DEGREE:
             return None
         signals, changes = zip(*self.pairs, strict=True)
@@ -69,15 +69,16 @@ class PolynomialFit(Policy):
 
 
 class Calibration:
+    """One run of `flowgen calibrate`."""
+
     def __init__(
         self, pipeline: Pipeline, job: CalibrationJob, file: PresetFile, listener: Listener
     ) -> None:
         self.pipeline, self.job, self.experiment, self.file = pipeline, job, job.experiment, file
         self.references: list[np.ndarray] = []
-        self.relay = CombinedProgress(listener, videos=1)
-        self.quiet = CombinedProgress(
-            listener, videos=1, warns=False
-        )  # of trials, which may well be poor
+        self.progress = CombinedProgress(listener, videos=1)
+        # Trials may well have poor settings, so their warnings are not shown.
+        self.trial_progress = CombinedProgress(listener, videos=1, warns=False)
 
     def run(self) -> dict[str, Any]:
         start = self.job.start
@@ -87,15 +88,15 @@ class Calibration:
                 "There is nothing to fit: this run reuses no step, and its history never outgrows "
                 "the budget. Name another --policy, a longer video or a lower --kv-budget."
             )
-        self._refuse_early(start)
+        self._check_reachable(start)
         for message in self.experiment.warnings:
-            if "was tuned for" not in message:  # which is about to be mended
-                self.relay.warning(message)
+            if "was tuned for" not in message:  # calibrating is about to fix that
+                self.progress.warning(message)
         with (
             TemporaryDirectory(".partial", "frames.", self.file.unfinished.parent) as scratch,
             self.pipeline.explaining(),
         ):
-            self.scratch = Path(scratch)  # where the uncached frames wait
+            self.scratch = Path(scratch)  # holds the reference videos' frames
             preset = self._fit(start)
         self.file.finish(preset)
         return preset
@@ -103,34 +104,34 @@ class Calibration:
     def _fit(self, start: Settings) -> dict[str, Any]:
         prompts = len(self.experiment.prompts)
         trials = 1 + sum(len(values) for _, values in self._search_axes(start, None))
-        self.relay.videos = self.quiet.videos = prompts * (1 + trials)
+        self.progress.videos = self.trial_progress.videos = prompts * (1 + trials)
 
-        polynomial = self._survey(start)
-        if start.cache.reuses and start.speedup is None:  # keep to what the preset saves
+        polynomial = self._make_references(start)
+        if start.cache.reuses and start.speedup is None:  # aim at the preset's own speedup
             gains = (self._outcome(start, index, None).speedup for index in range(prompts))
             start = start.changed("speedup", max(round(fmean(gains), 2), 1))
 
         def outcome(settings: Settings, index: int) -> Outcome:
-            self.quiet.done = prompts * (1 + search.considered) + index
-            return self._outcome(settings, index, self.quiet)
+            self.trial_progress.done = prompts * (1 + search.considered) + index
+            return self._outcome(settings, index, self.trial_progress)
 
         search = Search(outcome, prompts)
         for _ in search.improvements(start, self._search_axes(start, polynomial)):
-            self.file.keep(build_preset(self.pipeline, self.job, search))
+            self.file.save_progress(build_preset(self.pipeline, self.job, search))
         return build_preset(self.pipeline, self.job, search)
 
     def _evicts(self, start: Settings) -> bool:
-        """Scoring the keys has a cost, so a run that evicts differs in FLOPs."""
+        """Return whether the KV budget is ever exceeded, which shows as FLOPs for scoring keys."""
         compressed = self.experiment.reference.changed("kv", start.kv)
         counted = forecast(self.pipeline.spec.plan(compressed, torch.float32))
         return counted.expected.flops != counted.no_reuse
 
     def _search_axes(self, start: Settings, polynomial: list[float] | None) -> list[SearchAxis]:
         every = search_axes(self.pipeline.spec, start, polynomial, self.evicts)
-        return [knob for knob in every if knob[0] not in self.job.fixed]
+        return [axis for axis in every if axis[0] not in self.job.fixed]
 
-    def _refuse_early(self, start: Settings) -> None:
-        """Unless the speedup is within reach as it is, or with the shortest warm-up."""
+    def _check_reachable(self, start: Settings) -> None:
+        """Raise unless the speedup is reachable, as set or with the shortest warm-up."""
         warmups = dict(self._search_axes(start, None)).get("cache.warmup_steps", ())
         for warmup in warmups[:1]:
             with suppress(InputError):
@@ -138,22 +139,22 @@ class Calibration:
                 return
         self.pipeline.start(start, None)
 
-    def _survey(self, start: Settings) -> list[float] | None:
-        """Makes the uncached videos, and fits the polynomial on the way."""
-        plain, survey = self.experiment.reference, None
+    def _make_references(self, start: Settings) -> list[float] | None:
+        """Make the uncached reference videos, and return the polynomial fitted on them."""
+        plain, fit = self.experiment.reference, None
         if isinstance(start.cache, ReuseSettings) and start.cache.reuses:
-            # The policy's signal and residual, on the plain sampler's arithmetic.
+            # Use the policy's signal and residual, but the uncached sampler's arithmetic.
             exact = plain.cache.model_dump(exclude={"method"}) | {"polynomial": None}
             plain = plain.changed("cache", start.cache.model_copy(update=exact))
-            survey = PolynomialFit(start.cache.per_chunk)
+            fit = PolynomialFit(start.cache.per_chunk)
         for index in range(len(self.experiment.prompts)):
-            recording = self._make(plain, index, f"plain {index}", self.relay, survey)
+            recording = self._record(plain, index, f"plain {index}", self.progress, fit)
             self.references.append(recording.frames)
-            self.relay.done += 1
-        return survey.polynomial() if survey else None
+            self.progress.done += 1
+        return fit.polynomial() if fit else None
 
-    def _outcome(self, settings: Settings, index: int, relay: CombinedProgress | None) -> Outcome:
-        recording = self._make(settings, index, "trial", relay)
+    def _outcome(self, settings: Settings, index: int, progress: Listener | None) -> Outcome:
+        recording = self._record(settings, index, "trial", progress)
         pflops = recording.report["pflops"]
         return Outcome(
             psnr(recording.frames, self.references[index]),
@@ -161,24 +162,21 @@ class Calibration:
             _usual_threshold(recording.stats),
         )
 
-    def _make(
+    def _record(
         self,
         settings: Settings,
         index: int,
         name: str,
-        relay: CombinedProgress | None,
-        survey: PolynomialFit | None = None,
+        progress: Listener | None,
+        fit: PolynomialFit | None = None,
     ) -> Recording:
-        request = self.experiment.request._replace(
-            settings=self.experiment.for_prompt(settings, index)
-        )
-        return record(
-            self.pipeline, request, self.experiment.reference, self.scratch / name, relay, survey
-        )
+        experiment, file = self.experiment, self.scratch / name
+        request = experiment.request._replace(settings=experiment.for_prompt(settings, index))
+        return record(self.pipeline, request, experiment.reference, file, progress, fit)
 
 
 def _usual_threshold(stats: RunStats) -> float | None:
-    """The one that held for most iterations of the first window."""
+    """Return the threshold that held for most iterations of the first window."""
     changes = [(index, value) for window, index, value in stats.thresholds if window == 0]
     end = max(stats.starts[key] + len(row) for key, row in stats.shares.items() if key[0] == 0)
     lengths: Counter[float] = Counter()

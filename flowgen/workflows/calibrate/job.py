@@ -1,4 +1,4 @@
-"""What a calibration will fit, checked before any weights load."""
+"""Checks a calibration's options before any weights load, and builds and writes its preset."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ from flowgen.workflows.calibrate.search import Search, Trial
 from flowgen.workflows.experiment import Experiment
 
 MAX_PROMPTS, MAX_CHARACTERS = 256, 200_000  # the preset holds them, and must stay readable
-# For a user who gives none: a face, fast motion, a moving camera, and fine texture.
+# The default prompts cover a face, fast motion, a moving camera, and fine texture.
 PROMPTS = (
     "A close-up of an old fisherman who laughs and turns his head, in soft window light",
     "A brown dog runs along a beach and leaps after a ball, spray flying from its paws",
@@ -34,7 +34,7 @@ TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
 
 
 class CalibrationJob:
-    """The policy has the plain run's `sampler.` values, as in a comparison."""
+    """What to calibrate. As in a comparison, the policy gets the reference's `sampler.` values."""
 
     def __init__(self, pipeline: Pipeline, prompts: Sequence[str] | None, options: Options) -> None:
         if prompts is None:
@@ -46,9 +46,8 @@ class CalibrationJob:
             )
         shared = options.copy()
         policy = shared.pop("policy", None) or "auto"
-        overrides = {
-            f"cache.{key}": value for key, value in (shared.pop("cache", None) or {}).items()
-        }
+        cache = shared.pop("cache", None) or {}
+        overrides = {f"cache.{key}": value for key, value in cache.items()}
         overrides |= shared.get("overrides") or {}
         if "cache.threshold" in overrides:
             raise InputError("A calibration fits cache.threshold. Give its cost with --speedup.")
@@ -65,7 +64,7 @@ class CalibrationJob:
 
 
 class PresetFile(FileSet):
-    """Until the search ends, the best preset so far stands beside it as `unfinished`."""
+    """The output preset. During the search, the best one so far is saved at `unfinished`."""
 
     def __init__(self, path: PathLike, inputs: Iterable[Path]) -> None:
         super().__init__(inputs)
@@ -75,7 +74,7 @@ class PresetFile(FileSet):
             self.preset = self.claim(path)
         self.unfinished = self.preset.target.with_suffix(".unfinished.yaml")
 
-    def keep(self, preset: dict[str, Any]) -> None:
+    def save_progress(self, preset: dict[str, Any]) -> None:
         with FileSet(()) as files:
             files.claim(self.unfinished).write(to_yaml(preset).encode())
             files.publish()

@@ -1,4 +1,4 @@
-"""Tries one setting after another at a fixed cost, and keeps what comes nearest to `none`."""
+"""Searches one setting at a time, at a fixed cost, for the best PSNR against the reference."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
@@ -13,20 +13,19 @@ from flowgen.errors import InputError
 from flowgen.models.base import ModelSpec
 
 SearchAxis = tuple[str, Sequence[Any]]  # a dotted key, and its values
-
-# In dB. A value must gain the first, or it may be luck. It is given up once it trails by the other.
-GAIN, HOPELESS = 0.2, 1.0
+MIN_GAIN = 0.2  # dB; a smaller gain may be luck
+MAX_DEFICIT = 1.0  # dB behind the best trial, beyond which a trial stops early
 
 
 def search_axes(
     spec: ModelSpec[Any], settings: Settings, polynomial: list[float] | None, evicts: bool
 ) -> Iterator[SearchAxis]:
-    """In the order of their usual weight, since each is tried with the best of those before."""
+    """Yield the settings to search, most influential first: each builds on the best so far."""
     cache, steps = settings.cache, settings.steps
     if isinstance(cache, AutoSettings):
         yield "cache.emphasis", ([4, 2, 1], [16, 4, 1], [1, 2, 4], [1, 4, 1], [4, 1, 4])
     if isinstance(cache, ThresholdSettings):
-        # The first is within reach of any speedup.
+        # The shortest warm-up comes first, since it can reach any speedup.
         yield "cache.warmup_steps", (1, max(steps // 10, 2), max(steps // 6, 3))
         yield "cache.residual", spec.cache_choices["residual"]
         yield "cache.nearly_clean", spec.cache_choices.get("nearly_clean", ("keep", "drop"))
@@ -43,17 +42,19 @@ def search_axes(
 
 
 class Outcome(NamedTuple):
-    """Of one prompt."""
+    """The result of one trial on one prompt."""
 
     psnr: float
     speedup: float
-    threshold: float | None  # the one that steering kept longest
+    threshold: float | None  # the one that --speedup held longest
 
 
 class Trial(NamedTuple):
+    """One candidate's settings and results."""
+
     settings: Settings
     change: dict[str, Any]
-    outcomes: list[Outcome]  # of the first prompts, if it was given up; none if it is out of reach
+    outcomes: list[Outcome]  # cut short if it stopped early; empty if its speedup is unreachable
     kept: bool
 
     @property
@@ -65,24 +66,25 @@ class Trial(NamedTuple):
         return fmean(outcome.speedup for outcome in self.outcomes)
 
     @property
-    def lands(self) -> bool:
-        """A run that overspends has an unfair lead."""
+    def meets_speedup(self) -> bool:
+        """Return whether the speedup was met. A run that spends more has an unfair PSNR lead."""
         return self.speedup * (1 + NEAR) >= (self.settings.speedup or 0)
 
 
 class Search:
-    """`run` makes a prompt's video. It raises `InputError` for a speedup that is out of reach."""
+    """A coordinate search. `run` scores a prompt; an unreachable speedup raises `InputError`."""
 
     def __init__(self, run: Callable[[Settings, int], Outcome], prompts: int) -> None:
         self.run, self.prompts = run, prompts
         self.trials: list[Trial] = []
-        self.considered = 0  # values so far, with those that had been tried already
+        self.considered = 0  # values so far, including those skipped as already tried
         self.best: Trial | None = None
 
-    def improvements(self, start: Settings, search_axes: Iterable[SearchAxis]) -> Iterator[Trial]:
+    def improvements(self, start: Settings, axes: Iterable[SearchAxis]) -> Iterator[Trial]:
+        """Try every value of every axis, and yield each trial that becomes the best."""
         if self._try(start, {}).kept:
             yield self.trials[-1]
-        for key, values in search_axes:
+        for key, values in axes:
             for value in values:
                 self.considered += 1
                 settings = (self.best.settings if self.best else start).changed(key, value)
@@ -101,10 +103,11 @@ class Search:
                 self.refusal = error
                 break
             so_far = best and best._replace(outcomes=best.outcomes[: prompt + 1])
-            if so_far and so_far.lands and trial.psnr < so_far.psnr - HOPELESS:
+            if so_far and so_far.meets_speedup and trial.psnr < so_far.psnr - MAX_DEFICIT:
                 break
         else:
-            if not best or (trial.lands, trial.psnr) > (best.lands, best.psnr + GAIN):
+            score = (trial.meets_speedup, trial.psnr)
+            if not best or score > (best.meets_speedup, best.psnr + MIN_GAIN):
                 trial = self.best = trial._replace(kept=True)
         self.trials.append(trial)
         return trial

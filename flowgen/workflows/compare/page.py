@@ -1,4 +1,4 @@
-"""compare.html is one file with no scripts and no links, which holds its videos and charts."""
+"""Renders compare.html, one file with no scripts or links that embeds its videos and charts."""
 
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +48,7 @@ class Series(NamedTuple):
     name: str
     colour: str
     points: list[tuple[float, float]]
-    rival: bool  # drawn hollow or dashed
+    baseline: bool  # a fewer-steps baseline, drawn hollow or dashed
 
 
 def to_svg(height: float, draw: Callable[[Axes], None]) -> str:
@@ -74,20 +74,18 @@ def draw_steps(stats: RunStats, colour: str, axes: Axes) -> None:
     axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
 
 
-def chart(series: Sequence[Series], across: str, upwards: str) -> str:
+def chart(series: Sequence[Series], x_label: str, y_label: str) -> str:
     """Plot a curve for each series, or a mark where it has one point."""
 
     def draw(axes: Axes) -> None:
-        for _, colour, points, rival in series:
-            mark: Any = {"marker": "o", "markersize": 8 + 3 * rival} if len(points) == 1 else {}
-            line: Any = {
-                "linestyle": "--" if rival else "-",
-                "fillstyle": "none" if rival else "full",
-            }
-            axes.plot(*zip(*points, strict=True), color=colour, **line, **mark)
+        for _, colour, points, baseline in series:
+            mark: Any = {"marker": "o", "markersize": 8 + 3 * baseline} if len(points) == 1 else {}
+            line, fill = ("--", "none") if baseline else ("-", "full")
+            x, y = zip(*points, strict=True)
+            axes.plot(x, y, color=colour, linestyle=line, fillstyle=fill, **mark)
         axes.grid(axis="y")
         # The axis reaches back to 1, so that nearly equal costs look so.
-        axes.set(xlabel=across, ylabel=upwards, xlim=(min(1, axes.get_xlim()[0]), None))
+        axes.set(xlabel=x_label, ylabel=y_label, xlim=(min(1, axes.get_xlim()[0]), None))
 
     return to_svg(3.6, draw)
 
@@ -97,28 +95,28 @@ class PromptResults(NamedTuple):
 
     videos: bytes  # MP4
     tokens: bytes | None  # MP4, if any policy chose among tokens
-    stats_by_policy: dict[str, RunStats]  # by policy
+    stats_by_policy: dict[str, RunStats]
 
 
-def render_page(content: dict[str, Any], exhibits: list[PromptResults]) -> bytes:
+def render_page(content: dict[str, Any], shown: list[PromptResults]) -> bytes:
     heading = f"flowgen compare: {escape(content['model'])}"
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
         f"<title>{heading}</title><style>{STYLE}</style><h1>{heading}</h1>"
-        f"{''.join(_body(content, exhibits))}</html>\n"
+        f"{''.join(_body(content, shown))}</html>\n"
     )
     return page.encode(errors="backslashreplace")
 
 
-def _body(content: dict[str, Any], exhibits: list[PromptResults]) -> Iterator[str]:
+def _body(content: dict[str, Any], shown: list[PromptResults]) -> Iterator[str]:
     rows, settings, count = content["rows"], content["settings"], len(content["prompts"])
     policies = [row["policy"] for row in rows[1:] if not row["same_cost_as"]]
     colours = {name: COLOURS[number % len(COLOURS)] for number, name in enumerate(policies)}
 
     def series(row: dict[str, Any], points: list[tuple[float, float]]) -> Series:
-        rival = row["same_cost_as"]
-        return Series(title(row), colours[rival or row["policy"]], points, bool(rival))
+        baseline = row["same_cost_as"]
+        return Series(title(row), colours[baseline or row["policy"]], points, bool(baseline))
 
     yield _note(
         f"{count} prompt{'s' * (count > 1)}; {settings['frames']} frames at {settings['width']}x"
@@ -135,10 +133,10 @@ def _body(content: dict[str, Any], exhibits: list[PromptResults]) -> Iterator[st
     points = [series(row, [(row["fewer_flops"], row["psnr"])]) for row in rows[1:]]
     yield chart(points, "times fewer FLOPs than none", "PSNR, dB")
 
-    for index, exhibit in enumerate(exhibits):
+    for index, results in enumerate(shown):
         prompt = content["prompts"][index]
         yield f"<h2>{escape(prompt['prompt'])}</h2>{_note('Seed ' + str(prompt['seed']))}"
-        yield _video(exhibit.videos, "Every row, side by side.")
+        yield _video(results.videos, "Every row, side by side.")
         curves = [
             series(r, list(enumerate(r["videos"][index]["per_frame"]["psnr"]))) for r in rows[1:]
         ]
@@ -147,23 +145,23 @@ def _body(content: dict[str, Any], exhibits: list[PromptResults]) -> Iterator[st
         yield _note(
             "A line for each chunk, iterations to the right. Dark is computed, pale reused."
         )
-        for name, stats in exhibit.stats_by_policy.items():
+        for name, stats in results.stats_by_policy.items():
             height = 0.7 + min(0.13 * len(stats.shares), 3.5)
             yield _figure(to_svg(height, partial(draw_steps, stats, colours[name])), name)
         yield "<h3>Tokens computed</h3>"
-        if exhibit.tokens:
-            yield _video(exhibit.tokens, "How often each token was computed, over the frames.")
+        if results.tokens:
+            yield _video(results.tokens, "How often each token was computed, over the frames.")
         else:
             yield _note("Every step here computed all of a chunk's tokens or none.")
-    if count > len(exhibits):
-        yield _note(f"Only the first {len(exhibits)} prompts are shown. compare.mp4 has them all.")
+    if count > len(shown):
+        yield _note(f"Only the first {len(shown)} prompts are shown. compare.mp4 has them all.")
 
 
 def _table(rows: list[dict[str, Any]], marks: list[Series | None]) -> Iterator[str]:
     headings, *lines = table(rows)
     yield f'<div class="scroll"><table><tr>{"".join(f"<th>{h}</th>" for h in headings)}</tr>'
     for line, mark in zip(lines, marks, strict=True):
-        fill = "" if mark is None or mark.rival else ";background:currentColor"
+        fill = "" if mark is None or mark.baseline else ";background:currentColor"
         style = f"color:{mark.colour if mark else 'transparent'}{fill}"
         cells = "</td><td>".join(map(escape, line))
         yield f'<tr><td><span class="mark" style="{style}"></span>{cells}</td></tr>'

@@ -1,4 +1,4 @@
-"""compare.json: each video's figures, and each row's over all prompts."""
+"""Collects a comparison's metrics, formats them as a table, and claims its output files."""
 
 import json
 import secrets
@@ -16,7 +16,7 @@ from flowgen.workflows.recording import Recording
 
 SCHEMA = 1
 PLAIN = "none"
-
+AVERAGED = ("steps", "pflops", "latency_s", "denoise_s", "psnr", "psnr_moving", "ssim", "lpips")
 HEADINGS = (
     "Policy",
     "PFLOPs",
@@ -32,22 +32,25 @@ HEADINGS = (
 
 
 def rival_name(policy: str) -> str:
+    """Return the row name of a policy's baseline: the uncached sampler at the same FLOPs."""
     return f"fewer-steps@{policy}"
 
 
-class Figures:
+class ComparisonResults:
+    """The metrics of each video, and each row's means over all prompts."""
+
     def __init__(self, lpips_problem: str | None, warnings: list[str]) -> None:
         self.lpips_problem, self.warnings = lpips_problem, warnings
         self.videos: dict[str, list[dict[str, Any]]] = {}
         self.first: dict[str, dict[str, Any]] = {}  # each row's first report
-        self.rivals: dict[str, str] = {}
+        self.baselines: dict[str, str] = {}  # the policy that each baseline row belongs to
 
     def add(
-        self, name: str, recording: Recording, fidelity: dict[str, Any], rival_of: str | None
+        self, name: str, recording: Recording, fidelity: dict[str, Any], baseline_of: str | None
     ) -> None:
         report = recording.report
         self.first.setdefault(name, report)
-        self.rivals |= {name: rival_of} if rival_of else {}
+        self.baselines |= {name: baseline_of} if baseline_of else {}
         video = {key: report[key] for key in ("prompt", "seed")} | {
             "steps": recording.steps,
             "sampler": report["settings"]["sampler"],
@@ -63,15 +66,14 @@ class Figures:
         self.videos.setdefault(name, []).append(video)
 
     def latest(self) -> dict[str, Any]:
-        """Each row's figures for the last prompt."""
+        """Return each row's metrics for the latest prompt."""
         return {"schema": SCHEMA, "videos": {name: each[-1] for name, each in self.videos.items()}}
 
-    def check_rivals(self) -> Iterator[str]:
-        for rival, policy in self.rivals.items():
-            ours, theirs = (sum(v["pflops"] for v in self.videos[row]) for row in (policy, rival))
-            if any(
-                video["steps"] == self.videos[PLAIN][0]["steps"] for video in self.videos[rival]
-            ):
+    def check_baselines(self) -> Iterator[str]:
+        """Yield a warning for each baseline that is no fair match for its policy."""
+        for baseline, policy in self.baselines.items():
+            ours, theirs = (sum(v["pflops"] for v in self.videos[r]) for r in (policy, baseline))
+            if self.videos[PLAIN][0]["steps"] in (v["steps"] for v in self.videos[baseline]):
                 yield f"{policy} saves so little that its rival is the uncached video itself."
             elif abs(theirs / ours - 1) > NEAR:
                 yield (
@@ -98,20 +100,10 @@ class Figures:
             return fmean(values) if values else None
 
         psnr = [video["psnr"] for video in self.videos[name]]
-        means = (
-            "steps",
-            "pflops",
-            "latency_s",
-            "denoise_s",
-            "psnr",
-            "psnr_moving",
-            "ssim",
-            "lpips",
-        )
         return {
             "policy": name,
-            "same_cost_as": self.rivals.get(name),
-            **{key: mean(key) for key in means},
+            "same_cost_as": self.baselines.get(name),
+            **{key: mean(key) for key in AVERAGED},
             "psnr_spread": stdev(psnr) if len(psnr) > 1 else None,
             "psnr_worst": min(psnr),
             "fewer_flops": mean("pflops", PLAIN) / mean("pflops"),
@@ -126,7 +118,7 @@ def title(row: dict[str, Any]) -> str:
 
 
 def table(rows: list[dict[str, Any]]) -> list[list[str]]:
-    """The headings, then a line for each row. A column that says nothing is left out."""
+    """Return the headings, then a line of cells for each row. Empty columns are left out."""
     lines = [HEADINGS, *(_cells(row, plain=row is rows[0]) for row in rows)]
     filled = [column for column in zip(*lines, strict=True) if any(column[1:])]
     return [list(line) for line in zip(*filled, strict=True)]
@@ -151,17 +143,19 @@ def _cells(row: dict[str, Any], plain: bool) -> tuple[str, ...]:
 
 
 class ComparisonFolder(FileSet):
+    """The output files of a comparison."""
+
     def __init__(self, folder: PathLike, inputs: Iterable[Path]) -> None:
         super().__init__(inputs)
         self.path = expand(folder)
-        # The figures so far. A failure keeps them, and leaves earlier comparisons as they were.
+        # Results so far go here. A failure keeps them, and leaves earlier comparisons intact.
         name = f"compare.unfinished-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.jsonl"
         self.unfinished = self.path / name
         with self.claiming():
-            self.figures, self.video, self.page = (
+            self.json, self.video, self.page = (
                 self.claim(self.path / f"compare.{kind}") for kind in ("json", "mp4", "html")
             )
 
-    def keep(self, figures: dict[str, Any]) -> None:
+    def save_progress(self, results: dict[str, Any]) -> None:
         with self.unfinished.open("a") as file:
-            print(json.dumps(figures), file=file)
+            print(json.dumps(results), file=file)

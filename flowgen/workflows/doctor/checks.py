@@ -1,4 +1,4 @@
-"""The order of `flowgen doctor`'s checks. One that fails never stops those that can still run."""
+"""Runs the checks of `flowgen doctor` in order. A failure never stops those that can still run."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,9 +14,11 @@ REPORT = "Report this with the output of `flowgen doctor --json`."
 
 
 class Check(NamedTuple):
+    """The result of one check."""
+
     name: str
     ok: bool
-    detail: str  # what was found, and after a failure its cure
+    detail: str  # what was found, and after a failure how to fix it
 
 
 def run_checks(device: str | None = None) -> Iterator[Check]:
@@ -30,24 +32,24 @@ def run_checks(device: str | None = None) -> Iterator[Check]:
     from flowgen.optim.device import choose_device
     from flowgen.workflows.doctor import kernels
 
-    yield (card := _run("GPU", partial(machine.check_gpu, device), kernels.NEW_DRIVER))
-    chosen = choose_device(device if card.ok else "cpu", 0)
+    yield (gpu := _run("GPU", partial(machine.check_gpu, device), kernels.NEW_DRIVER))
+    chosen = choose_device(device if gpu.ok else "cpu", 0)
     yield _run("memory", partial(machine.check_memory, chosen), REPORT)
     yield _run("disk", partial(machine.check_disk, chosen), REPORT)
-    cure = REINSTALL if chosen.type == "cpu" else kernels.NEW_DRIVER
+    fix = REINSTALL if chosen.type == "cpu" else kernels.NEW_DRIVER
     for name, check in kernels.checks(chosen):
-        yield _run(name, check, f"{cure} If that does not help: {REPORT}")
+        yield _run(name, check, f"{fix} If that does not help: {REPORT}")
 
 
-def _run(name: str, check: Callable[[], str], cure: str) -> Check:
-    """A check returns its finding, or raises. A `FlowgenError` names its own cure."""
+def _run(name: str, check: Callable[[], str], fix: str) -> Check:
+    """Run a check, which returns its finding or raises. A `FlowgenError` names its own fix."""
     ok = False
     try:
         detail, ok = check(), True
     except FlowgenError as error:
         detail = str(error)
     except Exception as error:  # a broken installation can raise anything
-        cure = "Close other programs." if is_out_of_memory(error) else cure
-        detail = f"{type(error).__name__}: {first_line(error)}. {cure}"
+        fix = "Close other programs." if is_out_of_memory(error) else fix
+        detail = f"{type(error).__name__}: {first_line(error)}. {fix}"
     home = Path.home()  # a bug report should not give the user's name away
     return Check(name, ok, detail.replace(str(home), "~") if home.name else detail)

@@ -1,4 +1,4 @@
-"""Checks of the arithmetic on a device: each kernel, both mini models, and the device's rates."""
+"""Checks a device's arithmetic: each kernel, both mini models, and the throughput."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -46,11 +46,11 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
         if name in backends.GENERAL:
             yield f"{name} text attention", partial(_check_attention, name, device, dtype, True)
     yield "kernel choice", partial(_check_choice, device, dtype)
-    for name, verdict in operations.items():
-        yield name, partial(_describe, verdict, "Runs take a slower way. Upgrade torch.")
+    for name, result in operations.items():
+        yield name, partial(_describe, result, "Runs take a slower way. Upgrade torch.")
     if fp8.is_offered(device) and find_spec("torchao"):
-        cure = "Leave engine.fp8 off and uninstall torchao, or use Linux or WSL 2."
-        yield "FP8", lambda: _describe(fp8.trial(device), cure)
+        fix = "Leave engine.fp8 off and uninstall torchao, or use Linux or WSL 2."
+        yield "FP8", lambda: _describe(fp8.trial(device), fix)
 
     for model in VIDEOS:
         on_cpu = cache(partial(_sample, model, "cpu", "float32", {}))
@@ -61,26 +61,24 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
                 yield name, partial(_check_on_gpu, model, device, kind, offloads, on_cpu)
 
     kind = str(dtype).removeprefix("torch.")
-    yield (
-        "matrix rate",
-        lambda: f"{measuring.matrix_rate(device, dtype) / 1e12:.3g} TFLOP/s in {kind}.",
-    )
+    matrix_rate = partial(measuring.matrix_rate, device, dtype)
+    yield "matrix rate", lambda: f"{matrix_rate() / 1e12:.3g} TFLOP/s in {kind}."
     yield "attention rate", partial(_measure_attention, device, dtype)
     yield "memory rate", partial(_measure_memory, device)
 
 
-def _describe(verdict: TrialResult, cure: str) -> str:
-    if verdict.failure:
-        raise RunError(f"It does not work: {verdict.failure}. {cure}")
-    return f"Within {verdict.error:.1e} of plain float32."
+def _describe(result: TrialResult, fix: str) -> str:
+    if result.failure:
+        raise RunError(f"It does not work: {result.failure}. {fix}")
+    return f"Within {result.error:.1e} of plain float32."
 
 
 def _check_attention(name: str, device: torch.device, dtype: torch.dtype, text: bool) -> str:
-    cure = NEW_DRIVER if device.type == "cuda" else "Reinstall torch."
+    fix = NEW_DRIVER if device.type == "cuda" else "Reinstall torch."
     if name in backends.PACKAGES:
-        cure = f"Build {backends.PACKAGES[name][0]} again for this GPU and torch, or uninstall it."
-    verdict = backends.check(name, device, dtype, HEAD_DIM, text)
-    return _describe(verdict, f"Runs leave it out. {cure}")
+        fix = f"Build {backends.PACKAGES[name][0]} again for this GPU and torch, or uninstall it."
+    result = backends.check(name, device, dtype, HEAD_DIM, text)
+    return _describe(result, f"Runs leave it out. {fix}")
 
 
 def _check_choice(device: torch.device, dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""Checks of the installation, the card, the memory and the disk. Each returns its finding."""
+"""Checks the installation, GPU, memory and disk. Each check returns its finding or raises."""
 
 import os
 import platform
@@ -102,13 +102,13 @@ def check_gpu(asked: str | None) -> str:
     if asked:
         return "Not checked, because of --device cpu."
     if listed and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-        cure = "Install torch for CUDA, as https://pytorch.org/get-started/locally describes."
+        fix = "Install torch for CUDA, as https://pytorch.org/get-started/locally describes."
         if torch.version.cuda:
-            cure = (
+            fix = (
                 f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}, and check "
                 "CUDA_VISIBLE_DEVICES."
             )
-        raise RunError(f"The driver lists {listed[0]}, but torch cannot use it. {cure}")
+        raise RunError(f"The driver lists {listed[0]}, but torch cannot use it. {fix}")
     return "None was found. The mini models run on the CPU; the others need an NVIDIA GPU."
 
 
@@ -122,7 +122,7 @@ def _listed_by_the_driver() -> list[str]:
 
 
 def check_memory(device: "torch.device") -> str:
-    """On a GPU, the default model must fit at its default size."""
+    """Report the host's memory. On a GPU, the default model must fit at its default size."""
     import psutil
 
     host = psutil.virtual_memory()
@@ -144,7 +144,7 @@ def check_memory(device: "torch.device") -> str:
 
 
 def check_disk(device: "torch.device") -> str:
-    """With a GPU, there must be a full-size model on disk, or room for one."""
+    """Report the free space. With a GPU, a full-size model must be on disk or have room."""
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE).absolute()
@@ -163,6 +163,6 @@ def check_disk(device: "torch.device") -> str:
         try:
             TemporaryFile(dir=existing).close()
         except OSError as error:
-            cure = "Set HF_HOME to a folder that you may write to."
-            raise RunError(f"Cannot write to {existing}: {error.strerror}. {cure}") from error
+            fix = "Set HF_HOME to a folder that you may write to."
+            raise RunError(f"Cannot write to {existing}: {error.strerror}. {fix}") from error
     return found
