@@ -38,35 +38,35 @@ S = TypeVar("S", bound=Settings)
 
 
 class MemorySavings(NamedTuple):
-    """Only `kv_bits` changes the result beyond float rounding."""
+    """How a run saves device memory. Only `kv_bits` changes the result beyond float rounding."""
 
     ffn_slices: int = 1
-    offload_kv: int = 0  # layers
-    offload_weights: int = 0
+    offload_kv: int = 0  # layers whose KV cache stays on the host
+    offload_weights: int = 0  # layers whose weights stay on the host
     decode_tile: int = 0
     kv_bits: int | None = None
 
 
 class Footprint(NamedTuple):
-    """A model's bytes, apart from its keys and values."""
+    """The memory that a model needs for one video, in bytes, apart from its KV cache."""
 
-    layer: int  # the weights of one
+    layer: int  # the weights of one transformer layer
     fixed: int  # all other weights, the VAE's included
-    stages: dict[str, int]  # the most that `text`, `denoise` and `decode` take on top
-    keeps_kv: bool  # whether the store lives on while frames are decoded
-    host: int
+    stages: dict[str, int]  # the peak of `text`, `denoise` and `decode`, on top of the weights
+    keeps_kv: bool  # whether the KV cache stays allocated while frames are decoded
+    host: int  # frames that wait in host memory
     latents: int  # of the whole video
-    snapshot: int = 0  # saved state, besides keys and values
-    saved_kv: float = 0  # the share of the store that is saved with it
+    snapshot: int = 0  # the state saved for resuming, without the KV cache
+    saved_kv: float = 0  # the share of the KV cache that is saved with it
 
 
 def text_encoder_bytes(width: int, prompts: int, rows: int, itemsize: int) -> int:
-    """One block of a T5 of the XXL's proportions, and a group of prompts in it."""
+    """Estimate the memory of one block of a T5 shaped like the XXL, with a group of prompts."""
     return round(11.5 * width**2 + min(prompts, 8) * rows * width * (12 + rows / 16)) * itemsize
 
 
 def trimmed(generated: int, wanted: int) -> str:
-    """The warning for a length that the model cannot make exactly."""
+    """Return the warning for a length that the model cannot make exactly."""
     return (
         f"Generating {generated} frames, the next length made of whole chunks, and keeping the "
         f"first {wanted}."
@@ -74,7 +74,7 @@ def trimmed(generated: int, wanted: int) -> str:
 
 
 class Segment(NamedTuple):
-    """A finished stretch of video."""
+    """A finished stretch of video, as latents and as decoded frames."""
 
     latents: "Tensor"  # float32 [16, F, h, w], on the CPU; they may come before their frames
     frames: "Tensor"  # uint8 [T, H, W, 3] RGB, on the CPU: those not in an earlier segment
@@ -83,6 +83,8 @@ class Segment(NamedTuple):
 
 
 class Dimensions(Protocol):
+    """The sizes that every model's transformer config provides."""
+
     @property
     def parameters(self) -> int: ...
 
@@ -104,7 +106,7 @@ class ChunkScheduler(Stateful, ABC):
     iterations: int
     chunk_frames: int  # latent frames
     sigmas: Sequence[float]  # the noise level before each step, and after the last
-    outputs: int = 1  # how many times the runner has finished latents
+    outputs: int = 1  # how many times `ModelRunner.finished` returns latents
     anchors: Container[int] = ()  # iterations, besides the first, that `auto` must compute
     independent: bool = True  # whether the oldest chunks can compute without the others
 
@@ -127,11 +129,11 @@ class VideoPlan(ABC, Generic[S]):
     @property
     @abstractmethod
     def windows(self) -> Sequence[Hashable]:
-        """A description of each window. Windows that are sampled alike have equal ones."""
+        """Return a description of each window, equal for windows that are sampled alike."""
 
     @property
     def knows_signal(self) -> bool:
-        """Whether `signal` gives exactly what the run will measure."""
+        """Return whether `signal` gives exactly what the run will measure."""
         return False
 
     @abstractmethod
@@ -144,15 +146,15 @@ class VideoPlan(ABC, Generic[S]):
 
     @abstractmethod
     def cost(self, window: Any, iteration: Iteration, passes: list[Any]) -> IterationCost:
-        """Count one iteration."""
+        """Count the FLOPs of one iteration, and the share of each chunk that it computes."""
 
     @abstractmethod
     def setup_flops(self) -> int:
-        """Count what a video computes once, such as the keys and values of its text."""
+        """Count the FLOPs that a video needs once, such as for its text's keys and values."""
 
     @abstractmethod
     def paper_baseline(self) -> int:
-        """Count the plain sampler as the FlowCache and MotionCache papers do."""
+        """Count the plain sampler's FLOPs as the FlowCache and MotionCache papers do."""
 
 
 class ModelRunner(Stateful, ABC):
@@ -201,7 +203,7 @@ class ModelRunner(Stateful, ABC):
 
 
 class RunContext(Protocol):
-    """What a model may use of the engine's `Run`."""
+    """The part of the engine's `Run` that a model may use."""
 
     device: "torch.device"
     noise_of: Settings | None  # a run with more steps, whose noise this one must get
@@ -216,7 +218,7 @@ class RunContext(Protocol):
 
 
 class Generation(Stateful, ABC):
-    """One video in the making: what its windows share, and the decoding of their latents."""
+    """Holds what one video's windows share, makes their runners and decodes their latents."""
 
     plan: VideoPlan[Any]
 
@@ -234,11 +236,11 @@ class Generation(Stateful, ABC):
 
 
 class Model(Protocol):
-    """A loaded model."""
+    """A loaded model, which holds weights and no state of any run."""
 
     @property
     def blocks(self) -> "torch.nn.Module":
-        """The transformer's layers."""
+        """Return the transformer's layers."""
 
     @property
     def text_encoder(self) -> "TextEncoder": ...
@@ -247,7 +249,7 @@ class Model(Protocol):
         """Return warnings about prompts that are too long."""
 
     def encode_text(self, settings: Any) -> list["Tensor"]:
-        """Return the text encoder's rows `[tokens, text_dim]` for each text of the video."""
+        """Return the embeddings `[tokens, text_dim]` of each of the video's prompts."""
 
     def begin(
         self, settings: Any, texts: list["Tensor"], run: RunContext, inputs: InputFrames = NO_INPUTS
@@ -256,28 +258,32 @@ class Model(Protocol):
 
 
 class Peer(Protocol):
+    """Another library's sampler for the same video, which `bench` times beside ours."""
+
     def sample(self, goes_on: Callable[[float], bool]) -> "Tensor":
-        """The latents. `goes_on` is told the share that is done after each iteration."""
+        """Return the latents. `goes_on` gets the share done after each iteration; False stops."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC, Generic[S]):
+    """What is known of a model without loading it: shapes, files, defaults, cost and memory."""
+
     settings_type: ClassVar[type[Settings]]
     # The values that the model can give these `cache.` settings. The first is its default.
     cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
-    image_frames: ClassVar[int]  # that a start image becomes
-    scale_frame: ClassVar[tuple[int, int]]  # the width and height that suit its scale model
+    image_frames: ClassVar[int]  # how many video frames a start image becomes
+    scale_frame: ClassVar[tuple[int, int]]  # the width and height for `bench --scale`
 
     name: str
     description: str
     source: str | Path  # a hub repository, or a folder inside the package
     revision: str | None = None  # the repository's commit to download, if not its main branch
-    defaults: Mapping[str, Any]  # of the settings
+    defaults: Mapping[str, Any]  # the model's default settings
 
     @property
     @abstractmethod
     def config(self) -> Dimensions:
-        """Of the transformer."""
+        """Return the transformer's dimensions."""
 
     @property
     def parameters(self) -> int:
@@ -289,7 +295,7 @@ class ModelSpec(ABC, Generic[S]):
 
     @property
     def presets(self) -> str | Path:
-        """The name of a file under presets/, or the path of one in that format."""
+        """Return the name of its file under presets/, or the path of a file in that format."""
         return BASE
 
     def preset(self, policy: str) -> tuple[str, Preset]:
@@ -305,26 +311,29 @@ class ModelSpec(ABC, Generic[S]):
     @property
     @abstractmethod
     def hub_files(self) -> tuple[str, ...]:
-        """Patterns of the files to download."""
+        """Return the glob patterns of the files to download."""
 
     @property
     @abstractmethod
     def weight_files(self) -> list[Path]:
-        """Those with tensors, once it has weights."""
+        """Return the files that hold tensors, or none before the weights are found."""
 
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:
-        """This card with its dimensions read from a checkpoint. Reads headers only."""
+        """Return this spec with the dimensions of a checkpoint, reading only its headers."""
 
     def completed(self) -> Self:
-        """This card with weights, after fetching what the model needs beyond its checkpoint."""
+        """Return this spec after fetching any file that the model needs beyond its checkpoint."""
         return self
 
     @abstractmethod
     def constraints(
         self, settings: S, chosen: Set[str], clip_length: int | None
     ) -> Iterator[Constraint]:
-        """`chosen` has the keys that the user set, and `clip_length` is at the video's rate."""
+        """Yield the values that some settings force on others.
+
+        `chosen` has the keys that the user set. `clip_length` counts frames at the video's rate.
+        """
 
     @abstractmethod
     def check(self, settings: S) -> list[str]:
@@ -332,25 +341,25 @@ class ModelSpec(ABC, Generic[S]):
 
     @abstractmethod
     def with_steps(self, settings: S, steps: int) -> S | None:
-        """The same sampler with fewer steps, or None if it cannot take that many."""
+        """Return the same sampler with fewer steps, or None if it cannot take that many."""
 
     @abstractmethod
     def kv_values(self, settings: S) -> int:
-        """How many numbers the KV store holds at its largest."""
+        """Return how many elements the KV cache holds at its largest."""
 
     @abstractmethod
     def footprint(
         self, settings: S, itemsize: int, savings: MemorySavings, on_cpu: bool
     ) -> Footprint:
-        """The rest of its memory. Of the savings, offloading is left to the planner."""
+        """Estimate the memory besides the KV cache. The engine accounts for any offloading."""
 
     @abstractmethod
     def lighter(self, settings: S) -> Iterator[tuple[str, S]]:
-        """Options of its own that need less memory, the mildest first, with their settings."""
+        """Yield command-line options that need less memory, mildest first, with their settings."""
 
     @abstractmethod
     def chunk_frames(self, settings: S) -> list[range]:
-        """The video's frames that each sampled chunk stands for."""
+        """Return the range of video frames that each sampled chunk covers."""
 
     @abstractmethod
     def plan(self, settings: S, dtype: "torch.dtype") -> VideoPlan[S]:
@@ -358,20 +367,20 @@ class ModelSpec(ABC, Generic[S]):
 
     @abstractmethod
     def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model:
-        """The weights of `offloaded` layers stay on the host."""
+        """Load the model, keeping the weights of `offloaded` layers on the host."""
 
     @abstractmethod
     def write_random(
         self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
     ) -> None:
-        """A checkpoint of its own shape, or of its scale model's. `device` makes the numbers."""
+        """Write a random checkpoint, scaled down if `scale`. The values are drawn on `device`."""
 
     def check_peer(self, settings: S) -> str | None:
-        """Why diffusers cannot sample the same video, if it cannot."""
+        """Return why diffusers cannot sample the same video, or None if it can."""
         return "it does not have this model"
 
     def peer(self, settings: S, device: "torch.device", dtype: "torch.dtype") -> Peer:
-        """diffusers' sampler with the same weights, for settings that pass `check_peer`."""
+        """Load diffusers' sampler with the same weights, for settings that pass `check_peer`."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Between latents `[B, C, F, h, w]` and the values of their tokens, `[B, F, S, 4C]`.
+"""Converts latents `[B, C, F, h, w]` to and from patches `[B, F, S, 4C]`, and frames to pixels.
 
 Both models read a patch as (channel, dy, dx) and write it as (dy, dx, channel).
 """
@@ -24,20 +24,21 @@ def to_patches(latents: Tensor) -> Tensor:
 
 
 def from_patches(patches: Tensor, rows: int) -> Tensor:
-    """`rows` is the number of rows of tokens in a frame."""
+    """Unpatchify to latents. `rows` is the height of a frame in tokens."""
     cells = patches.unflatten(3, (PATCH, PATCH, -1)).unflatten(2, (rows, -1))
     # (B, frame, row, column, dy, dx, channel) -> (B, channel, frame, row, dy, column, dx)
     return cells.permute(0, 6, 1, 2, 4, 3, 5).flatten(5).flatten(3, 4)
 
 
 def to_pixels(frames: "ndarray | None", device: torch.device) -> Tensor | None:
+    """Convert uint8 frames `[T, H, W, 3]` to the VAE's pixels `[3, T, H, W]` in [-1, 1]."""
     if frames is None:
         return None
     return torch.from_numpy(frames).to(device).permute(3, 0, 1, 2) / 127.5 - 1
 
 
 def to_frames(pixels: Tensor) -> Tensor:
-    """Truncated, not rounded, as both models' own code does."""
+    """Convert pixels to uint8 frames on the CPU, truncating as both models' own code does."""
     if pixels.isnan().any():
         raise RunError("The VAE produced NaN pixels. Check that its weights are intact.")
     levels = (pixels / 2).add_(0.5).mul_(255).clamp_(0, 255)

@@ -17,14 +17,14 @@ TINY_TEXT_ENCODER = {"vocab_size": 64, "d_kv": 16, "d_ff": 64, "num_heads": 4, "
 
 
 class RandomWeights:
-    """`device` only makes the numbers. With `meta` there are none, and the files are sparse."""
+    """Draws random weights on `device`. On `meta` nothing is drawn, and the files are sparse."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
 
     def fill(self, shapes: Named, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
-        """Weights that keep activations near unit size, in `dtype` or else each in its own."""
+        """Yield weights that keep activations near unit size, in `dtype` or else their own."""
         for name, like in shapes:
             tensor = torch.empty(like.shape, device=self.device, dtype=dtype or like.dtype)
             if name.endswith("bias"):
@@ -40,7 +40,7 @@ class RandomWeights:
 
 
 def save_shards(tensors: Named, path: Path) -> None:
-    """What does not fit `path` goes in numbered files beside it."""
+    """Save tensors to `path`, and those beyond `SHARD` bytes to numbered files beside it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     shard: dict[str, Tensor] = {}
     file, count, size = path, 1, 0
@@ -54,14 +54,14 @@ def save_shards(tensors: Named, path: Path) -> None:
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    """Tensors without data become a hole in the file."""
+    """Write one safetensors file, which is sparse if the tensors are on the meta device."""
     if not any(tensor.is_meta for tensor in tensors.values()):
         return save_file(tensors, path, {"format": "pt"})
     header, size = {}, 0
     for name, tensor in tensors.items():
         kind = "BF16" if tensor.dtype == torch.bfloat16 else "F32"
-        place = [size, size := size + tensor.nbytes]
-        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": place}
+        offsets = [size, size := size + tensor.nbytes]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

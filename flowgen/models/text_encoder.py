@@ -1,4 +1,4 @@
-"""A T5 or UMT5 encoder, run one block at a time straight from its files.
+"""A T5 or UMT5 encoder, run one block at a time from its files, and a disk cache of its results.
 
 It has more weights than the smaller transformers and runs once for a video, so the device holds
 only one block of the 24, 0.39 GB in bfloat16, and the host maps only one tensor.
@@ -31,12 +31,12 @@ BLOCK = "encoder.block.{}.layer.{}.weight"
 POSITIONS = "0.SelfAttention.relative_attention_bias"
 GROUP = 8  # prompts that share one reading of the weights
 
-FORMAT = 1  # a part of each file's name, so a release never opens another format's
+FORMAT = 1  # in each cache file's name, so that a release never opens another format
 MAX_BYTES = 2 * 10**9  # about a thousand SkyReels prompts; the least recently used go first
 
 
 class Config(NamedTuple):
-    """With transformers' names."""
+    """The encoder's dimensions, under the names that transformers uses."""
 
     vocab_size: int
     d_model: int
@@ -48,7 +48,7 @@ class Config(NamedTuple):
 
     @classmethod
     def of(cls, files: TensorFiles, table: str) -> "Config":
-        """From shapes alone: not every layout stores a config."""
+        """Infer the dimensions from the tensors' shapes, since not every layout has a config."""
         vocabulary, width = files.shape(table, rank=2)
         buckets, heads = files.shape(BLOCK.format(0, POSITIONS), rank=2)
         return cls(
@@ -64,7 +64,7 @@ class Config(NamedTuple):
         )
 
     def shapes(self, kind: str) -> dict[str, tuple[int, ...]]:
-        """Of all tensors but the table."""
+        """Return the expected shape of every tensor but the token embedding table."""
         width, inner = self.d_model, self.d_kv * self.num_heads
         block: dict[str, tuple[int, ...]] = {f"{n}.layer_norm": (width,) for n in range(2)}
         block |= {f"0.SelfAttention.{name}": (inner, width) for name in "qkv"}
@@ -78,7 +78,7 @@ class Config(NamedTuple):
 
 
 class TextEncoder:
-    """`kind` is "t5", whose first block has the positions for all, or "umt5", where each has."""
+    """Encodes prompts. `kind` is "t5", with one position bias, or "umt5", with one per block."""
 
     def __init__(
         self, kind: str, files: TensorFiles, device: torch.device, dtype: torch.dtype
@@ -92,30 +92,30 @@ class TextEncoder:
 
     @cached_property
     def stack(self) -> Any:
-        """Built on first use, since transformers takes seconds to import."""
+        """Build the empty encoder on first use, since transformers takes seconds to import."""
         from transformers import AutoConfig, AutoModelForTextEncoding
 
         sizes = self.config._asdict()
         config = AutoConfig.for_model(self.kind, feed_forward_proj="gated-gelu", **sizes)
         with torch.device("meta"):
             network = AutoModelForTextEncoding.from_config(config)
-        _empty(network.eval().requires_grad_(False).to(self.dtype))
+        _drop_weights(network.eval().requires_grad_(False).to(self.dtype))
         for name, part in network.named_modules():
             if part in (*network.encoder.block, network.encoder.final_layer_norm):
-                part.register_forward_pre_hook(partial(self._fill, name))
-                part.register_forward_hook(_empty, always_call=True)
+                part.register_forward_pre_hook(partial(self._load_weights, name))
+                part.register_forward_hook(_drop_weights, always_call=True)
         return network.encoder
 
     @cached_property
-    def _mark(self) -> tuple[object, ...]:
-        """All that shapes a result down to its rounding, besides the prompts."""
+    def _cache_key(self) -> tuple[object, ...]:
+        """Return everything besides the prompts that affects a result, down to its rounding."""
         versions = (__version__, torch.__version__, version("transformers"))
         weights = weights_hash(self.files.paths, dated=True)
         return self.kind, weights, self.dtype, device_name(self.device), versions
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
-        """Within this, nothing is read from the disk's embeddings or added to them."""
+        """Neither read nor write the disk cache of embeddings within this context."""
         _ = self.stack  # built now, before any clock starts
         before, self.remembers = self.remembers, False
         try:
@@ -124,7 +124,7 @@ class TextEncoder:
             self.remembers = before
 
     def check(self, pieces: int, width: int) -> None:
-        """It must fit the tokenizer before it and the transformer after it."""
+        """Refuse a tokenizer's vocabulary size or a DiT's text width that does not fit."""
         if width != self.config.d_model or self.config.vocab_size < pieces:
             raise InputError(
                 f"{self.files.place} has {self.config.vocab_size} embeddings of width "
@@ -133,16 +133,16 @@ class TextEncoder:
             )
 
     def encode(self, prompts: list[list[int]]) -> list[Tensor]:
-        """`[tokens, text_dim]` on the host for each list of ids, without padding.
+        """Return unpadded embeddings `[tokens, text_dim]` on the host for each list of ids.
 
-        A group is remembered whole: its longest prompt changes how the others are rounded.
+        A group is cached whole, because its longest prompt changes how the others are rounded.
         """
         groups = (prompts[start : start + GROUP] for start in range(0, len(prompts), GROUP))
-        return [rows for group in groups for rows in self._recall(group)]
+        return [rows for group in groups for rows in self._encode_cached(group)]
 
-    def _recall(self, prompts: list[list[int]]) -> list[Tensor]:
+    def _encode_cached(self, prompts: list[list[int]]) -> list[Tensor]:
         encode = partial(self._encode, prompts)
-        return recall((self._mark, prompts), encode) if self.remembers else encode()
+        return recall((self._cache_key, prompts), encode) if self.remembers else encode()
 
     def _encode(self, prompts: list[list[int]]) -> list[Tensor]:
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
@@ -154,21 +154,21 @@ class TextEncoder:
         ).last_hidden_state.cpu()
         return [rows[: len(prompt)] for rows, prompt in zip(states, prompts, strict=True)]
 
-    def _fill(self, prefix: str, part: nn.Module, _: object) -> None:
+    def _load_weights(self, prefix: str, part: nn.Module, _: object) -> None:
         names = part.state_dict()
         tensors = {n: self.files.read(f"{prefix}.{n}", self.dtype, self.device) for n in names}
         part.load_state_dict(tensors, assign=True)
 
 
-def _empty(part: nn.Module, *_: object) -> None:
-    """Placeholders of one value each, so that a trace of memory does not count them either."""
+def _drop_weights(part: nn.Module, *_: object) -> None:
+    """Replace the weights by one-element placeholders, which a memory trace does not count."""
     held = part.state_dict().items()
     empty = {name: t.new_empty((), device="meta").expand(t.shape) for name, t in held}
     part.load_state_dict(empty, assign=True)
 
 
 def recall(key: object, encode: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """`key` must hold everything that shapes the result."""
+    """Read embeddings from the disk cache, or encode and add them. `key` must determine them."""
     name = f"{FORMAT}-{hashlib.sha256(repr(key).encode()).hexdigest()}"
     path = assets() / "embeddings" / name
     with suppress(OSError, SafetensorError):

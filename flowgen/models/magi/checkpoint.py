@@ -26,7 +26,7 @@ class _Part(BaseModel):
 
 
 class _Network(_Part):
-    """The tensors give the dimensions."""
+    """The part of the reference's `model_config` that the tensors' shapes do not give."""
 
     x_rescale_factor: PositiveFloat = 1
     layernorm_epsilon: PositiveFloat = 1e-6
@@ -58,7 +58,7 @@ class ReferenceConfig(_Part):
     engine: _Engine = Field(alias="engine_config")
 
     def defaults(self) -> dict[str, Any]:
-        """Its settings under flowgen's names. The seed is not taken."""
+        """Return the file's settings under flowgen's names, except for its seed."""
         stored = self.runtime.model_extra or {}
         names = {
             "num_frames": "frames",
@@ -75,6 +75,8 @@ class ReferenceConfig(_Part):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """The files and dimensions of a MAGI checkpoint. No weights are loaded yet."""
+
     distilled: bool  # the tensors do not show it
     config: TransformerConfig
     transformer: TensorFiles
@@ -84,7 +86,7 @@ class Checkpoint:
     vae_config: VaeConfig
     scale_factor: float
     special_tokens: Path | None  # None until the published file has been fetched
-    defaults: dict[str, Any]  # of the settings
+    defaults: dict[str, Any]  # the settings that a config file gives
 
 
 def weights_folder(distilled: bool) -> str:
@@ -92,7 +94,7 @@ def weights_folder(distilled: bool) -> str:
 
 
 def open_checkpoint(path: Path, variant: str) -> Checkpoint:
-    """In the hub's layout, `variant` chooses the transformer, as in "4.5B_distill"."""
+    """Open a config file, or a folder in the hub's layout for a `variant` like "4.5B_base"."""
     if not path.exists():
         raise InputError(f"The checkpoint {path} does not exist. Give {WANTED}.")
     _refuse_later_model(path)

@@ -1,4 +1,4 @@
-"""What passes read besides the latents, computed once for a video: text keys and gates."""
+"""The inputs of a MAGI video: the text keys and adaLN gates that passes read, and the noise."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,13 @@ from flowgen.models.magi.special_tokens import UNWANTED, duration_rows, style_ro
 from flowgen.models.magi.transformer import Transformer
 
 BLOCK = 16  # torch makes this many normal values at once, so draws of whole blocks join up
-MOST = BLOCK * 2**14  # values drawn at once to be skipped
+MAX_SKIP = BLOCK * 2**14  # values drawn at once to be skipped
 
 
 class Conditioning:
-    """`prompts` has the text encoder's rows for each span of time, and `special` the table of
-    special tokens. Only the prompts of active chunks have text keys.
+    """Holds each step's adaLN gates, and the text keys and values of the active chunks' prompts.
+
+    `prompts` has each prompt's embeddings, and `special` is the table of special tokens.
     """
 
     def __init__(
@@ -50,17 +51,17 @@ class Conditioning:
             for row in ((PROMPTED,) if distilled else (PROMPTED, UNPROMPTED))
         }
 
-    def gates(self, job: Pass) -> Tensor:
-        """`[layers, 1, 2, D]`"""
-        return self.tables[job.null_row][:, -1 if job.step is None else job.step, None]
+    def gates(self, current: Pass) -> Tensor:
+        """Return a pass's adaLN gates, `[layers, 1, 2, D]`."""
+        return self.tables[current.null_row][:, -1 if current.step is None else current.step, None]
 
-    def text(self, job: Pass) -> Tensor:
-        """`[layers, 2, 1, G, rows, d]`, valid until the next call."""
-        if not job.reads_prompt:
+    def text(self, current: Pass) -> Tensor:
+        """Return a pass's text KV `[layers, 2, 1, G, rows, d]`, valid until the next call."""
+        if not current.reads_prompt:
             return self.null
-        schedule, keys = self.schedule, self._keys(job.chunk)
+        schedule, keys = self.schedule, self._keys(current.chunk)
         if count := self.durations.shape[-2]:  # only this row differs between a prompt's chunks
-            later = schedule.chunks - 1 - job.chunk
+            later = schedule.chunks - 1 - current.chunk
             keys[..., 0, :] = self.durations[..., min(later, count - 1), :]
         return keys
 
@@ -76,25 +77,27 @@ class Conditioning:
         return self.keys[span]
 
 
-class Reader:
+class _NoiseReader:
+    """A position in a seed's stream of normal values, which only moves forwards."""
+
     def __init__(self, state: Tensor, drawn: int = 0) -> None:
         self.generator, self.drawn = torch.Generator("cpu").set_state(state), drawn
 
     def skip_to(self, position: int) -> None:
-        """To the start of the block that holds it."""
-        while count := min(position - position % BLOCK - self.drawn, MOST):
+        """Advance to the start of the block that holds `position`."""
+        while count := min(position - position % BLOCK - self.drawn, MAX_SKIP):
             self.drawn += len(torch.randn(count, generator=self.generator))
 
     def peek(self, start: int, count: int) -> Tensor:
-        """Later calls may not start before this one."""
+        """Return `count` values from `start` on. A later call may not start earlier."""
         self.skip_to(start)
-        copy, offset = Reader(self.generator.get_state()), start - self.drawn
+        copy, offset = _NoiseReader(self.generator.get_state()), start - self.drawn
         values = torch.randn(-(-(offset + count) // BLOCK) * BLOCK, generator=copy.generator)
         return values[offset : offset + count]
 
 
 class Noise:
-    """A video's noise, a chunk at a time.
+    """Draws a video's noise one chunk at a time.
 
     A seed means one draw `[16, F, h, w]` on the CPU, so that it is the same on every device. That
     draw would grow with the length, so each channel has a generator that stands at its place in it.
@@ -103,13 +106,13 @@ class Noise:
     def __init__(self, seed: int, chunks: int, size: tuple[int, int]) -> None:
         self.shape, self.values = (CHUNK, *size), CHUNK * size[0] * size[1]
         self.starts = [channel * chunks * self.values for channel in range(LATENT_CHANNELS)]
-        scout, self.readers = Reader(torch.Generator("cpu").manual_seed(seed).get_state()), []
+        scout, self.readers = _NoiseReader(torch.Generator("cpu").manual_seed(seed).get_state()), []
         for start in self.starts:
             scout.skip_to(start)
-            self.readers.append(Reader(scout.generator.get_state(), scout.drawn))
+            self.readers.append(_NoiseReader(scout.generator.get_state(), scout.drawn))
 
     def __call__(self, chunk: int) -> Tensor:
-        """`[16, 6, h, w]`, for chunks in rising order."""
+        """Return a chunk's noise `[16, 6, h, w]`. Chunks must be asked for in rising order."""
         channels = [
             reader.peek(start + chunk * self.values, self.values).view(self.shape)
             for reader, start in zip(self.readers, self.starts, strict=True)

@@ -1,4 +1,4 @@
-"""The transformer's dimensions, and the fixed geometry of MAGI's chunks."""
+"""The dimensions of MAGI's DiT, VAE and chunks, and the DiT's tensor names in checkpoints."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,13 +8,14 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 CHUNK = 6  # latent frames
 TILE_FRAMES = 3  # latent frames that the VAE takes at a time
-FREQUENCIES = 256  # values in a time's sinusoid
-# Rows of the null caption that stand in the condition vector, with and without a prompt.
+FREQUENCIES = 256  # the width of the sinusoidal time embedding
+# The row of the null caption that enters the adaLN condition, with and without a prompt.
 PROMPTED, UNPROMPTED = -2, -1
 NULL_ROWS = 50  # of the null caption, which a pass without a prompt reads as its text
 MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "magi-mini"
 SCALE_FRAME = (256, 256)
 
+# Our module names and the checkpoint's, outside the layers and within one.
 _OUTER = {
     "patches": "x_embedder",
     "time": "t_embedder.mlp",
@@ -59,7 +60,7 @@ class TransformerConfig:
     text_len: int = 800
     gated: bool = False
     channels: int = 16  # 32 where the network takes the latents twice over
-    rescale: float = 1  # of the latents on the way in
+    rescale: float = 1  # multiplies the input latents, and divides the velocity
     eps: float = 1e-6
 
     @property
@@ -72,7 +73,7 @@ class TransformerConfig:
 
     @property
     def token_weights(self) -> int:
-        """The entries of one layer's matrices that every token meets."""
+        """Return how many of one layer's matrix weights are applied to every token."""
         return self.dim * (4 * self.dim + 2 * self.kv_dim + (2 + self.gated) * self.ffn_dim)
 
     @property
@@ -101,7 +102,7 @@ LARGE = replace(
 MINI = TransformerConfig(
     layers=5, dim=128, ffn_dim=384, heads=4, kv_heads=2, cond_dim=32, text_dim=64
 )
-# An eighth of SMALL's width, on an eighth of its tokens, keeps its ratio of attention to the rest.
+# For `bench --scale`: an eighth of SMALL's width and tokens keeps attention's share of the FLOPs.
 SCALE = TransformerConfig(
     layers=2, dim=384, ffn_dim=1536, heads=3, kv_heads=1, cond_dim=96, text_dim=256
 )
@@ -134,7 +135,7 @@ class VaeConfig(BaseModel):
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        """Of the position embedding."""
+        """Return the frames, rows and columns of the position embedding."""
         side = self.video_size // self.patch_size
         return self.video_length // self.patch_length, side, side
 
@@ -150,7 +151,7 @@ class VaeFile(BaseModel):
     ddconfig: VaeConfig
 
 
-# For a forecast before the download.
+# The published VAE's dimensions, so that a forecast can come before the download.
 PUBLISHED_VAE = VaeConfig(
     embed_dim=1024,
     depth=24,

@@ -27,7 +27,7 @@ from flowgen.models.magi.special_tokens import duration_rows, special_count
 @dataclass(frozen=True, kw_only=True)
 class MagiPlan(VideoPlan[MagiSettings]):
     config: TransformerConfig
-    prompt_rows: Sequence[int]  # from the text encoder, for each span of time
+    prompt_rows: Sequence[int]  # the token count of each prompt
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -53,12 +53,12 @@ class MagiPlan(VideoPlan[MagiSettings]):
         return [min(special + rows, self.config.text_len) for rows in self.prompt_rows]
 
     def setup_flops(self) -> int:
-        """What a video computes once: its text keys and values, and each step's gates."""
+        """Count the text's keys and values, and each step's adaLN gates."""
         config, settings = self.config, self.settings
         durations = duration_rows(settings.sampler, self.schedule.chunks)
         rows = NULL_ROWS + len(durations)
         if settings.distilled or settings.branches > 1:  # or no pass reads a prompt
-            rows += sum(own - bool(durations) for own in self.text_rows)
+            rows += sum(count - bool(durations) for count in self.text_rows)
         text = rows * config.dim * (config.text_dim + 2 * config.layers * config.kv_dim)
         time = (1 + settings.distilled) * (FREQUENCIES + config.cond_dim)
         gate = config.cond_dim * (time + config.text_dim + 2 * config.layers * config.dim)
@@ -67,26 +67,26 @@ class MagiPlan(VideoPlan[MagiSettings]):
     def cost(self, window: int, iteration: Iteration, passes: list[Work]) -> IterationCost:
         shares = dict.fromkeys(iteration.steps, 0.0)
         prices = dict.fromkeys(shares, 0)
-        flops, partial = len(shares) * self.tokens * self._patch, []
-        for job in passes:
-            if isinstance(job, Eviction):
-                flops += self._scoring(job)
-            elif isinstance(job, Pass):
-                tokens = self.tokens if job.tokens is None else len(job.tokens)
-                flops += (price := tokens * self._token(job))
-                if job.step is not None:
-                    prices[job.chunk] += price
-                if job.branch == MAIN and job.step is not None:
-                    shares[job.chunk] = tokens / self.tokens
-                    if job.tokens is not None:
-                        partial.append(TokenPass(job.chunk, job.tokens, self.tokens, 1))
+        flops, partial = len(shares) * self.tokens * self._patch_flops, []
+        for current in passes:
+            if isinstance(current, Eviction):
+                flops += self._scoring_flops(current)
+            elif isinstance(current, Pass):
+                tokens = self.tokens if current.tokens is None else len(current.tokens)
+                flops += (price := tokens * self._token_flops(current))
+                if current.step is not None:
+                    prices[current.chunk] += price
+                if current.branch == MAIN and current.step is not None:
+                    shares[current.chunk] = tokens / self.tokens
+                    if current.tokens is not None:
+                        partial.append(TokenPass(current.chunk, current.tokens, self.tokens, 1))
         return IterationCost(flops, shares, prices, flops - sum(prices.values()), partial)
 
     def paper_baseline(self) -> int:
         return sum(self._reference_passes())
 
     def _reference_passes(self) -> Iterator[int]:
-        """Every denoising pass of the reference. The papers leave out clean passes and the text."""
+        """Yield the reference's FLOPs by chunk and step. The papers omit clean passes and text."""
         config, schedule = self.config, self.schedule
         linear = 2 * self.tokens * config.layers * config.token_weights
         pair = 4 * self.tokens**2 * config.layers * config.dim
@@ -99,16 +99,16 @@ class MagiPlan(VideoPlan[MagiSettings]):
                     twice = chunk == min(iteration.steps) and schedule.nearly_clean(step)
                     yield whole + twice * (linear + pair)
 
-    def _token(self, job: Pass) -> int:
-        config = self.config
-        text = self.text_rows[self.schedule.span(job.chunk)] if job.reads_prompt else NULL_ROWS
-        keys = len(job.slots) * self.tokens + text
+    def _token_flops(self, current: Pass) -> int:
+        config, prompt = self.config, self.schedule.span(current.chunk)
+        text = self.text_rows[prompt] if current.reads_prompt else NULL_ROWS
+        keys = len(current.slots) * self.tokens + text
         layer = 2 * config.token_weights + 4 * config.dim * keys
-        last = 4 * config.dim * config.kv_dim if job.keys_only else layer
-        ends = (job.step is None) + bool(job.weight)  # a clean chunk's embedding, and the head
-        return (config.layers - 1) * layer + last + ends * self._patch
+        last = 4 * config.dim * config.kv_dim if current.keys_only else layer
+        ends = (current.step is None) + bool(current.weight)  # a clean pass's embedding; the head
+        return (config.layers - 1) * layer + last + ends * self._patch_flops
 
-    def _scoring(self, eviction: Eviction) -> int:
+    def _scoring_flops(self, eviction: Eviction) -> int:
         settings = self.settings
         if settings.kv.budget is None:
             return 0
@@ -116,8 +116,8 @@ class MagiPlan(VideoPlan[MagiSettings]):
         return 2 * queries * eviction.finished * self.tokens * self.config.dim * self.config.layers
 
     @property
-    def _patch(self) -> int:
-        """One token through the embedding, or through the head."""
+    def _patch_flops(self) -> int:
+        """Return the FLOPs of one token in the patch embedding, or in the head."""
         return 2 * PATCH_VALUES * self.config.dim
 
 
@@ -129,12 +129,10 @@ def footprint(
     savings: MemorySavings,
 ) -> Footprint:
     settings, dim = schedule.settings, config.dim
-    tokens, active = (
-        CHUNK * settings.frame_tokens,
-        min(schedule.sampler.window_size, schedule.chunks),
-    )
+    tokens = CHUNK * settings.frame_tokens
+    active = min(schedule.sampler.window_size, schedule.chunks)
     layer = config.token_weights + 2 * dim * (config.kv_dim + config.cond_dim)
-    halves = 2 if settings.image or settings.video else 1
+    halves = 2 if settings.image or settings.video else 1  # an input also needs the VAE's encoder
     coder = vae.depth * vae.embed_dim**2 * (4 * vae.attention + 2 * vae.mlp_ratio)
     rows = min(max(len(p.encode()) for p in settings.prompts.values()) + 10, config.text_len)
 
@@ -145,9 +143,8 @@ def footprint(
     sampler = latents * (1 + active * (4 if settings.cache.predicts else 3))
     queries = 0
     if settings.kv.budget is not None and schedule.capacity < schedule.chunks:
-        queries = (
-            config.layers * settings.kv.queries(tokens, settings.frame_tokens) * dim * itemsize
-        )
+        scoring = settings.kv.queries(tokens, settings.frame_tokens)
+        queries = config.layers * scoring * dim * itemsize
     embedded = active * tokens * dim * 4
     held += sampler + queries + embedded + (active + 1) * tokens * 3 * config.head_dim
 
@@ -161,7 +158,7 @@ def footprint(
         fixed=4 * (config.parameters - config.layers * layer) + round(halves * coder * itemsize),
         stages={
             "text": text_encoder_bytes(config.text_dim, len(settings.prompts), rows, 4),
-            "denoise": held + _working(config, schedule, itemsize, savings),
+            "denoise": held + _working_bytes(config, schedule, itemsize, savings),
             "decode": held + round(2.6 * 4 * pixels),
         },
         keeps_kv=True,
@@ -172,17 +169,17 @@ def footprint(
     )
 
 
-def _working(
+def _working_bytes(
     config: TransformerConfig, schedule: Schedule, itemsize: int, savings: MemorySavings
 ) -> int:
-    """The most that an iteration takes on top of what is held."""
+    """Return an iteration's peak of temporary memory, on top of what stays allocated."""
     settings, dim = schedule.settings, config.dim
     tokens = CHUNK * settings.frame_tokens
     hidden = (4 if config.gated else 2) * config.ffn_dim * itemsize // savings.ffn_slices
     hidden *= FP8_ROUNDING if settings.engine.fp8 else 1
     feed_forward = tokens * (dim * 4 * itemsize + hidden)
     attention = tokens * dim * (14 + 4 * itemsize)
-    if savings.kv_bits:  # one layer's, widened again
+    if savings.kv_bits:  # one layer's keys and values, dequantised
         seen = 2 * schedule.capacity * tokens * config.kv_dim * itemsize
         attention = max(attention, tokens * dim * 4 * itemsize + round(1.3 * seen))
     clean = tokens * dim * 4  # a finished chunk's embedding

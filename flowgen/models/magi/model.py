@@ -1,4 +1,4 @@
-"""A loaded MAGI model, and one video of it: its noise, its text and its decoding."""
+"""Loads a MAGI model, and holds the noise, text and decoding of one video made with it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ from flowgen.optim.operations import joining, stored_apart
 class Magi:
     tokenizer: Tokenizer
     text_encoder: TextEncoder
-    special: Tensor
+    special: Tensor  # the table of special tokens
     vae: Vae
     transformer: Transformer
 
@@ -42,7 +42,7 @@ class Magi:
     def load(
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
     ) -> "Magi":
-        """The small parts come first, so that a fault in them shows before the long read."""
+        """Load the small parts first, so that a fault in them shows before the long read."""
         assert checkpoint.special_tokens is not None, "call ModelSpec.completed first"
         config = checkpoint.config
         tokenizer = Tokenizer(checkpoint.tokenizer, config.text_len)
@@ -79,7 +79,7 @@ class Magi:
 
 
 class MagiGeneration(Generation):
-    """Each chunk is decoded when it is finished, while the later ones are still being denoised."""
+    """One video. Each chunk is decoded when it finishes, while later ones are still noisy."""
 
     plan: MagiPlan
 
@@ -136,7 +136,7 @@ def load_transformer(
 
 
 def load_special_tokens(path: Path, width: int) -> Tensor:
-    """One float32 table, rounded to float16 as the reference does."""
+    """Load the special tokens as one float32 table, rounded to float16 as in the reference."""
     try:
         with np.load(path) as archive:
             arrays = [archive[name].reshape(rows, width) for name, rows in ARRAYS.items()]

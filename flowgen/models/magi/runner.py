@@ -24,7 +24,7 @@ ALL = slice(None)
 
 
 class Euler(Stateful):
-    """The solver of one chunk, whose first frames may be `given`."""
+    """The Euler solver of one chunk. Its first frames are reset to `given` before each step."""
 
     saved = ("index",)
 
@@ -38,8 +38,10 @@ class Euler(Stateful):
 
 
 class MagiRunner(ModelRunner):
-    """`noise` gives a chunk's noise, on any device. `prefix` has the latents of a picture or clip,
-    and otherwise no frames.
+    """Executes the passes of a whole MAGI video, holding only the latents of its window.
+
+    `noise` gives a chunk's noise, on any device. `prefix` has the latents of an input picture or
+    clip, and otherwise no frames.
     """
 
     def __init__(
@@ -52,11 +54,8 @@ class MagiRunner(ModelRunner):
         prefix: Tensor,
     ) -> None:
         self.scheduler, self.schedule = scheduler, scheduler.schedule
-        self.transformer, self.conditioning, self.execution = (
-            transformer,
-            conditioning,
-            run.execution,
-        )
+        self.transformer, self.conditioning = transformer, conditioning
+        self.execution = run.execution
         self.settings = settings = scheduler.settings
         self.noise, self.prefix, config = noise, prefix, transformer.config
         heads = (config.layers, settings.branches, config.kv_heads, config.head_dim)
@@ -66,9 +65,9 @@ class MagiRunner(ModelRunner):
             lambda chunk: rotary_table(transformer.bands, chunk, *settings.grid)
         )
         self.oldest = 0  # the current iteration's first active chunk
-        # Each is by chunk. The latents are those of the active chunks and of the one before them.
+        # These are keyed by chunk. `latents` has the active chunks and the one before them.
         self.latents: dict[int, Tensor] = {}
-        self.seen: dict[int, Tensor] = {}  # the active ones', as this iteration found them
+        self.seen: dict[int, Tensor] = {}  # the active chunks' latents as this iteration began
         self.embedded: dict[int, Tensor] = {}
         self.signals: dict[int, Tensor] = {}
         self.before: dict[int, Tensor] = {}  # the previous iteration's signals
@@ -87,51 +86,52 @@ class MagiRunner(ModelRunner):
         if chunk is not None:
             return relative_change(self.signals[chunk], self.before[chunk])
         if len(self.signals) == len(self.before):
-            # Slot with slot. When the window slides, these are different chunks and all compute.
+            # Compare by position. When the window slides these are different chunks: all compute.
             return joint_change(zip(self.signals.values(), self.before.values(), strict=True))
         return joint_change(
             (now, self.before[c]) for c, now in self.signals.items() if c in self.before
         )
 
     def motion(self, chunk: int, branch: int) -> Tensor:
-        """The video's first frame has no neighbour, and so counts as moving everywhere."""
-        own = self.latents[chunk]
-        neighbour = self.latents[chunk - 1][:, -1:] if chunk else own[:, :1]
-        return scale_per_frame(latent_motion(torch.cat([neighbour, own], 1), PATCH), constant=1)
+        """Return each token's motion. The video's first frame, with no neighbour, all moves."""
+        latents = self.latents[chunk]
+        neighbour = self.latents[chunk - 1][:, -1:] if chunk else latents[:, :1]
+        return scale_per_frame(latent_motion(torch.cat([neighbour, latents], 1), PATCH), constant=1)
 
     def execute(self, iteration: Iteration, passes: list[Work]) -> None:
-        """A chunk's velocity is the weighted sum of its passes' results."""
+        """Run the passes, and sum their weighted results into each chunk's velocity."""
         self.before, self.velocities = {}, {}
         tokens: dict[int, Tensor | None] = {}
-        for job in passes:
-            if not isinstance(job, Pass):
-                self._rearrange(job)
+        for current in passes:
+            if not isinstance(current, Pass):
+                self._rearrange(current)
                 continue
-            if job.tokens is not None:
-                job = replace(job, tokens=job.tokens.to(self.prefix.device))
-            chunk, clean = job.chunk, job.step is None
+            if current.tokens is not None:
+                current = replace(current, tokens=current.tokens.to(self.prefix.device))
+            chunk, clean = current.chunk, current.step is None
             x = self._embed(self._with_given_frames(chunk)) if clean else self.embedded[chunk]
-            if job.branch == MAIN:
-                tokens[chunk] = job.tokens
-            if (velocity := self._run_pass(job, x)) is not None:
-                if job.tokens is None and tokens[chunk] is not None:
+            if current.branch == MAIN:
+                tokens[chunk] = current.tokens
+            if (velocity := self._run_pass(current, x)) is not None:
+                if current.tokens is None and tokens[chunk] is not None:
                     velocity = velocity[tokens[chunk]]
                 earlier = self.velocities[chunk][1] if chunk in self.velocities else 0
-                self.velocities[chunk] = (tokens[chunk], job.weight * velocity + earlier)
+                self.velocities[chunk] = (tokens[chunk], current.weight * velocity + earlier)
 
-    def _run_pass(self, job: Pass, x: Tensor) -> Tensor | None:
+    def _run_pass(self, current: Pass, x: Tensor) -> Tensor | None:
         """Return the velocity of the pass's tokens, `[tokens, 64]`, if the pass has a weight."""
-        rotation, size, access = self.rotation(job.chunk), self.attention.cache.chunk_tokens, None
-        if job.tokens is not None:
-            x, rotation = x[:, job.tokens], rotation[:, job.tokens]
-        if job.branch is not None:
-            seen = slice(job.slots.start * size, job.slots.stop * size)
-            branch = slice(job.branch, job.branch + 1)
-            access = CacheAccess(branch, seen, job.tokens, keeps_queries=job.keeps_queries)
-        gates, text = self.conditioning.gates(job), self.conditioning.text(job)
+        rotation, access = self.rotation(current.chunk), None
+        if current.tokens is not None:
+            x, rotation = x[:, current.tokens], rotation[:, current.tokens]
+        if current.branch is not None:
+            size = self.attention.cache.chunk_tokens
+            seen = slice(current.slots.start * size, current.slots.stop * size)
+            branch = slice(current.branch, current.branch + 1)
+            access = CacheAccess(branch, seen, current.tokens, keeps_queries=current.keeps_queries)
+        gates, text = self.conditioning.gates(current), self.conditioning.text(current)
         attend = partial(self.attention, access)
-        x = self.transformer(x, gates, rotation, text, attend, job.keys_only, self.execution)
-        return self.transformer.velocity(x)[0] if job.weight else None
+        x = self.transformer(x, gates, rotation, text, attend, current.keys_only, self.execution)
+        return self.transformer.velocity(x)[0] if current.weight else None
 
     def _rearrange(self, change: Eviction | Share) -> None:
         if isinstance(change, Share):
@@ -145,16 +145,15 @@ class MagiRunner(ModelRunner):
         size = self.schedule.times[step + 1] - self.schedule.times[step]
         keeps_velocity = self.settings.cache.repeats == "velocity"
         if step == 0:
-            self.residuals[chunk] = self._no_residual()
+            self.residuals[chunk] = self._zero_residual()
         if chunk in self.velocities:
             tokens, velocity = self.velocities[chunk]
             residual = velocity if keeps_velocity else velocity * size
             residual = residual.unflatten(0, (CHUNK if tokens is None else 1, -1))
             self.residuals[chunk].record(ALL, ALL, tokens, residual[None])
         increment = self.residual(chunk) * size if keeps_velocity else self.residual(chunk)
-        self.latents[chunk] = (
-            self.latents[chunk] + from_patches(increment, self.settings.grid[0])[0]
-        )
+        increment = from_patches(increment, self.settings.grid[0])[0]
+        self.latents[chunk] = self.latents[chunk] + increment
         if step == self.settings.steps - 1:
             del self.residuals[chunk]
 
@@ -193,14 +192,14 @@ class MagiRunner(ModelRunner):
         }
 
     def restore(self, state: State) -> None:
-        """The scheduler must have been restored first."""
-        own = moved(
-            {k: state[k] for k in ("latents", "predictors", "queries", "seen")}, self.prefix.device
-        )
+        """Restore a saved state. The scheduler must have been restored first."""
+        names = ("latents", "predictors", "queries", "seen")
+        loaded = moved({name: state[name] for name in names}, self.prefix.device)
         self.oldest = min(self.schedule.iteration(state["index"] - 1).steps)
-        self.latents, self.attention.queries = own["latents"], own["queries"]
-        self.residuals = {c: restored(self._no_residual(), s) for c, s in own["predictors"].items()}
-        self._embed_active(own["seen"])
+        self.latents, self.attention.queries = loaded["latents"], loaded["queries"]
+        residuals = loaded["predictors"].items()
+        self.residuals = {chunk: restored(self._zero_residual(), s) for chunk, s in residuals}
+        self._embed_active(loaded["seen"])
         for rows, saved in zip(self._live_rows(), state["kv"], strict=True):
             rows.copy_(saved)
 
@@ -216,21 +215,20 @@ class MagiRunner(ModelRunner):
 
     def _embed_active(self, latents: dict[int, Tensor]) -> None:
         self.seen, self.embedded = latents, {}  # which frees the old embeddings first
-        self.embedded = {chunk: self._embed(own) for chunk, own in latents.items()}
-        self.signals = (
-            self.embedded if self.settings.cache.signal_source == "embedding" else latents
-        )
+        self.embedded = {chunk: self._embed(x) for chunk, x in latents.items()}
+        source = self.settings.cache.signal_source
+        self.signals = self.embedded if source == "embedding" else latents
 
     def _with_given_frames(self, chunk: int) -> Tensor:
         """Return a chunk's latents with the prefix's frames written over them."""
         if (given := self._given(chunk)).shape[1] == CHUNK:
             return given.contiguous()
-        own = self.latents[chunk] if chunk in self.latents else self.noise(chunk)
-        return torch.cat([given, own[:, given.shape[1] :].to(given.device)], dim=1)
+        latents = self.latents[chunk] if chunk in self.latents else self.noise(chunk)
+        return torch.cat([given, latents[:, given.shape[1] :].to(given.device)], dim=1)
 
     def _given(self, chunk: int) -> Tensor:
         return self.prefix[:, CHUNK * chunk : CHUNK * (chunk + 1)]
 
-    def _no_residual(self) -> LastResidual:
+    def _zero_residual(self) -> LastResidual:
         width = PATCH * PATCH * len(self.prefix)
         return LastResidual(self.prefix.new_zeros(1, CHUNK, self.settings.frame_tokens, width))

@@ -1,4 +1,4 @@
-"""Times, the chunks of a video, which takes which step when, and how far back each one sees."""
+"""MAGI's settings and time grid, which chunk takes which step when, and what each attends to."""
 
 import math
 from array import array
@@ -14,7 +14,7 @@ from flowgen.config.schema import TIME_STRIDE, Settings
 from flowgen.config.validation import Section
 from flowgen.models.magi.config import CHUNK, TILE_FRAMES
 
-Reach = Annotated[int, Field(ge=1, le=10_000)]  # the chunks that one sees, itself included
+Reach = Annotated[int, Field(ge=1, le=10_000)]  # how many chunks one sees, itself included
 Scales = Annotated[list[Annotated[float, Field(ge=0, le=100)]], Field(min_length=1, max_length=64)]
 
 # Three quarters of the steps is a time of exactly 0.3, which is also a threshold. The reference
@@ -25,38 +25,79 @@ SHORTCUTS = {"8,16,16": ((0, 2, 3), (4, 8, 8)), "16,16,8": ((0, 1, 2), (8, 8, 4)
 
 
 class SamplerSettings(Section):
-    window_size: int = Field(default=4, ge=1, le=64)  # chunks that are denoised at once
-    # The reach of an active chunk over equal shares of its steps. Empty is unbounded.
-    noise2clean_kvrange: list[Reach] = Field(default=[5, 4, 3, 2], max_length=1000)
-    clean_chunk_kvrange: int = Field(default=1, ge=-1, le=10_000)  # -1 is the list's last
-    clean_t: float = Field(default=0.9999, gt=0, le=1)
-    prefix_frames: int = Field(default=32, ge=TIME_STRIDE, le=2400)  # of a clip's end
+    window_size: int = Field(default=4, ge=1, le=64, description="Chunks denoised at once")
+    noise2clean_kvrange: list[Reach] = Field(
+        default=[5, 4, 3, 2],
+        max_length=1000,
+        description="How many chunks one sees, itself included, over equal shares of its steps; "
+        "`[]` is unbounded",
+    )
+    clean_chunk_kvrange: int = Field(
+        default=1,
+        ge=-1,
+        le=10_000,
+        description="How many chunks a finished chunk sees when it is encoded; -1 is the last "
+        "value of `noise2clean_kvrange`",
+    )
+    clean_t: float = Field(
+        default=0.9999, gt=0, le=1, description="The time at which a finished chunk is encoded"
+    )
+    prefix_frames: int = Field(
+        default=32,
+        ge=TIME_STRIDE,
+        le=2400,
+        description="Frames read from a clip's end; a multiple of 4",
+    )
 
-    # Base models. From each time on, the weights of the earlier chunks and of the prompt.
-    cfg_t_range: Scales = Field(default=[0, 0.0217, 0.1, 0.3, 0.999])
-    prev_chunk_scales: Scales = Field(default=[1.5, 1.5, 1.5, 1, 1])
-    text_scales: Scales = Field(default=[7.5, 7.5, 7.5, 0, 0])
+    cfg_t_range: Scales = Field(
+        default=[0, 0.0217, 0.1, 0.3, 0.999],
+        description="Base models: the times, from 0 (noise) to 1, at which each CFG scale starts",
+    )
+    prev_chunk_scales: Scales = Field(
+        default=[1.5, 1.5, 1.5, 1, 1], description="Base models: the CFG scales of earlier chunks"
+    )
+    text_scales: Scales = Field(
+        default=[7.5, 7.5, 7.5, 0, 0], description="Base models: the CFG scales of the prompt"
+    )
 
-    # Distilled models. From the threshold on, this share of a velocity has seen earlier chunks.
-    nearly_clean_threshold: float = Field(default=0.3, ge=0, le=1)
-    prev_chunks_scale: float = Field(default=0.7, ge=0, le=1)
-    # The step count that the model is told of, if not the true one.
-    nominal_steps: int | None = Field(default=None, ge=1, le=1000)
-    shortcut_mode: Literal["8,16,16", "16,16,8"] = "8,16,16"  # the uneven grid of 12 steps
+    nearly_clean_threshold: float = Field(
+        default=0.3,
+        ge=0,
+        le=1,
+        description="Distilled models: the time from which a chunk is also evaluated alone",
+    )
+    prev_chunks_scale: float = Field(
+        default=0.7,
+        ge=0,
+        le=1,
+        description="Distilled models: the share of a nearly clean velocity that sees history",
+    )
+    nominal_steps: int | None = Field(
+        default=None,
+        ge=1,
+        le=1000,
+        description="Distilled models: the step count told to the model, if not the true one",
+    )
+    shortcut_mode: Literal["8,16,16", "16,16,8"] = Field(
+        default="8,16,16", description="The uneven time grid used with 12 steps"
+    )
 
-    # Special tokens. The reference's launch scripts turn the first two on.
-    pad_hq: bool = True
-    pad_duration: bool = True
-    pad_static: bool = False
-    pad_dynamic: bool = False
-    pad_borderness: bool = False
-    pad_three_d_model: bool = False
-    pad_two_d_anime: bool = False
-    neg_prompt: bool = False
+    # The reference's launch scripts turn the first two on.
+    pad_hq: bool = Field(default=True, description="Add the special token for high quality")
+    pad_duration: bool = Field(default=True, description="Add the token for the chunks left")
+    pad_static: bool = Field(default=False, description="Add the token for a still opening")
+    pad_dynamic: bool = Field(default=False, description="Add the token for a moving opening")
+    pad_borderness: bool = Field(default=False, description="Add the token for a border")
+    pad_three_d_model: bool = Field(default=False, description="Add the token for a 3D model style")
+    pad_two_d_anime: bool = Field(default=False, description="Add the token for a 2D anime style")
+    neg_prompt: bool = Field(
+        default=False,
+        description="Add tokens for borders, cuts, logos and captions to passes without the prompt",
+    )
 
     @property
     def step_unit(self) -> int:
-        """The step count must be a multiple of this."""
+        """Return the number of which the step count must be a multiple."""
         return math.lcm(self.window_size, len(self.noise2clean_kvrange) or 1)
 
     @field_validator("clean_chunk_kvrange")
@@ -87,12 +128,12 @@ class MagiSettings(Settings):
 
     @property
     def branches(self) -> int:
-        """Of the KV store: a base model's pass with the prompt has keys of its own."""
+        """Return the KV cache's branches: a base model's prompted pass has keys of its own."""
         return 1 if self.distilled or not any(self.sampler.text_scales) else 2
 
 
 def time_grid(steps: int, shortcut_mode: str) -> list[float]:
-    """`steps + 1` float32 times from 0, noise, to 1, clean."""
+    """Return `steps + 1` float32 times, from 0 (noise) to 1 (clean)."""
     levels = [step / steps for step in range(steps)]
     if steps == 12:
         levels = [(4 * (n // 3) + SHORTCUTS[shortcut_mode][0][n % 3]) / 16 for n in range(12)]
@@ -100,16 +141,18 @@ def time_grid(steps: int, shortcut_mode: str) -> list[float]:
 
 
 def decoded_frames(latents: int) -> int:
-    """A last tile of one latent frame gives one frame, not four."""
+    """Count the decoded frames. A last VAE tile of one latent frame gives one frame, not four."""
     return TIME_STRIDE * latents - (TIME_STRIDE - 1) * (latents % TILE_FRAMES == 1)
 
 
 class Schedule:
+    """Says when each chunk of a video takes each step, what it sees and how it is guided."""
+
     def __init__(self, settings: MagiSettings) -> None:
         self.settings, self.sampler = settings, settings.sampler
         self.times = time_grid(settings.steps, self.sampler.shortcut_mode)
-        self.levels = [1 - time for time in self.times]  # of noise
-        self.lag = settings.steps // self.sampler.window_size  # the steps of one stage
+        self.levels = [1 - time for time in self.times]  # the sigmas
+        self.lag = settings.steps // self.sampler.window_size  # steps between two chunks' starts
         # A clip's latent frames, which are left out of the video. An image's one frame is not.
         self.hidden = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
         self.first = self.hidden // CHUNK  # the first chunk that is denoised
@@ -120,7 +163,7 @@ class Schedule:
         self.iterations = settings.steps + others * self.lag
 
     def iteration(self, index: int) -> Iteration:
-        """The policy makes one decision for a chunk, whatever passes its guidance takes."""
+        """Return an iteration with one branch: a chunk's CFG passes share one cache decision."""
         newest = self.first + index // self.lag
         oldest = max(newest - self.sampler.window_size + 1, self.first)
         active = range(oldest, min(newest + 1, self.chunks))
@@ -128,16 +171,16 @@ class Schedule:
         return Iteration(index, self.iterations, steps, self.settings.steps - 1, branches=1)
 
     def frames_of(self, chunk: int) -> range:
-        """The video's frames that it stands for. A clip's lie before 0."""
+        """Return the video frames that a chunk covers. An input clip's are negative."""
         start = TIME_STRIDE * (CHUNK * chunk - self.hidden)
         return range(start, start + TIME_STRIDE * CHUNK)
 
     def span(self, chunk: int) -> int:
-        """Which of the prompts it reads."""
+        """Return the index of the prompt that a chunk reads."""
         return self.settings.span_of(self.frames_of(chunk))
 
     def alive(self, finished: int) -> range:
-        """As a chunk finishes, those whose keys and values will be read before they are written."""
+        """Return the chunks whose KV will be read before it is rewritten, once `finished` ends."""
         cache, steps = self.settings.cache, self.settings.steps
         coming = self.iteration((finished - self.first) * self.lag + steps).steps
         first = min(self.visible(c, s).start for c in coming for s in range(coming[c], steps))
@@ -148,14 +191,14 @@ class Schedule:
         return range(first, entered if cache.repeats else finished + (not cleans))
 
     def usual_change(self, iteration: Iteration, chunk: int | None) -> float:
-        """A guess at the caches' signal, for a chunk or for the window."""
+        """Estimate the caches' signal in advance, for a chunk or for the whole window."""
         steps = list(iteration.steps.values()) if chunk is None else [iteration.steps[chunk]]
         if 0 in steps and iteration.index >= self.settings.steps:
             return 1.0  # the window slides, and unlike chunks are compared
         return fmean(straight_change(*self.times[step - 1 : step + 1]) for step in steps if step)
 
     def code(self, step: int) -> float:
-        """What a distilled model is told of the step's size."""
+        """Return the step-size code on which a distilled model is conditioned."""
         if self.sampler.nominal_steps:
             return self.sampler.nominal_steps / 2
         if self.settings.steps == 12:
@@ -166,19 +209,19 @@ class Schedule:
         return self.times[step] > self.sampler.nearly_clean_threshold - TIE
 
     def guidance(self, step: int) -> tuple[float, float]:
-        """A base model's weights for the earlier chunks and for the prompt."""
+        """Return a base model's CFG scales for the earlier chunks and for the prompt."""
         index = bisect_left(self.sampler.cfg_t_range, self.times[step] + TIE) - 1
         return self.sampler.prev_chunk_scales[index], self.sampler.text_scales[index]
 
     def weights(self, step: int, oldest: bool) -> tuple[float, float]:
-        """Any model's weights for the earlier chunks and for the prompt."""
+        """Return the scales for the earlier chunks and for the prompt, base model or distilled."""
         if not self.settings.distilled:
             return self.guidance(step)
         mixes = self.settings.cache.nearly_clean == "keep" and oldest and self.nearly_clean(step)
         return self.sampler.prev_chunks_scale if mixes else 1, 0
 
     def regimes(self, chunk: int) -> list[tuple[float, float]]:
-        """The weights of each of a chunk's steps."""
+        """Return the `weights` of each of a chunk's steps."""
         steps = self.settings.steps
         return [
             self.weights(step, oldest=chunk == self.first or step >= steps - self.lag)
@@ -186,7 +229,7 @@ class Schedule:
         ]
 
     def visible(self, chunk: int, step: int | None) -> range:
-        """The chunks that one sees at a step, or with None in its clean pass."""
+        """Return the chunks that a chunk attends to at a step, or in its clean pass if None."""
         reaches, clean = self.sampler.noise2clean_kvrange, self.sampler.clean_chunk_kvrange
         if reaches and step is not None:
             reach = reaches[step * len(reaches) // self.settings.steps]
@@ -200,7 +243,7 @@ class Schedule:
 
     @cached_property
     def capacity(self) -> int:
-        """Chunks' worth in the KV store: the window, and the history that any of it can reach."""
+        """Return the KV cache's size in chunks: the window, and all history that it can see."""
         window, history = self.sampler.window_size, self.settings.kv.budget or self.chunks
         if self.sampler.noise2clean_kvrange:
             last = self.chunks - 1

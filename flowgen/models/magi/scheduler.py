@@ -15,22 +15,24 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# The store's branches. The first writes the history: a distilled model's only pass, or a base
-# model's without the prompt. The second is a base model's pass with the prompt.
+# The KV cache's branches. MAIN writes the history: a distilled model's only pass, or a base
+# model's without the prompt. GUIDED is a base model's pass with the prompt.
 MAIN, GUIDED = 0, 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
+    """One forward pass of a chunk, or of some of its tokens."""
+
     chunk: int
     step: int | None  # None encodes a clean chunk
-    branch: int | None  # None sees only itself, and stores nothing
-    slots: range  # the chunks' worth of the store that it sees; the last is its own
-    reads_prompt: bool  # or else the null rows
-    null_row: int
-    weight: float = 0  # in the chunk's velocity
-    tokens: "Tensor | None" = None  # if not all
-    keeps_queries: bool = False  # for the next eviction
+    branch: int | None  # None attends only to itself, and writes nothing to the KV cache
+    slots: range  # the chunk-sized slots of the KV cache that it sees; the last is its own
+    reads_prompt: bool  # otherwise its text is the null caption
+    null_row: int  # the row of the null caption in its adaLN condition
+    weight: float = 0  # of its result in the chunk's velocity
+    tokens: "Tensor | None" = None  # indices within the chunk, if not all
+    keeps_queries: bool = False  # to score the next eviction
 
     @property
     def keys_only(self) -> bool:
@@ -38,7 +40,7 @@ class Pass:
 
 
 class Share(NamedTuple):
-    """A finished chunk has one entry: the guided branch takes the main one's."""
+    """Gives the guided branch the main branch's keys and values of a finished chunk."""
 
     slot: int
 
@@ -47,22 +49,19 @@ Work: TypeAlias = Pass | Eviction | Share
 
 
 class MagiScheduler(ChunkScheduler):
-    """A MAGI video is one window, which slides over the chunks and finishes them one by one."""
+    """Schedules a video as one window, which slides over the chunks and finishes each in turn."""
 
     saved = ("evicted",)
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.settings = schedule, schedule.settings
-        self.iterations, self.chunk_frames, self.sigmas = (
-            schedule.iterations,
-            CHUNK,
-            schedule.levels,
-        )
+        self.iterations, self.chunk_frames = schedule.iterations, CHUNK
+        self.sigmas = schedule.levels
         self.outputs = schedule.chunks - schedule.first
-        # With each stage a chunk enters, and what the others see of the history changes.
+        # Every `lag` iterations a chunk enters, and what the others see of the history changes.
         self.anchors = range(0, schedule.iterations, schedule.lag)
         self.compresses = self.settings.kv.budget is not None
-        self.evicted = 0  # chunks' worth, by which every chunk lies earlier in the store
+        self.evicted = 0  # slots evicted, by which every chunk lies earlier in the KV cache
 
     def iteration(self, index: int) -> Iteration:
         return self.schedule.iteration(index)
@@ -80,11 +79,11 @@ class MagiScheduler(ChunkScheduler):
         after: list[Work] = []
         if oldest > self.schedule.first and iteration.index % self.schedule.lag == 0:
             cleans = self.settings.cache.finished_kv != "last_step"
-            before += [self._clean(oldest - 1, MAIN)] if cleans else []
+            before += [self._clean_pass(oldest - 1, MAIN)] if cleans else []
             guided = any(self._guides(chunk, iteration) for chunk in chosen)
             if guided and cleans and not (evicts and self.compresses):
                 # For this one step the reference lets the guided pass see a version of its own.
-                before.append(self._clean(oldest - 1, GUIDED))
+                before.append(self._clean_pass(oldest - 1, GUIDED))
                 after += self._share(oldest - 1 - evicts)
             else:
                 before += self._share(oldest - 1)
@@ -93,9 +92,9 @@ class MagiScheduler(ChunkScheduler):
 
         passes: list[Pass] = []
         for chunk, tokens in chosen.items():
-            passes += self._step(chunk, iteration, tokens)
+            passes += self._step_passes(chunk, iteration, tokens)
         if self.compresses and self._is_full(newest + 1):
-            whole = [n for n, job in enumerate(passes) if job.branch == MAIN and job.tokens is None]
+            whole = [n for n, p in enumerate(passes) if p.branch == MAIN and p.tokens is None]
             for last in whole[-1:]:
                 passes[last] = replace(passes[last], keeps_queries=True)
         return [*before, *passes, *after]
@@ -105,11 +104,13 @@ class MagiScheduler(ChunkScheduler):
             if self._is_full(chunk):
                 yield self._evict(chunk)
             scores = self.compresses and self._is_full(chunk + 1)
-            yield replace(self._clean(chunk, MAIN), keeps_queries=scores)
+            yield replace(self._clean_pass(chunk, MAIN), keeps_queries=scores)
             yield from self._share(chunk)
 
-    def _step(self, chunk: int, iteration: Iteration, tokens: "Tensor | None") -> Iterator[Pass]:
-        """The passes whose weighted sum is a chunk's velocity."""
+    def _step_passes(
+        self, chunk: int, iteration: Iteration, tokens: "Tensor | None"
+    ) -> Iterator[Pass]:
+        """Yield the passes whose weighted sum is a chunk's velocity."""
         schedule, step = self.schedule, iteration.steps[chunk]
         main = self._pass(chunk, step, MAIN, tokens)
         context, text = schedule.weights(step, oldest=chunk == min(iteration.steps))
@@ -118,11 +119,11 @@ class MagiScheduler(ChunkScheduler):
         yield replace(main, weight=context - text)
         if self._guides(chunk, iteration):
             yield replace(self._pass(chunk, step, GUIDED, tokens), weight=text)
-        if context != 1:  # whole even in a token step, since its keys are not stored
+        if context != 1:  # whole even in a token step, since its keys are not cached
             yield replace(main, branch=None, slots=range(1), weight=1 - context, tokens=None)
 
     def _guides(self, chunk: int, iteration: Iteration) -> bool:
-        """Whether the guided pass is needed, for its velocity or for its keys."""
+        """Return whether the guided pass is needed, for its velocity or for its keys."""
         if self.settings.branches == 1:
             return False
         steps = [step for other, step in iteration.steps.items() if other >= chunk]
@@ -131,7 +132,7 @@ class MagiScheduler(ChunkScheduler):
             steps = list(range(0 if followed else steps[0], self.settings.steps))
         return any(self.schedule.guidance(step)[1] for step in steps)
 
-    def _clean(self, chunk: int, branch: int) -> Pass:
+    def _clean_pass(self, chunk: int, branch: int) -> Pass:
         return replace(self._pass(chunk, None, branch, None), reads_prompt=False)
 
     def _pass(self, chunk: int, step: int | None, branch: int, tokens: "Tensor | None") -> Pass:

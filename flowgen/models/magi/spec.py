@@ -1,4 +1,4 @@
-"""The MAGI-1 models, and what is known of them before they load."""
+"""The specs of the MAGI-1 models, and the checks of their settings and prompts."""
 
 import math
 import re
@@ -53,7 +53,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
     image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
     scale_frame = SCALE_FRAME
 
-    published: TransformerConfig
+    published: TransformerConfig  # used until a checkpoint is opened
     variant: str  # its folder on the hub
     checkpoint: Checkpoint | None = None
 
@@ -70,7 +70,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
 
     @property
     def hub_files(self) -> tuple[str, ...]:
-        """Of over 170 GB. A wider pattern would also match a stray T5 shard in a subfolder."""
+        """Pick from over 170 GB. A wider pattern would match a stray T5 shard in a subfolder."""
         weights = weights_folder(self.variant.endswith("distill"))
         return (
             f"ckpt/magi/{self.variant}/{weights}/model*.safetensors",
@@ -122,7 +122,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
         return warnings + (check_toy(settings) if self.config == MINI else [])
 
     def with_steps(self, settings: MagiSettings, steps: int) -> MagiSettings | None:
-        """A distilled model is told the nearest count that it knows, or it would do worse."""
+        """Also tell a distilled model the nearest step count that it knows, or it does worse."""
         if steps % settings.sampler.step_unit:
             return None
         if settings.distilled and steps != settings.steps:
@@ -149,10 +149,8 @@ class MagiSpec(ModelSpec[MagiSettings]):
             flags.append("--set kv.query_granularity=frame")
             settings = settings.changed("kv.query_granularity", "frame")
             yield " ".join(flags), settings
-        yield (
-            " ".join([*flags, "--set engine.resume=false"]),
-            settings.changed("engine.resume", False),
-        )
+        flags.append("--set engine.resume=false")
+        yield " ".join(flags), settings.changed("engine.resume", False)
 
     def chunk_frames(self, settings: MagiSettings) -> list[range]:
         schedule = Schedule(settings)
@@ -213,7 +211,7 @@ MAGI_MINI = replace(
 
 
 def nearest_known(steps: int) -> int:
-    """Among the counts with an even grid."""
+    """Return the nearest step count that a distilled model knows and that has an even grid."""
     return min((8, 16, 32, 64), key=lambda known: abs(math.log(known / steps)))
 
 

@@ -1,4 +1,4 @@
-"""Learnt text rows that MAGI reads beside the prompt: which ones, and where their file is."""
+"""MAGI's special tokens, learnt text embeddings read beside the prompt, and their download."""
 
 import hashlib
 import secrets
@@ -15,7 +15,7 @@ URL = (
     f"6ff822e74ded50611e81e1d0e115146b5c4dd2a5/example/assets/{NAME}"
 )
 SHA256 = "b54bc664d5f4a722dfd8bb22201c025df61f22acddc07c0a2529d7b5cd6be5a7"
-MAX_BYTES = 10_000_000  # it has 3,343,124
+MAX_BYTES = 10_000_000  # the published file has 3,343,124
 
 # The arrays, in the order in which they are joined to one table, and rows of that table.
 ARRAYS = {"other_tokens": 100, "logo_token": 1, "caption_token": 1}
@@ -36,17 +36,17 @@ def style_rows(sampler: SamplerSettings) -> list[int]:
 
 
 def special_count(sampler: SamplerSettings) -> int:
-    """How many stand before the prompt in a chunk's text."""
+    """Return how many special tokens come before the prompt in a chunk's text."""
     return sampler.pad_duration + len(style_rows(sampler))
 
 
 def duration_rows(sampler: SamplerSettings, chunks: int) -> list[int]:
-    """For the last chunk, the one before, and so on. The last entry serves all earlier ones."""
+    """Return the duration tokens, last chunk first. The final one serves all earlier chunks."""
     return list(DURATIONS[:chunks]) if sampler.pad_duration else []
 
 
 def fetch_special_tokens() -> Path:
-    """The published file, kept beside the hub's cache."""
+    """Return the path of the published file, downloading it beside the hub's cache if needed."""
     from http.client import HTTPException
     from urllib.request import urlopen
 

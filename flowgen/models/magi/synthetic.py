@@ -44,7 +44,7 @@ SCALED = Size(
 
 @torch.no_grad()
 def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dtype) -> None:
-    """The tokenizer is the mini model's."""
+    """Write a random checkpoint, with the mini model's tokenizer."""
     random_weights, width = RandomWeights(device), size.transformer.text_dim
     text = T5Config(d_model=width, feed_forward_proj="gated-gelu", **size.text_encoder)
     with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""From a prompt to T5's token ids."""
+"""Cleans a prompt as MAGI's reference does, and turns it into T5's token ids."""
 
 import html
 import re
@@ -76,7 +76,7 @@ def clean(prompt: str) -> str:
 
 def _clean_once(text: str) -> str:
     text = _apply(_ADDRESSES, unquote_plus(text).strip().lower().replace("<person>", "person"))
-    with warnings.catch_warnings(action="ignore"):  # that the text looks like a file name
+    with warnings.catch_warnings(action="ignore"):  # bs4 warns if the text looks like a file name
         text = _apply(_SYMBOLS, BeautifulSoup(text, "html.parser").get_text())
     if text.count("-") + text.count("_") > 3:
         text = re.sub("[-_]", " ", text)
@@ -90,7 +90,7 @@ def _apply(rules: Rules, text: str) -> str:
 
 
 class Tokenizer:
-    """Reads spiece.model directly: the checkpoint has no tokenizer.json."""
+    """Reads spiece.model directly, because the checkpoint has no tokenizer.json."""
 
     def __init__(self, path: Path, length: int) -> None:
         try:

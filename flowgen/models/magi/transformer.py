@@ -22,14 +22,14 @@ from flowgen.optim.compiling import PLAIN, Execution, in_slices
 from flowgen.optim.offload import Blocks
 from flowgen.optim.operations import Fused, Linear, float32_product, gelu_of, linear
 
-SIDE = 16  # a frame of any size is laid on a centred grid of this side's area
+SIDE = 16  # for RoPE, a frame of any size is laid on a centred grid of this side's area
 
 # The two attentions' outputs alternate in this many slices, a trace of 8-way parallel training.
 SLICES = 8
 
 
 def rotary_table(bands: Tensor, chunk: int, rows: int, columns: int) -> Tensor:
-    """Cosines and sines `[2, tokens, 3 * bands]` for a chunk at its place in the video."""
+    """Return RoPE's cosines and sines `[2, tokens, 3 * bands]` at a chunk's position."""
 
     def centred(size: int, other: int) -> Tensor:
         extent = SIDE * (size / other) ** 0.5 - 1
@@ -42,7 +42,7 @@ def rotary_table(bands: Tensor, chunk: int, rows: int, columns: int) -> Tensor:
 
 
 def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    """Turn `[B, tokens, G, g, d]`. Channel m pairs with m + 3d/8, and the last quarter stays."""
+    """Apply RoPE to `[B, tokens, G, g, d]`. Channel m pairs with m + 3d/8; the last d/4 stay."""
     cos, sin = rotation[..., None, None, :]
     pairs = cos.shape[-1]
     first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
@@ -85,21 +85,21 @@ class Layer(nn.Module):
         keys_only: bool = False,
         execution: Execution = PLAIN,
     ) -> Tensor:
-        """`gates` is `[B, 2, D]`, and `text` the keys and values that `text_keys` made."""
+        """Run the layer. `gates` is `[B, 2, D]`, and `text` is the result of `text_keys`."""
         if keys_only:
             k, v = self.qkv.apart(self.attention_norm(x), slice(2, None))
             attend(None, self.heads(k, self.k_norm, rotation), self.heads(v))
             return x
         call = execution.call
-        text_queries, *own = call(Layer._project, self, x, rotation)
-        attended, read = attend(*own), F.scaled_dot_product_attention(text_queries, *text)
-        del text_queries, own  # what follows is the layer's peak of memory
-        x = call(Layer._add_attentions, self, x, attended, read, gates[:, :1])
-        del attended, read
+        text_queries, *qkv = call(Layer._project, self, x, rotation)
+        attended, text_output = attend(*qkv), F.scaled_dot_product_attention(text_queries, *text)
+        del text_queries, qkv  # what follows is the layer's peak of memory
+        x = call(Layer._add_attentions, self, x, attended, text_output, gates[:, :1])
+        del attended, text_output
         return call(Layer._add_feed_forward, self, x, gates[:, 1:], execution.slices)
 
     def text_keys(self, text: Tensor) -> Tensor:
-        """Projected text `[B, rows, D]` to its keys and values, `[2, B, G, rows, d]`."""
+        """Turn projected text `[B, rows, D]` into its keys and values, `[2, B, G, rows, d]`."""
         # Keys and values alternate head by head.
         pairs = self.text_kv(text).unflatten(-1, (-1, 2, self.config.head_dim))
         keys, values = (part.flatten(2) for part in pairs.unbind(3))
@@ -116,7 +116,7 @@ class Layer(nn.Module):
         return heads.to(x.dtype).transpose(1, 2).flatten(2, 3)
 
     def _project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The queries for the text, and then the queries, keys and values for the video."""
+        """Return the cross-attention's queries, then self-attention's queries, keys and values."""
         q, text_q, k, v = self.qkv.apart(self.attention_norm(x))
         return (
             self.heads(text_q, self.text_q_norm),
@@ -125,12 +125,12 @@ class Layer(nn.Module):
             self.heads(v),
         )
 
-    def _add_attentions(self, x: Tensor, attended: Tensor, read: Tensor, gate: Tensor) -> Tensor:
-        """Like the feed-forward, their sum is gated before it is normalised."""
+    def _add_attentions(self, x: Tensor, attended: Tensor, cross: Tensor, gate: Tensor) -> Tensor:
+        """Add both attentions' outputs to `x`, gated before the norm like the feed-forward's."""
         batch, tokens, _ = x.shape
         halves = (
             part.unflatten(2, (tokens, -1)).transpose(1, 2).reshape(batch, tokens, SLICES, -1)
-            for part in (attended, read)
+            for part in (attended, cross)
         )
         update = torch.cat(list(halves), dim=3).view(1, batch * tokens, -1)
         update = float32_product(update, self.out.weight.T[None]).view(x.shape)
@@ -149,7 +149,7 @@ class Layer(nn.Module):
 
 
 def _rates() -> Tensor:
-    """The sinusoid's frequencies, the same on every processor.
+    """Return the time embedding's frequencies, which are the same on every processor.
 
     The last bit of a float32 `exp` is not, and the reference's velocity moves by 1e-4 with it.
     These are the values of MKL's generic code, as in the reference outputs that the tests hold:
@@ -188,14 +188,14 @@ class Transformer(nn.Module):
         return self.layers[0].out.weight.dtype
 
     def cast(self, dtype: torch.dtype) -> "Transformer":
-        """As the reference does: the layers' matrices and input norms. The rest stays float32."""
+        """Cast only the layers' matrices and input norms from float32, as the reference does."""
         for part in self.blocks.modules():
             if isinstance(part, nn.Linear) or type(part) is nn.LayerNorm:
                 part.to(dtype)
         return self
 
     def condition(self, times: Tensor, codes: Tensor | None, rows: list[int]) -> Tensor:
-        """`[K, cond_dim]` for K times, step-size codes and rows of the null caption."""
+        """Return the adaLN condition `[K, cond_dim]` of K times, step codes and null rows."""
         rates = _rates()
 
         def embed(values: Tensor) -> Tensor:
@@ -208,18 +208,18 @@ class Transformer(nn.Module):
         return (time + self.text_condition(self.null_caption[rows])).to(self.dtype)
 
     def gates(self, condition: Tensor) -> Tensor:
-        """Float32 `[layers, K, 2, D]`"""
+        """Return every layer's adaLN gates for K conditions, float32 `[layers, K, 2, D]`."""
         gates = torch.stack([layer.gates(F.silu(condition)) for layer in self.blocks.prefetched()])
         return gates.float().tanh().to(self.dtype).float().unflatten(-1, (2, -1))
 
     def text(self, rows: Tensor) -> Tensor:
-        """Text `[B, rows, text_dim]` to keys and values `[layers, 2, B, G, rows, d]`."""
+        """Turn text `[B, rows, text_dim]` into keys and values `[layers, 2, B, G, rows, d]`."""
         projected = F.silu(self.text_projection(rows)).to(self.dtype)
         return torch.stack([layer.text_keys(projected) for layer in self.blocks.prefetched()])
 
     def embed(self, latents: Tensor) -> Tensor:
-        """Latents `[B, 16, F, h, w]` to float32 tokens `[B, n, D]`."""
-        # Where the network takes two copies of the latents, the sum of its halves takes one.
+        """Embed latents `[B, 16, F, h, w]` as float32 tokens `[B, n, D]`."""
+        # A network that takes the latents twice needs them once if its weight's halves are summed.
         weight = self.patches.weight.view(self.config.dim, -1, PATCH_VALUES).sum(1)
         return linear(to_patches(latents * self.config.rescale).flatten(1, 2), weight)
 
@@ -233,15 +233,15 @@ class Transformer(nn.Module):
         keys_only: bool = False,
         execution: Execution = PLAIN,
     ) -> Tensor:
-        """Tokens through all layers, or with `keys_only` as far as the last keys and values."""
+        """Run all layers. With `keys_only`, stop after the last layer's keys and values."""
         x = x.to(self.dtype)
         for index, block in enumerate(self.blocks.prefetched()):
             stops = keys_only and index == self.config.layers - 1
-            own = partial(attend, index)
-            x = block(x, gates[index], rotation, text[index], own, stops, execution)
+            attend_here = partial(attend, index)
+            x = block(x, gates[index], rotation, text[index], attend_here, stops, execution)
         return x
 
     def velocity(self, x: Tensor) -> Tensor:
-        """Tokens `[B, n, D]` to the float32 velocity of their patches, `[B, n, 64]`."""
+        """Run the head on tokens `[B, n, D]`, giving a float32 velocity `[B, n, 64]`."""
         weight = self.head.weight.unflatten(0, (PATCH * PATCH, -1))[:, :LATENT_CHANNELS]
         return linear(self.final_norm(x), weight.flatten(0, 1)) / self.config.rescale

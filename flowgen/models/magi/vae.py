@@ -1,6 +1,6 @@
 """MAGI's VAE, between scaled latents and pixels in [-1, 1].
 
-It always works on tiles. They change the result, so they are part of the model and no setting.
+It always works on tiles. They change the result, so they are part of the model, not a setting.
 """
 
 import math
@@ -50,6 +50,8 @@ class Block(nn.Module):
 
 
 class Trunk(nn.Module):
+    """The ViT that the encoder and the decoder are each built on."""
+
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
         self.config = config
@@ -59,7 +61,7 @@ class Trunk(nn.Module):
         self.norm = nn.LayerNorm(config.embed_dim)
 
     def transform(self, cells: Tensor) -> Tensor:
-        """`[B, F, h, w, width]` to the same shape."""
+        """Run the ViT on a grid of tokens `[B, F, h, w, width]`, keeping its shape."""
         shape = cells.shape[1:4]
         grid = self.pos_embed[:, 1:].unflatten(1, self.config.grid).movedim(-1, 1)
         positions = F.interpolate(grid, shape, mode="trilinear").movedim(1, -1)
@@ -76,7 +78,7 @@ class Encoder(Trunk):
         self.last_layer = nn.Linear(config.embed_dim, 2 * LATENT_CHANNELS)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """`[B, 3, T, H, W]` to `[B, 32, F, h, w]`: the mean, then the log-variance."""
+        """Encode `[B, 3, T, H, W]` to `[B, 32, F, h, w]`: the mean, then the log-variance."""
         if pixels.shape[2] == 1:
             pixels = pixels.expand(-1, -1, self.config.patch_length, -1, -1)
         cells = self.patch_embed["proj"](pixels).movedim(1, -1)
@@ -90,7 +92,7 @@ class Decoder(Trunk):
         self.last_layer = nn.Conv3d(config.embed_dim // math.prod(config.patch), 3, 3)
 
     def forward(self, latents: Tensor) -> Tensor:
-        """`[B, 16, F, h, w]` to `[B, 3, 4F, H, W]`. A lone latent frame gives one frame."""
+        """Decode `[B, 16, F, h, w]` to `[B, 3, 4F, H, W]`, or one latent frame to one frame."""
         cells = self.transform(self.proj_in(latents.movedim(1, -1)))
         cells = cells.unflatten(-1, (*self.config.patch, -1))
         # (B, frame, row, column, dt, dy, dx, channel) -> (B, channel, frame, dt, row, dy, ...)
@@ -103,7 +105,7 @@ T = TypeVar("T", bound=Trunk)
 
 
 class Vae:
-    """`tile` is a tile's side in latent cells. Neighbours overlap by a quarter."""
+    """Encodes and decodes in tiles of `tile` latent pixels a side, which overlap by a quarter."""
 
     def __init__(
         self,
@@ -123,11 +125,11 @@ class Vae:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """Loaded only for a run that starts from a picture or a clip."""
+        """Load the encoder on first use: only a run from a picture or a clip needs it."""
         return self._load(Encoder, "encoder")
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """`[3, T, H, W]` to the posterior mean `[16, F, h, w]`."""
+        """Encode pixels `[3, T, H, W]` to the posterior mean `[16, F, h, w]`."""
         side = self.tile * self.config.patch_size
         parts = [
             self._tiled(lambda x: self.encoder(x)[:, :LATENT_CHANNELS], part, side, self.tile, True)
@@ -136,7 +138,7 @@ class Vae:
         return torch.cat(parts, dim=1) * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        """`[16, F, h, w]` to `[3, T, H, W]`, not clamped."""
+        """Decode latents `[16, F, h, w]` to pixels `[3, T, H, W]`, which are not clamped."""
         side = self.tile * self.config.patch_size
         parts = (latents / self.scale).split(TILE_FRAMES, dim=1)
         return torch.cat([self._tiled(self.decoder, p, self.tile, side, False) for p in parts], 1)
@@ -144,10 +146,10 @@ class Vae:
     def _tiled(
         self, network: Callable[[Tensor], Tensor], x: Tensor, taken: int, made: int, chained: bool
     ) -> Tensor:
-        """Tiles of `taken` a side become `made`, and fade in from those above and to the left.
+        """Map tiles of side `taken` to side `made`, blending each with those above and left.
 
-        With `chained`, as in the reference's encoder, a tile fades from neighbours that have
-        already been blended. Its decoder takes them as they came from the network.
+        With `chained`, as in the reference's encoder, a tile is blended with neighbours that
+        are already blended. Its decoder takes them as they came from the network.
         """
         stride, kept = taken * 3 // 4, made * 3 // 4
         rows: list[Tensor] = []

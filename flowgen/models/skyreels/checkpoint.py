@@ -29,7 +29,9 @@ class _StoredConfig(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    original: bool  # the layout; otherwise it is Diffusers'
+    """The files and dimensions of a SkyReels checkpoint. No weights are loaded yet."""
+
+    original: bool  # whether it has the original layout, and not Diffusers'
     config: TransformerConfig
     transformer: TensorFiles
     text_encoder: list[Path]

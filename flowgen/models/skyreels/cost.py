@@ -31,7 +31,7 @@ from flowgen.models.wan.config import TransformerConfig, VaeConfig, reach, tiles
 @dataclass(frozen=True, kw_only=True)
 class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
     config: TransformerConfig
-    text_rows: int  # the text keys that cross-attention reads
+    text_rows: int  # how many text keys cross-attention reads
     # The change of the adaLN modulation, by window, chunk and iteration. It depends only on the
     # timestep, so it is known beforehand once the weights are there.
     modulation_change: Callable[[Window, int | None, int], float] | None = None
@@ -60,39 +60,39 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
         return lambda iteration, chunk: change(iteration.index, chunk)
 
     def setup_flops(self) -> int:
-        """What a video computes once: its text keys and values, and each timestep's modulation."""
+        """Count the text's keys and values, and each timestep's adaLN modulation."""
         config, dim = self.config, self.config.dim
         time = len(distinct_timesteps(self.settings)) * 2 * dim * (config.freq_dim + 7 * dim)
         fps = 14 * dim * dim if config.fps_branch else 0
         texts = self.settings.branches * (1 + len(self.settings.prompt_at))
-        return texts * self._text(self.text_rows) + time + fps
+        return texts * self._text_flops(self.text_rows) + time + fps
 
     def cost(self, window: Window, iteration: Iteration, passes: list[Pass]) -> IterationCost:
-        """One iteration: its passes, and the embedding and head of its active chunks."""
+        """Count an iteration's passes, and the embedding and head of its active chunks."""
         frame_tokens, branches = self.settings.frame_tokens, self.settings.branches
         chunk_tokens = window.block * frame_tokens
         shares = dict.fromkeys(iteration.steps, 0.0)
-        prices, costs = dict.fromkeys(shares, 0), list(map(self._pass, passes))
-        for job, flops in zip(passes, costs, strict=True):
-            if job.active:
-                prices[job.frames.start // window.block] += flops
-            share = 1 if job.tokens is None else len(job.tokens) / chunk_tokens
-            for frame in job.frames[:: window.block]:
+        prices, costs = dict.fromkeys(shares, 0), list(map(self._pass_flops, passes))
+        for current, flops in zip(passes, costs, strict=True):
+            if current.active:
+                prices[current.frames.start // window.block] += flops
+            share = 1 if current.tokens is None else len(current.tokens) / chunk_tokens
+            for frame in current.frames[:: window.block]:
                 if (chunk := frame // window.block) in shares:
-                    shares[chunk] += share * len(job.branches) / branches
-        ends, head = len(shares) * chunk_tokens * self._patch, branches * chunk_tokens * self._patch
-        heads = 0
+                    shares[chunk] += share * len(current.branches) / branches
+        embedding = chunk_tokens * self._patch_flops
+        ends, head, heads = len(shares) * embedding, branches * embedding, 0
         for chunk, share in shares.items():
             if not self.settings.cache.predicts:
                 ends += head
             elif share:  # a predicted velocity needs no head
                 prices[chunk] += head
                 heads += head
-        once = sum(flops for job, flops in zip(passes, costs, strict=True) if job.once)
+        once = sum(flops for current, flops in zip(passes, costs, strict=True) if current.once)
         partial = [
-            TokenPass(job.frames.start // window.block, job.tokens, chunk_tokens, 1 / branches)
-            for job in passes
-            if job.tokens is not None
+            TokenPass(p.frames.start // window.block, p.tokens, chunk_tokens, 1 / branches)
+            for p in passes
+            if p.tokens is not None
         ]
         return IterationCost(ends + heads + sum(costs), shares, prices, ends + once, partial)
 
@@ -100,44 +100,45 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
         return sum(map(self._paper_window, self.windows))
 
     def _paper_window(self, window: Window) -> int:
-        """Every chunk and the text in every iteration, with only unmasked pairs counted."""
+        """Count every chunk and the text in every iteration, but only unmasked attention."""
         config, tokens = self.config, window.block * self.settings.frame_tokens
-        total = self._text(config.text_len)
+        total = self._text_flops(config.text_len)
         for chunk in range(window.chunks):
             keys = tokens * (chunk + 1 if self.settings.causal else window.chunks)
-            layer = sum(self._layer(tokens, tokens, keys, config.text_len))
-            total += config.layers * layer + 2 * tokens * self._patch
+            layer = sum(self._layer_flops(tokens, tokens, keys, config.text_len))
+            total += config.layers * layer + 2 * tokens * self._patch_flops
         return window.iterations * self.settings.branches * total
 
-    def _pass(self, job: Pass) -> int:
+    def _pass_flops(self, current: Pass) -> int:
         frame_tokens, layers = self.settings.frame_tokens, self.config.layers
-        tokens, outputs = len(job.frames) * frame_tokens, len(job.outputs) * frame_tokens
-        if job.tokens is not None:
-            tokens = outputs = len(job.tokens)
-        keys = (job.frames.stop - job.evicted) * frame_tokens
-        inner = self._layer(tokens, tokens, keys, self.text_rows)
-        last = self._layer(tokens, outputs, keys, self.text_rows)
-        total = len(job.branches) * ((layers - 1) * sum(inner) + sum(last))
-        if job.shared:
-            total -= (len(job.branches) - 1) * (inner if layers > 1 else last)[0]
-        if job.eviction:  # always in a pass of one whole chunk
-            pairs = self.settings.kv.queries(tokens, frame_tokens) * job.eviction.finished * tokens
+        tokens, outputs = len(current.frames) * frame_tokens, len(current.outputs) * frame_tokens
+        if current.tokens is not None:
+            tokens = outputs = len(current.tokens)
+        keys = (current.frames.stop - current.evicted) * frame_tokens
+        inner = self._layer_flops(tokens, tokens, keys, self.text_rows)
+        last = self._layer_flops(tokens, outputs, keys, self.text_rows)
+        total = len(current.branches) * ((layers - 1) * sum(inner) + sum(last))
+        if current.shared:
+            total -= (len(current.branches) - 1) * (inner if layers > 1 else last)[0]
+        if current.eviction:  # always in a pass of one whole chunk
+            queries = self.settings.kv.queries(tokens, frame_tokens)
+            pairs = queries * current.eviction.finished * tokens
             total += 2 * pairs * self.config.dim * layers * self.settings.branches
-        return total if job.active else total + tokens * self._patch
+        return total if current.active else total + tokens * self._patch_flops
 
-    def _layer(self, tokens: int, outputs: int, keys: int, text_rows: int) -> tuple[int, int]:
-        """A layer's cost up to where it first reads the text, and from there on."""
+    def _layer_flops(self, tokens: int, outputs: int, keys: int, text_rows: int) -> tuple[int, int]:
+        """Return a layer's FLOPs up to where it first reads the text, and from there on."""
         dim = self.config.dim
         before = 4 * tokens * dim * dim + outputs * dim * (6 * dim + 4 * keys)
         return before, outputs * dim * (2 * dim + 4 * text_rows + 4 * self.config.ffn_dim)
 
-    def _text(self, rows: int) -> int:
+    def _text_flops(self, rows: int) -> int:
         config = self.config
         return 2 * rows * config.dim * (config.text_dim + (1 + 2 * config.layers) * config.dim)
 
     @property
-    def _patch(self) -> int:
-        """One token through the embedding, or through the head."""
+    def _patch_flops(self) -> int:
+        """Return the FLOPs of one token in the patch embedding, or in the head."""
         return 2 * PATCH_VALUES * self.config.dim
 
 
@@ -154,19 +155,20 @@ def footprint(
     layer = dim * (8 * dim + 2 * config.ffn_dim) * itemsize
     vae_itemsize = 4 if on_cpu else itemsize
     others = 4 * (config.parameters - config.layers * layer // itemsize)
-    # Of the longest text. A token has a byte or more.
+    # This bounds the longest prompt's tokens, since a token has a byte or more.
     rows = min(max(len(text.encode()) for text in settings.texts.values()) + 2, config.text_len)
     spans = min(1 + len(settings.prompt_at), window.chunks)
     text = spans * config.layers * 2 * settings.branches * rows * dim * itemsize
     frame = 3 * settings.width * settings.height
     waiting = TIME_STRIDE * window.frames * vae_itemsize if savings.decode_tile else 0
+    decoding = _decoding_values(vae, settings, window, savings.decode_tile) * vae_itemsize
     return Footprint(
         layer=layer,
         fixed=others + 3450 * (1 + vae.blocks) * vae.width**2 * vae_itemsize,
         stages={
             "text": text_encoder_bytes(config.text_dim, len(settings.texts), rows, itemsize),
-            "denoise": text + _denoising(config, settings, window, itemsize, savings),
-            "decode": text + _decoding(vae, settings, window, savings.decode_tile) * vae_itemsize,
+            "denoise": text + _denoising_bytes(config, settings, window, itemsize, savings),
+            "decode": text + decoding,
         },
         keeps_kv=False,
         host=frame * (waiting + 3 * 4 * settings.sampler.overlap_history),
@@ -174,7 +176,7 @@ def footprint(
     )
 
 
-def _denoising(
+def _denoising_bytes(
     config: TransformerConfig,
     settings: SkyReelsSettings,
     window: Window,
@@ -183,7 +185,7 @@ def _denoising(
 ) -> int:
     dim, branches = config.dim, settings.branches
     tokens = window.frames * settings.frame_tokens
-    # Residuals, embeddings, rotation, and the latents with their solvers' copies.
+    # Residuals, embeddings, the RoPE table, and the latents with their solvers' copies.
     held = tokens * (dim * (4 * branches + itemsize) + 4 * config.head_dim + 8 * 4 * PATCH_VALUES)
     passing = branches * (window.block * settings.frame_tokens if settings.causal else tokens)
     hidden = 2 * config.ffn_dim * itemsize // savings.ffn_slices
@@ -191,7 +193,7 @@ def _denoising(
     feed_forward = passing * (dim * (4 + 3 * itemsize) + hidden)
     attention = passing * dim * (16 + 4 * itemsize)
     seen = branches * window.capacity(settings.kv.budget) * window.block * settings.frame_tokens
-    if savings.kv_bits and settings.causal:  # one layer's, widened again
+    if savings.kv_bits and settings.causal:  # one layer's keys and values, dequantised
         attention = max(attention, passing * dim * (4 + 6 * itemsize) + 2 * seen * dim * itemsize)
     if settings.kv.budget is not None and window.chunks > settings.kv.budget + 1:
         history = (settings.kv.budget + 1) * passing * dim
@@ -199,13 +201,13 @@ def _denoising(
     return held + max(feed_forward, attention)
 
 
-def _decoding(vae: VaeConfig, settings: SkyReelsSettings, window: Window, tile: int) -> int:
-    """In numbers. The encoder takes less."""
+def _decoding_values(vae: VaeConfig, settings: SkyReelsSettings, window: Window, tile: int) -> int:
+    """Return the VAE decoder's peak activations, in values. The encoder needs fewer."""
     size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
-    cut = tiles(*size, tile // SPACE_STRIDE, reach(vae.blocks))
-    pixels = max(rows.size * columns.size for rows, columns in cut) * SPACE_STRIDE**2
-    # Two frames before each convolution, at four sizes, and four frames in the making.
+    tiling = tiles(*size, tile // SPACE_STRIDE, reach(vae.blocks))
+    pixels = max(rows.size * columns.size for rows, columns in tiling) * SPACE_STRIDE**2
+    # Two frames before each convolution, at four resolutions, and four being decoded.
     history = 2 * (2 * vae.blocks * (1 + 1 / 2 + 1 / 4 + 1 / 16) + 1 + 1 / 8)
     working = TIME_STRIDE * 5.5
-    cells = 4 * size[0] * size[1] * (20 + (window.frames if len(cut) > 1 else 0))
+    cells = 4 * size[0] * size[1] * (20 + (window.frames if len(tiling) > 1 else 0))
     return round(vae.width * (pixels * (history + working) + cells))

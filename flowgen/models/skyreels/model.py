@@ -1,4 +1,4 @@
-"""A loaded SkyReels model, and one video of it: its noise, its text and its decoding."""
+"""Loads a SkyReels model, and holds the noise, text and decoding of one video made with it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ class SkyReels:
 
 
 class SkyReelsGeneration(Generation):
-    """Each window starts from the last frames of the one before, and is decoded when it ends."""
+    """One video. Each window continues from the one before, and is decoded when it ends."""
 
     plan: SkyReelsPlan
 
@@ -83,13 +83,8 @@ class SkyReelsGeneration(Generation):
         run: RunContext,
         inputs: InputFrames,
     ) -> None:
-        self.model, self.settings, self.texts, self.run, self.inputs = (
-            model,
-            settings,
-            texts,
-            run,
-            inputs,
-        )
+        self.model, self.settings, self.texts = model, settings, texts
+        self.run, self.inputs = run, inputs
         self.times = TimeTable(model.transformer, settings)
         self.text_keys = {0: self._text_keys(0)}  # of the prompts that the current window reads
         self.plan = SkyReelsPlan(
@@ -101,11 +96,11 @@ class SkyReelsGeneration(Generation):
         self.generator = torch.Generator("cpu").manual_seed(settings.seed)
         self.overlap = to_pixels(inputs.video, HOST)  # the pixels that the next window starts from
         self.prefix: Tensor | None = None  # their latents, or those of the start image
-        self.end: Tensor | None = None
+        self.end: Tensor | None = None  # the end image's latents
         self.frames_left = settings.frames
 
     def state(self) -> State:
-        """Between windows only the noise has a state, since the overlap is decoded again."""
+        """Return the noise generator's state. The overlap is decoded again on resuming."""
         return {"noise": self.generator.get_state()}
 
     def restore(self, state: State) -> None:
@@ -113,33 +108,27 @@ class SkyReelsGeneration(Generation):
 
     def encode_inputs(self, window: int) -> None:
         # The overlap goes through pixels, because a window's first latent stands for one frame.
-        tile = self.run.savings.decode_tile
-        start = (
-            self.overlap
-            if self.inputs.image is None or window
-            else to_pixels(self.inputs.image, HOST)
-        )
+        tile, image = self.run.savings.decode_tile, self.inputs.image
+        start = self.overlap if image is None or window else to_pixels(image, HOST)
         if start is not None:
             self.prefix = self.model.vae.encode(start, tile)
-        if (
-            self.plan.windows[window].suffix
-            and (end := to_pixels(self.inputs.end_image, HOST)) is not None
-        ):
+        suffix = self.plan.windows[window].suffix
+        if suffix and (end := to_pixels(self.inputs.end_image, HOST)) is not None:
             self.end = self.model.vae.encode(end, tile)
 
     def runner(self, window: int, scheduler: SkyReelsScheduler) -> SkyReelsRunner:
-        own = scheduler.window
+        layout = scheduler.window
         if window and isinstance(self.run.noise_of, SkyReelsSettings):
             self._skip_noise(
                 self.plan.windows[window - 1], plan_windows(self.run.noise_of)[window - 1]
             )
-        latents = self.draw(own.frames - own.suffix)
+        latents = self.draw(layout.frames - layout.suffix)
         if self.end is not None:
             latents = torch.cat([latents, self.end], dim=1)
         if self.prefix is not None:
-            given = own.prefix * own.block
+            given = layout.prefix * layout.block
             latents[:, :given] = self.prefix[:, :given]
-        prompts = list(map(self.settings.span_of, chunk_frames(self.settings, window, own)))
+        prompts = list(map(self.settings.span_of, chunk_frames(self.settings, window, layout)))
         self.text_keys = {
             prompt: keys for prompt, keys in self.text_keys.items() if prompt in prompts
         }
@@ -153,9 +142,8 @@ class SkyReelsGeneration(Generation):
         overlap, block = self.settings.sampler.overlap_history, self.plan.windows[window].block
         repeated = 0 if self.overlap is None else overlap  # frames that the video already has
         recent, unsent = [], latents.cpu()
-        for index, pixels in enumerate(
-            self.model.vae.stream(latents, self.run.savings.decode_tile)
-        ):
+        decoded = self.model.vae.stream(latents, self.run.savings.decode_tile)
+        for index, pixels in enumerate(decoded):
             if index >= latents.shape[1] - latent_frames(overlap):
                 recent.append(pixels.cpu())
             frames = to_frames(pixels[:, repeated:][:, : self.frames_left])
@@ -176,16 +164,15 @@ class SkyReelsGeneration(Generation):
 
     def _skip_noise(self, sampled: Window, with_more_steps: Window) -> None:
         """Make up for the prefix noise that a window with fewer iterations did not draw."""
-        for _ in range(
-            with_more_steps.iterations - sampled.iterations if sampled.prefix_noise else 0
-        ):
+        missing = with_more_steps.iterations - sampled.iterations if sampled.prefix_noise else 0
+        for _ in range(missing):
             self.draw(sampled.prefix * sampled.block)
 
     def _text_keys(self, prompt: int) -> list[TextKeys]:
-        """Every prompt is padded to the longest, so that every chunk costs the same."""
+        """Return a prompt's text keys, padded to the longest so that all chunks cost the same."""
         branches, longest = self.settings.branches, max(map(len, self.texts))
-        own = self.texts[prompt + branches - 1 if prompt else 0]
-        return self.model.transformer.text([own, *self.texts[1:branches]], longest)
+        positive = self.texts[prompt + branches - 1 if prompt else 0]
+        return self.model.transformer.text([positive, *self.texts[1:branches]], longest)
 
 
 def load_text(
@@ -205,7 +192,7 @@ def load_transformer(
     only: tuple[str, ...] = ("",),
     offloaded: int = 0,
 ) -> Transformer:
-    """Tensors whose names do not start with one of `only` stay on the meta device."""
+    """Load the DiT. Tensors whose names start with none of `only` stay on the meta device."""
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).to(dtype).requires_grad_(False)
     stored = stored_apart(transformer)

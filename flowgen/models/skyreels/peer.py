@@ -22,7 +22,7 @@ from flowgen.optim.operations import stored_apart
 
 
 class _Scheduler(UniPCMultistepScheduler):  # type: ignore[misc]
-    """On the noise levels of SkyReels' own code, which cost the same as diffusers'."""
+    """UniPC on the sigmas of SkyReels' own code, which cost the same as diffusers'."""
 
     def set_timesteps(self, steps: int, device: torch.device) -> None:
         super().set_timesteps(steps, device)
@@ -78,16 +78,16 @@ class Diffusers:
 
 
 def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
-    """What `from_pretrained` gives, from either layout."""
+    """Load diffusers' transformer as `from_pretrained` would, but from either layout."""
     with torch.device("meta"):
         network = SkyReelsV2Transformer3DModel.from_config(diffusers_config(checkpoint.config))
         names = stored_apart(Transformer(checkpoint.config))
-    rope, wide = network.rope, set(network._keep_in_fp32_modules)
+    rope, in_float32 = network.rope, set(network._keep_in_fp32_modules)
     network.rope = type(rope)(rope.attention_head_dim, rope.patch_size, rope.max_seq_len).to(device)
     tensors = {}
     for name in names:
         theirs = transformer_name(name)
-        kind = torch.float32 if wide.intersection(theirs.split(".")) else dtype
+        kind = torch.float32 if in_float32.intersection(theirs.split(".")) else dtype
         tensors[theirs] = checkpoint.transformer.read(checkpoint.stored_name(name), kind, device)
     network.load_state_dict(tensors, assign=True)
     return network.eval()

@@ -20,7 +20,7 @@ from flowgen.models.wan.transformer import Text, TextKeys, Transformer, rotary_t
 
 
 class TimeTable:
-    """Everything that depends on the timestep alone, computed once for a video."""
+    """Holds the time embedding and adaLN modulation of each timestep, computed only once."""
 
     def __init__(self, transformer: Transformer, settings: SkyReelsSettings) -> None:
         timesteps = distinct_timesteps(settings)
@@ -29,15 +29,15 @@ class TimeTable:
         self.signals = self.modulations.cpu()  # so that a decision never waits for the device
 
     def embedding(self, timestep: int) -> Tensor:
-        """`[1, 1, D]`"""
+        """Return a timestep's embedding for the head, `[1, 1, D]`."""
         return self._lookup(self.embeddings, [timestep])
 
     def modulation(self, timesteps: Sequence[int]) -> Tensor:
-        """`[1, len(timesteps), 6, D]`"""
+        """Return the timesteps' adaLN modulation, `[1, len(timesteps), 6, D]`."""
         return self._lookup(self.modulations, timesteps)
 
     def change(self, window: Window, chunk: int | None, index: int) -> float:
-        """The caches' signal: how far the modulation has moved since the iteration before."""
+        """Return the caches' signal: the modulation's relative change since the last iteration."""
         chunks = range(window.chunks) if chunk is None else [chunk]
         now, before = (
             self._lookup(self.signals, [window.timestep(each, at) for each in chunks])
@@ -56,8 +56,8 @@ class Conditioning(NamedTuple):
 
     times: TimeTable
     texts: dict[int, list[TextKeys]]  # each layer's text keys, for each prompt that it reads
-    prompts: Sequence[int]  # which of those each chunk reads
-    draw: Callable[[int], Tensor]  # gives so many latent frames of new noise
+    prompts: Sequence[int]  # the prompt that each chunk reads
+    draw: Callable[[int], Tensor]  # draws that many latent frames of new noise
 
 
 def as_slice(span: range, origin: int = 0) -> slice:
@@ -93,7 +93,7 @@ class SkyReelsRunner(ModelRunner):
         )
         self.solvers = {chunk: UniPC(self.sigmas) for chunk in window.sampled}
         self.index, self.passes = 0, list[Pass]()  # of the current iteration
-        self.before = latents  # as the previous iteration found them
+        self.before = latents  # the latents at the start of the previous iteration
 
     def observe(self, iteration: Iteration) -> None:
         self.index = iteration.index
@@ -127,49 +127,49 @@ class SkyReelsRunner(ModelRunner):
             latents[:, :frames].lerp_(self.conditioning.draw(frames), window.prefix_noise / 1000)
         active = as_slice(window.span(min(iteration.steps), max(iteration.steps)))
         self.embedded[:, active] = self.transformer.embed(latents[None, :, active])
-        for job in passes:
-            self._run_pass(job, latents)
+        for current in passes:
+            self._run_pass(current, latents)
 
-    def _run_pass(self, job: Pass, latents: Tensor) -> None:
-        frames, branches = as_slice(job.frames), as_slice(job.branches)
-        outputs, keep = as_slice(job.outputs), as_slice(job.outputs, job.frames.start)
-        if job.active:
+    def _run_pass(self, current: Pass, latents: Tensor) -> None:
+        frames, branches = as_slice(current.frames), as_slice(current.branches)
+        outputs, keep = as_slice(current.outputs), as_slice(current.outputs, current.frames.start)
+        if current.active:
             x = self.embedded[:, frames]
         else:
             x = self.transformer.embed(latents[None, :, frames])
             self.embedded[:, outputs] = x[:, keep]
 
-        rotation, tokens = self.rotation[frames], job.tokens
+        rotation, tokens = self.rotation[frames], current.tokens
         if tokens is not None:  # they pass as one frame, each with its own position
             tokens, keep = tokens.to(x.device), slice(None)
             x, rotation = x.flatten(1, 2)[:, None, tokens], rotation.flatten(0, 1)[None, tokens]
-        seen = slice(0, (frames.stop - job.evicted) * self.settings.frame_tokens)
-        access = CacheAccess(branches, seen, tokens, job.eviction) if self.settings.causal else None
+        seen = slice(0, (frames.stop - current.evicted) * self.settings.frame_tokens)
+        access = CacheAccess(branches, seen, tokens, current.eviction)
         hidden = self.transformer(
-            x if job.shared else x.expand(len(job.branches), -1, -1, -1),
-            self.conditioning.times.modulation(job.timesteps),
+            x if current.shared else x.expand(len(current.branches), -1, -1, -1),
+            self.conditioning.times.modulation(current.timesteps),
             rotation,
-            self._text(job.frames, branches),
-            partial(self.attention, access),
+            self._text(current.frames, branches),
+            partial(self.attention, access if self.settings.causal else None),
             keep,
             self.execution,
         )
-        if job.outputs:
+        if current.outputs:
             self.residuals.record(branches, outputs, tokens, hidden.float() - x[:, keep])
 
     def _text(self, frames: range, branches: slice) -> Sequence[Text]:
         """Return each layer's text keys: one set, or one for each frame if their prompts differ."""
         prompts = [self.conditioning.prompts[frame // self.window.block] for frame in frames]
-        own = {
+        keys = {
             prompt: [
                 TextKeys(k[branches], v[branches], bias)
                 for k, v, bias in self.conditioning.texts[prompt]
             ]
             for prompt in set(prompts)
         }
-        if len(own) == 1:
-            return own[prompts[0]]
-        return [list(layer) for layer in zip(*(own[prompt] for prompt in prompts), strict=True)]
+        if len(keys) == 1:
+            return keys[prompts[0]]
+        return [list(layer) for layer in zip(*(keys[prompt] for prompt in prompts), strict=True)]
 
     def hidden(self, frames: range, branches: slice = slice(None)) -> Tensor:
         """Return the last layer's output `[B, F, S, D]`, computed or repeated, in float32."""
@@ -187,7 +187,7 @@ class SkyReelsRunner(ModelRunner):
         self.latents_of(chunk).copy_(latents)
 
     def velocity(self, chunk: int) -> Tensor | None:
-        computed = any(self.window.span(chunk).start in job.outputs for job in self.passes)
+        computed = any(self.window.span(chunk).start in current.outputs for current in self.passes)
         return self._guided_velocity(chunk) if computed else None
 
     def solver(self, chunk: int) -> tuple[UniPC, Sequence[float], Sequence[Hashable]]:

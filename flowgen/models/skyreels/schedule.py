@@ -1,4 +1,4 @@
-"""Noise levels, the windows of a video, and which chunk takes which step when."""
+"""SkyReels' settings and sigmas, a video's windows, and which chunk takes which step when."""
 
 import math
 from array import array
@@ -14,20 +14,40 @@ from flowgen.config.schema import TIME_STRIDE, Settings
 from flowgen.config.validation import Section
 from flowgen.errors import InputError
 
-MAX_WINDOW = 4093  # frames; upstream's rotary table ends at 1024 latent frames
+MAX_WINDOW = 4093  # frames; upstream's RoPE table ends at 1024 latent frames
 
 WAITING = 999  # the timestep of a chunk that has not started
 FINISHED = 0
 
 
 class SamplerSettings(Section):
-    attention: Literal["block_causal", "full"] = "block_causal"
-    causal_block_size: int = Field(default=5, ge=1, le=1024)  # latent frames in a chunk
-    ar_step: int = Field(default=5, ge=0, le=1000)  # steps by which a chunk trails the one before
-    base_num_frames: int = Field(default=97, ge=1, le=MAX_WINDOW)  # frames in a window
-    overlap_history: int = Field(default=17, ge=1, le=MAX_WINDOW)  # frames that windows share
-    addnoise_condition: int = Field(default=20, ge=0, le=999)  # the prefix's noise, in thousandths
-    shift: float = Field(default=8, ge=0.1, le=100)
+    attention: Literal["block_causal", "full"] = Field(
+        default="block_causal", description="Whether attention is masked to hide later chunks"
+    )
+    causal_block_size: int = Field(
+        default=5, ge=1, le=1024, description="Latent frames in a chunk, each four video frames"
+    )
+    ar_step: int = Field(
+        default=5,
+        ge=0,
+        le=1000,
+        description="Steps by which a chunk trails the one before; 0 is synchronous",
+    )
+    base_num_frames: int = Field(
+        default=97, ge=1, le=MAX_WINDOW, description="Frames in a window: 4k + 1, in whole chunks"
+    )
+    overlap_history: int = Field(
+        default=17,
+        ge=1,
+        le=MAX_WINDOW,
+        description="Frames that a window takes from the one before: 4k + 1, a chunk or more",
+    )
+    addnoise_condition: int = Field(
+        default=20, ge=0, le=999, description="Noise on a window's given frames, in thousandths"
+    )
+    shift: float = Field(
+        default=8, ge=0.1, le=100, description="How far the steps crowd towards high noise"
+    )
 
     @field_validator("base_num_frames", "overlap_history")
     @classmethod
@@ -55,14 +75,14 @@ class SkyReelsSettings(Settings):
 
     @property
     def texts(self) -> dict[str, str]:
-        """What each branch reads at first, and then the later prompts."""
+        """Return the first prompt of each CFG branch, and then the later prompts, by name."""
         both = [("prompt", self.prompt), ("negative prompt", self.negative)]
         return dict(both[: self.branches]) | self.prompts
 
 
 @cache
 def noise_levels(steps: int, shift: float) -> tuple[tuple[float, ...], tuple[int, ...]]:
-    """The solver's `steps + 1` sigmas and the model's `steps` timesteps, on upstream's grid."""
+    """Return the solver's `steps + 1` sigmas and the DiT's `steps` timesteps, as upstream's."""
     start = array("f", [0.999])[0]
     grid = (start * (1 - step / steps) for step in range(steps))
     sigmas = [shift * u / (1 + (shift - 1) * u) for u in grid]
@@ -84,7 +104,7 @@ def pixel_frames(latents: int) -> int:
 
 @dataclass(frozen=True)
 class Window:
-    """Chunks that are sampled together. The first `prefix` and last `suffix` are given."""
+    """The chunks that are sampled together. The first `prefix` and last `suffix` are given."""
 
     chunks: int
     prefix: int
@@ -100,7 +120,7 @@ class Window:
 
     @property
     def sampled(self) -> range:
-        """The chunks that start as noise."""
+        """Return the chunks that start as noise."""
         return range(self.prefix, self.chunks - self.suffix)
 
     @property
@@ -108,7 +128,7 @@ class Window:
         return len(self.levels) + (len(self.sampled) - 1) * self.lag
 
     def capacity(self, budget: int | None) -> int:
-        """The most chunks' worth of keys and values held at once, which is when a chunk starts."""
+        """Return the KV cache's peak size in chunks, which it reaches when a chunk starts."""
         if budget is None:
             return self.chunks
         held = [self.prefix]
@@ -118,11 +138,11 @@ class Window:
         return max(held)
 
     def span(self, first: int, last: int | None = None) -> range:
-        """The latent frames of a chunk, or of a run of chunks."""
+        """Return the latent frames of a chunk, or of the chunks from `first` to `last`."""
         return range(first * self.block, ((first if last is None else last) + 1) * self.block)
 
     def step(self, chunk: int, index: int) -> int:
-        """The step of a chunk past the prefix: negative while it waits, too large once finished."""
+        """Return a chunk's step in an iteration: negative while it waits, too large once done."""
         return index - (chunk - self.prefix) * self.lag
 
     def timestep(self, chunk: int, index: int) -> int:
@@ -145,7 +165,7 @@ class Window:
 
 
 def plan_windows(settings: SkyReelsSettings) -> list[Window]:
-    """The windows that make at least `settings.frames` frames from whole chunks."""
+    """Return the windows that make at least `settings.frames` frames from whole chunks."""
     sampler = settings.sampler
     block = sampler.causal_block_size
     levels = noise_levels(settings.steps, sampler.shift)[1]
@@ -180,7 +200,7 @@ def generated_frames(settings: SkyReelsSettings) -> int:
 
 
 def chunk_frames(settings: SkyReelsSettings, number: int, window: Window) -> list[range]:
-    """The video's frames that each chunk of a window stands for. A clip's lie before 0."""
+    """Return the video frames that each chunk of a window covers. A clip's are negative."""
     overlap = settings.sampler.overlap_history
     start = number * (settings.sampler.base_num_frames - overlap) - overlap * bool(settings.video)
     edges = [max(pixel_frames(chunk * window.block), 0) for chunk in range(window.chunks + 1)]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """Some frames through the layers. They see themselves and every frame before them."""
+    """One forward pass of some frames, which attend to themselves and to all earlier frames."""
 
     frames: range
     timesteps: tuple[int, ...]  # one for all frames, or one each
@@ -26,12 +26,12 @@ class Pass:
     shared: bool  # the branches agree up to the first cross-attention
     once: bool = False  # context that any plan of `auto` must encode once, sooner or later
     tokens: "Tensor | None" = None  # indices within the frames, if not all
-    evicted: int = 0  # frames' worth that the store has lost, by which these frames lie earlier
-    eviction: Eviction | None = None  # happens in each layer, by this pass's queries
+    evicted: int = 0  # frames evicted from the KV cache, by which these lie earlier in it
+    eviction: Eviction | None = None  # done in each layer, scored by this pass's queries
 
 
 class SkyReelsScheduler(ChunkScheduler):
-    """The passes of one window, iteration by iteration."""
+    """Makes one window's passes, and tracks which keys and values in the KV cache are valid."""
 
     def __init__(self, settings: SkyReelsSettings, window: Window) -> None:
         self.settings, self.window = settings, window
@@ -40,12 +40,12 @@ class SkyReelsScheduler(ChunkScheduler):
         self.independent = settings.causal
         self.branches = range(settings.branches)
         # Sets of (chunk, branch): those with a residual, and those past their last step or in
-        # the prefix whose stored keys and values can be used as they are.
+        # the prefix whose cached keys and values can be used as they are.
         self.computed: set[tuple[int, int]] = set()
         self.settled: set[tuple[int, int]] = set()
         # Chunks whose first-layer keys and values differ between the branches.
         self.diverged: set[int] = set()
-        self.evicted = 0  # chunks' worth
+        self.evicted = 0  # how much the KV cache has lost, in chunks
         self.capacity = window.capacity(settings.kv.budget)
 
     def iteration(self, index: int) -> Iteration:
@@ -77,7 +77,7 @@ class SkyReelsScheduler(ChunkScheduler):
 
     def _chunk_passes(self, iteration: Iteration, decisions: Decisions) -> Iterator[Pass]:
         mode, finished = self.settings.cache.finished_kv, min(iteration.steps)
-        if self._encodes_anew:
+        if self._reencodes_context:
             self.settled.clear()
         computing = {branch for (_, branch), chosen in decisions.items() if chosen is not False}
         owed = self.settings.cache.repeats and decisions.keys() - self.computed
@@ -89,14 +89,17 @@ class SkyReelsScheduler(ChunkScheduler):
             selections = [decisions[chunk, branch] for branch in self.branches]
             if self._excess(finished) and any(chosen is not False for chosen in selections):
                 selections = [True] * len(selections)  # an eviction lasts, so all queries judge it
-            for job in self._active_passes(chunk, iteration.index, selections):
-                yield self._evicting(job, finished) if self._excess(finished) else job
+            for current in self._active_passes(chunk, iteration.index, selections):
+                yield (self._evicting(current, finished) if self._excess(finished) else current)
             if step == iteration.last_step and mode == "last_step":
                 finished = chunk + 1
 
     @property
-    def _encodes_anew(self) -> bool:
-        """New prefix noise reaches the keys of every later chunk, until compression fixes them."""
+    def _reencodes_context(self) -> bool:
+        """Return whether context must be re-encoded: new prefix noise alters all later keys.
+
+        Once the KV cache has been compressed, its keys are fixed.
+        """
         exact = self.settings.cache.finished_kv == "exact"
         return bool(self.window.prefix_noise) and exact and not self.evicted
 
@@ -104,15 +107,15 @@ class SkyReelsScheduler(ChunkScheduler):
         budget = self.settings.kv.budget
         return 0 if budget is None else max(finished - self.evicted - budget, 0)
 
-    def _evicting(self, job: Pass, finished: int) -> Pass:
+    def _evicting(self, current: Pass, finished: int) -> Pass:
         held, excess = finished - self.evicted, self._excess(finished)
         self.evicted += excess
         self.capacity = min(self.capacity, self.window.chunks - self.evicted)
         eviction = Eviction(held, held - excess, self.capacity)
-        return replace(job, evicted=self.evicted * self.window.block, eviction=eviction)
+        return replace(current, evicted=self.evicted * self.window.block, eviction=eviction)
 
     def _context_passes(self, chunk: int, index: int, branches: list[int]) -> Iterator[Pass]:
-        """Encode a prefix or finished chunk, for the branches that are about to look at it."""
+        """Encode a prefix or finished chunk, for the branches that are about to attend to it."""
         window, cache = self.window, self.settings.cache
         stale = [branch for branch in branches if (chunk, branch) not in self.settled]
         if not stale or (chunk >= window.prefix and cache.finished_kv == "last_step"):
@@ -121,8 +124,8 @@ class SkyReelsScheduler(ChunkScheduler):
         # The next chunk's motion is measured against the prefix's last frame.
         neighbour = chunk == window.prefix - 1 and cache.motion_map == "hidden"
         outputs = window.span(chunk)[-1:] if neighbour else range(0)
-        job = self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
-        yield replace(job, once=cache.predicts and not self._encodes_anew)
+        current = self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
+        yield replace(current, once=cache.predicts and not self._reencodes_context)
 
     def _active_passes(self, chunk: int, index: int, selections: list[Selection]) -> Iterator[Pass]:
         timestep, frames = self.window.timestep(chunk, index), self.window.span(chunk)
@@ -139,7 +142,7 @@ class SkyReelsScheduler(ChunkScheduler):
             yield self._pass(chunk, timestep, whole, frames)
         if late:
             # The chunk starts on a reused iteration, and is owed the residual of a waiting chunk
-            # on the last computed one. The store still holds that iteration's keys and values.
+            # on the last computed one. The KV cache still holds that iteration's keys and values.
             yield self._pass(chunk, WAITING, late, frames)
 
     def _pass(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class UniPC:
-    """The solver state of one chunk."""
+    """The UniPC solver of one chunk, with its multistep history."""
 
     def __init__(self, sigmas: Sequence[float]) -> None:
         self.sigmas = sigmas

@@ -1,4 +1,4 @@
-"""The SkyReels-V2 Diffusion Forcing models, and what is known of them before they load."""
+"""The specs of the SkyReels-V2 Diffusion Forcing models: what is known before they load."""
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     import torch
 
 
-# An input of the model that no checkpoint holds. Source: generate_video_df.py in
+# The default negative prompt, which no checkpoint holds. Source: generate_video_df.py in
 # github.com/SkyworkAI/SkyReels-V2 at commit abed76f.
 NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，"
@@ -41,7 +41,7 @@ NEGATIVE_PROMPT = (
     "毁容的，形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 )
 
-# A polynomial belongs to a transformer, so the dimensions choose the presets, not the name.
+# A cache's polynomial is fitted to one DiT, so the dimensions choose the presets, not the name.
 PRESETS = {SMALL: "skyreels", LARGE: "skyreels-14b", MINI: "skyreels-mini"}
 
 
@@ -68,7 +68,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
     image_frames = 1
     scale_frame = SCALE_FRAME
 
-    published: TransformerConfig
+    published: TransformerConfig  # used until a checkpoint is opened
     checkpoint: layout.Checkpoint | None = None
 
     @property
@@ -81,7 +81,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
 
     @property
     def hub_files(self) -> tuple[str, ...]:
-        """The original layout: its text encoder is bfloat16, 11 GB smaller than Diffusers'."""
+        """List the original layout: its bfloat16 text encoder is 11 GB smaller than Diffusers'."""
         parts = (layout.ORIGINAL_VAE, layout.ORIGINAL_TEXT_ENCODER, layout.ORIGINAL_TOKENIZER)
         return ("config.json", "*.safetensors", *parts)
 
@@ -101,7 +101,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
             yield Constraint("sampler.causal_block_size", 1, cause)
             if "sampler.ar_step" not in chosen:  # the default's lag of one step per latent frame
                 yield Constraint("sampler.ar_step", 1, cause)
-        if settings.end_image:  # under the mask, no frame would see it
+        if settings.end_image:  # under the causal mask, no frame would see it
             yield Constraint("sampler.attention", "full", "--end-image")
 
     def check(self, settings: SkyReelsSettings) -> list[str]:
@@ -125,7 +125,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         return warnings
 
     def with_steps(self, settings: SkyReelsSettings, steps: int) -> SkyReelsSettings:
-        """Chunks keep their distance in noise, so the lag in steps shrinks too."""
+        """Scale `ar_step` with the steps, so that chunks keep their distance in noise."""
         lag = round(settings.sampler.ar_step * steps / settings.steps)
         if settings.causal and settings.sampler.ar_step:  # where a lag costs next to nothing
             lag = max(lag, 1)
@@ -147,22 +147,17 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         sampler, key = settings.sampler, "sampler.base_num_frames"
         block, overlap = sampler.causal_block_size, latent_frames(sampler.overlap_history)
         if overlap >= block:
-            chunks = range(
-                latent_frames(sampler.base_num_frames) // block - 1, overlap // block, -1
-            )
-            for frames in (
-                pixel_frames(count * block) for count in chunks[:: len(chunks) // 4 + 1]
-            ):
+            chunks = latent_frames(sampler.base_num_frames) // block
+            fewer = range(chunks - 1, overlap // block, -1)
+            for count in fewer[:: len(fewer) // 4 + 1]:
+                frames = pixel_frames(count * block)
                 yield f"--set {key}={frames}", settings.changed(key, frames)
 
     def chunk_frames(self, settings: SkyReelsSettings) -> list[range]:
-        return [
-            frames
-            for number, window in enumerate(plan_windows(settings))
-            for frames in chunk_frames(settings, number, window)[
-                window.prefix : window.sampled.stop
-            ]
-        ]
+        frames: list[range] = []
+        for number, window in enumerate(plan_windows(settings)):
+            frames += chunk_frames(settings, number, window)[window.prefix : window.sampled.stop]
+        return frames
 
     def plan(self, settings: SkyReelsSettings, dtype: "torch.dtype") -> SkyReelsPlan:
         if self.checkpoint is None:  # the prompt's length is unknown, so take the most it can be
@@ -228,11 +223,11 @@ def _check_attention(settings: SkyReelsSettings) -> None:
         f"cache.finished_kv={cache.finished_kv}": cache.finished_kv != "exact",
         "--kv-budget": settings.kv.budget is not None,
     }
-    needy = next((name for name, used in causal_only.items() if used), None)
-    if needy and not settings.causal:
+    option = next((name for name, used in causal_only.items() if used), None)
+    if option and not settings.causal:
         cause = "--end-image, which needs full" if settings.end_image else "full"
         raise InputError(
-            f"{needy} needs sampler.attention=block_causal: under full attention each chunk "
+            f"{option} needs sampler.attention=block_causal: under full attention each chunk "
             f"depends on all the others. With {cause}, use --policy none, auto or a teacache "
             "preset, and no --kv-budget."
         )

@@ -1,4 +1,4 @@
-"""SkyReels checkpoints that we make ourselves, in the Diffusers layout."""
+"""Writes SkyReels checkpoints in the Diffusers layout, with random or given weights."""
 
 import json
 import shutil
@@ -39,15 +39,14 @@ SCALED = Size(SCALE, TINY_TEXT_ENCODER, VaeConfig(base_dim=4))
 
 @torch.no_grad()
 def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dtype) -> None:
-    """The tokenizer is the mini model's, which gives one token a word."""
+    """Write a random checkpoint with the mini model's tokenizer, which has a token per word."""
     random_weights, config = RandomWeights(device), size.transformer
     with torch.device("meta"):
         encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
         vae = Wan(size.vae)
 
-    save_transformer(
-        config, random_transformer(config, random_weights, dtype), folder / "transformer"
-    )
+    tensors = random_transformer(config, random_weights, dtype)
+    save_transformer(config, tensors, folder / "transformer")
     random_weights.write(encoder, dtype, folder / "text_encoder" / "model.safetensors")
     random_weights.write(vae, torch.float32, folder / "vae" / WEIGHTS)
     (folder / "vae" / "config.json").write_text(size.vae.model_dump_json())
@@ -63,19 +62,17 @@ def random_transformer(
     with torch.device("meta"):
         transformer = Transformer(config)
     shapes = stored_apart(transformer).items()
-    time = dict(
-        random_weights.fill((s for s in shapes if s[0].startswith(TIME_NETWORKS)), torch.float32)
-    )
+    time_shapes = (pair for pair in shapes if pair[0].startswith(TIME_NETWORKS))
+    time = dict(random_weights.fill(time_shapes, torch.float32))
     if random_weights.device.type != "meta":
         transformer.load_state_dict(time, strict=False, assign=True)
         _smooth_time(transformer)
-    return (
-        (n, time[n].to(dtype) if n in time else t) for n, t in random_weights.fill(shapes, dtype)
-    )
+    tensors = random_weights.fill(shapes, dtype)
+    return ((name, time[name].to(dtype) if name in time else t) for name, t in tensors)
 
 
 def slow_frequencies(config: TransformerConfig) -> Tensor:
-    """A mask `[freq_dim]` of the sinusoids that turn by under a radian in 200 timesteps.
+    """Return a mask `[freq_dim]` of the sinusoids that turn by under a radian in 200 timesteps.
 
     A time embedding that reads only these changes smoothly from step to step, as the caches'
     signal assumes.
@@ -85,7 +82,7 @@ def slow_frequencies(config: TransformerConfig) -> Tensor:
 
 
 def _smooth_time(transformer: Transformer) -> None:
-    """Fit the published schedule's signal into the range of the 1.3B polynomial, up to 0.1."""
+    """Scale the published schedule's cache signal into the 1.3B polynomial's range, up to 0.1."""
     weight = transformer.time_embedding.get_parameter("0.weight")
     weight.mul_(slow_frequencies(transformer.config))
     last_two = torch.tensor(noise_levels(50, 8)[1][-2:])  # the largest step

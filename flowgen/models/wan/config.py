@@ -1,4 +1,4 @@
-"""The transformer's dimensions."""
+"""The dimensions of the Wan DiT and VAE, and the geometry of the VAE's tiles."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ Statistics = Annotated[
     tuple[float, ...], Field(min_length=LATENT_CHANNELS, max_length=LATENT_CHANNELS)
 ]
 
-# Inputs of the model that the original layout does not store. Source: the defaults of
+# The latents' statistics, which the original layout does not store. Source: the defaults of
 # AutoencoderKLWan in diffusers 0.43.
 # fmt: off
 MEAN = (
@@ -78,7 +78,7 @@ def _config(
 SMALL = _config(dim=1536, heads=12, ffn_dim=8960, layers=30, text_dim=4096, fps_branch=True)
 LARGE = _config(dim=5120, heads=40, ffn_dim=13824, layers=40, text_dim=4096, fps_branch=False)
 MINI = _config(dim=128, heads=4, ffn_dim=384, layers=5, text_dim=64, fps_branch=True)
-# A sixth of SMALL's width, on a sixth of its tokens, keeps its ratio of attention to the rest.
+# For `bench --scale`: a sixth of SMALL's width and tokens keeps attention's share of the FLOPs.
 SCALE = _config(dim=256, heads=2, ffn_dim=1536, layers=2, text_dim=256, fps_branch=True)
 
 
@@ -99,17 +99,17 @@ class VaeConfig(BaseModel):
 
     @property
     def width(self) -> int:
-        """The decoder's channels at the picture's own size."""
+        """Return the decoder's channel count at full resolution."""
         return self.decoder_base_dim or self.base_dim
 
     @property
     def blocks(self) -> int:
-        """At each of the decoder's sizes."""
+        """Return the number of residual blocks at each of the decoder's resolutions."""
         return self.num_res_blocks + 1
 
 
 class Band(NamedTuple):
-    """A tile along one axis, in latent cells."""
+    """The extent of a tile along one axis, in latent pixels."""
 
     start: int
     stop: int
@@ -120,7 +120,7 @@ class Band(NamedTuple):
         return slice((self.start - self.before) * scale, (self.stop + self.after) * scale)
 
     def kept(self, scale: int = 1) -> slice:
-        """Of what is made from `read`."""
+        """Return the part of the output for `read` that lies between the margins."""
         return slice(self.before * scale, (self.before + self.stop - self.start) * scale)
 
     def place(self, scale: int = 1) -> slice:
@@ -132,14 +132,12 @@ class Band(NamedTuple):
 
 
 def reach(blocks: int) -> int:
-    """How many cells away the decoder's convolutions see, with this many blocks at each of its
-    four sizes. The encoder's see less far.
-    """
+    """Return the decoder's receptive radius in latent pixels. The encoder's is smaller."""
     return math.ceil(2 * blocks + (2 * blocks + 1) * (1 / 2 + 1 / 4 + 1 / 8) + 1 / 8)
 
 
 def tiles(rows: int, columns: int, side: int, margin: int) -> list[tuple[Band, Band]]:
-    """Even tiles of at most `side` cells, without their margins. A side of 0 gives one tile."""
+    """Cut a latent frame into even tiles of at most `side` plus margins, or into one if 0."""
 
     def bands(length: int) -> Iterator[Band]:
         count = math.ceil(length / side) if side else 1

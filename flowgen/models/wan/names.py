@@ -1,4 +1,4 @@
-"""Tensor names in the two checkpoint layouts. Converting between them is renaming only.
+"""Maps tensor names from the original checkpoint layout to Diffusers'. The tensors are the same.
 
 Each table is a list of (pattern, replacement) applied in order to an original name.
 """

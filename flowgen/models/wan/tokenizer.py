@@ -1,4 +1,4 @@
-"""From a prompt to token ids."""
+"""Cleans a prompt and turns it into UMT5's token ids."""
 
 import html
 from pathlib import Path
@@ -12,12 +12,12 @@ END = 1  # the id of </s>
 
 
 def clean(text: str) -> str:
-    """As the model was trained. ftfy also turns full-width commas into ASCII ones."""
+    """Clean a prompt as in training. ftfy also turns full-width commas into ASCII ones."""
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
 
 
 class Tokenizer:
-    """Reads tokenizer.json directly: transformers' T5 class overrides parts of it."""
+    """Reads tokenizer.json directly, because transformers' T5 class overrides parts of it."""
 
     def __init__(self, path: Path, length: int) -> None:
         try:

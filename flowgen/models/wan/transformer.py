@@ -31,7 +31,7 @@ TIME_NETWORKS = ("time_", "fps_")
 
 
 def rotary_table(frames: int, rows: int, columns: int, head_dim: int) -> Tensor:
-    """`[frames, rows * columns, head_dim]`: a cosine and a sine for each channel pair."""
+    """Return the RoPE table `[frames, rows * columns, head_dim]` of (cosine, sine) pairs."""
     spatial = head_dim // 6
     pairs = (head_dim // 2 - 2 * spatial, spatial, spatial)
     axes = (torch.arange(size, dtype=torch.float64) for size in (frames, rows, columns))
@@ -46,10 +46,10 @@ def rotary_table(frames: int, rows: int, columns: int, head_dim: int) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn adjacent channel pairs of float32 `[B, F, S, D]` by a table `[F, S, head_dim]`."""
+    """Apply RoPE `[F, S, head_dim]` to adjacent channel pairs of float32 `[B, F, S, D]`."""
     pairs = x.unflatten(-1, (-1, rotation.shape[-1] // 2, 2))
     turns = rotation.unflatten(-1, (1, -1, 2))
-    if torch.compiler.is_compiling():  # it cannot fuse complex numbers with their neighbours
+    if torch.compiler.is_compiling():  # the compiler cannot fuse complex operations
         (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
         return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-3)
     turned = torch.view_as_complex(pairs) * torch.view_as_complex(turns)
@@ -57,37 +57,38 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 class TextKeys(NamedTuple):
-    """What one layer's cross-attention reads."""
+    """The text's keys and values for one layer's cross-attention."""
 
     keys: Tensor  # [B, heads, rows, head_dim]
     values: Tensor
     bias: Tensor | None  # [1, 1, 1, rows], added to the logits
 
 
-# For all frames, or for each where their prompts differ.
+# One set for all frames, or one for each frame when their prompts differ.
 Text = TextKeys | list[TextKeys]
 
 
 def read_text(queries: Tensor, text: Text, keep: slice) -> Tensor:
+    """Run cross-attention for the frames in `keep`."""
     parts = [text] if isinstance(text, TextKeys) else text[keep]
     if len(queries) < len(parts[0].keys):
         queries = queries.transpose(1, 2).repeat(len(parts[0].keys), 1, 1, 1).transpose(1, 2)
-    read = [
-        F.scaled_dot_product_attention(own, *part)
-        for own, part in zip(queries.chunk(len(parts), dim=2), parts, strict=True)
+    outputs = [
+        F.scaled_dot_product_attention(q, *part)
+        for q, part in zip(queries.chunk(len(parts), dim=2), parts, strict=True)
     ]
-    return torch.cat(read, dim=2) if len(read) > 1 else read[0]
+    return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    """`LN(x) * (1 + scale) + shift`, in one kernel when all tokens share a timestep."""
+    """Apply adaLN, `LN(x) * (1 + scale) + shift`, in one kernel if tokens share a timestep."""
     if scale.numel() == x.shape[-1]:
         return F.layer_norm(x, x.shape[-1:], 1 + scale.flatten(), shift.flatten(), eps)
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale)
 
 
 class Attention(nn.Module):
-    """What both attentions have. Queries and keys are normalised across all heads."""
+    """The base of self- and cross-attention. Queries and keys are normalised across all heads."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -97,7 +98,7 @@ class Attention(nn.Module):
     def heads(
         self, x: Tensor, norm: nn.RMSNorm | None = None, rotation: Tensor | None = None
     ) -> Tensor:
-        """A projection to `[B, heads, tokens, head_dim]`."""
+        """Apply any norm and RoPE to a projection; return `[B, heads, tokens, head_dim]`."""
         y = x if norm is None else rms_norm(x.float(), norm.weight, self.config.eps)
         y = y if rotation is None else rotate(y, rotation)
         return y.to(x.dtype).flatten(1, -2).unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
@@ -142,7 +143,7 @@ class Layer(nn.Module):
         keep: slice = ALL,
         execution: Execution = PLAIN,
     ) -> Tensor:
-        """The tokens of the frames in `keep`; the other frames only supply keys and values.
+        """Return the tokens of the frames in `keep`. The others only supply keys and values.
 
         `modulation` is `[1 or B, 1 or F, 6, D]`. An `x` of one branch is shared by all branches
         of `text` up to the cross-attention, where they first differ.
@@ -163,41 +164,42 @@ class Layer(nn.Module):
         gate, shift, scale, ffn_gate = rows.unbind(2)[2:]
         x, queries = call(Layer._add_attention, self, x, attended, gate)
         del attended
-        read = read_text(queries, text, keep)
-        x, y = call(Layer._add_text, self, x, read, shift, scale)
-        del queries, read  # the feed-forward is the layer's peak of memory
+        text_output = read_text(queries, text, keep)
+        x, y = call(Layer._add_text, self, x, text_output, shift, scale)
+        del queries, text_output  # the feed-forward is the layer's peak of memory
         x = call(Layer._add_feed_forward, self, x, y, ffn_gate, execution.slices)
         return x.view(len(x), frames, -1, x.shape[-1])
 
     def _project(
         self, x: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        own = self.self_attn
-        q, k, v = own.qkv.apart(modulate(x.float(), shift, scale, self.eps).to(x.dtype))
-        return own.heads(q, own.norm_q, rotation), own.heads(k, own.norm_k, rotation), own.heads(v)
+        attn = self.self_attn
+        q, k, v = attn.qkv.apart(modulate(x.float(), shift, scale, self.eps).to(x.dtype))
+        queries = attn.heads(q, attn.norm_q, rotation)
+        return queries, attn.heads(k, attn.norm_k, rotation), attn.heads(v)
 
     def _project_kept(
         self, x: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor, keep: slice
     ) -> tuple[Tensor | None, Tensor, Tensor]:
-        own, y = self.self_attn, modulate(x.float(), shift, scale, self.eps).to(x.dtype)
-        k, v = own.qkv.apart(y, slice(1, None))
+        attn, y = self.self_attn, modulate(x.float(), shift, scale, self.eps).to(x.dtype)
+        k, v = attn.qkv.apart(y, slice(1, None))
         queries = None
         if y[:, keep].numel():
-            (q,) = own.qkv.apart(y[:, keep], slice(1))
-            queries = own.heads(q, own.norm_q, rotation[keep])
-        return queries, own.heads(k, own.norm_k, rotation), own.heads(v)
+            (q,) = attn.qkv.apart(y[:, keep], slice(1))
+            queries = attn.heads(q, attn.norm_q, rotation[keep])
+        return queries, attn.heads(k, attn.norm_k, rotation), attn.heads(v)
 
     def _add_attention(self, x: Tensor, attended: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
-        """Also gives the queries for the text."""
+        """Return `x` plus the self-attention's output, and the cross-attention's queries."""
         x, cross = x.addcmul(gate, self.self_attn.output(attended, x.shape[1])), self.cross_attn
         return x, cross.heads(cross.q(self.norm3(x).to(attended.dtype)), cross.norm_q)
 
     def _add_text(
-        self, x: Tensor, read: Tensor, shift: Tensor, scale: Tensor
+        self, x: Tensor, attended: Tensor, shift: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Also gives the feed-forward's input."""
-        x = x + self.cross_attn.output(read, x.shape[1])
-        return x, modulate(x, shift, scale, self.eps).to(read.dtype)
+        """Return `x` plus the cross-attention's output, and the feed-forward's input."""
+        x = x + self.cross_attn.output(attended, x.shape[1])
+        return x, modulate(x, shift, scale, self.eps).to(attended.dtype)
 
     def _add_feed_forward(self, x: Tensor, y: Tensor, gate: Tensor, slices: int) -> Tensor:
         return x.addcmul(gate, in_slices(self._feed_forward, y, slices)).to(y.dtype)
@@ -207,7 +209,7 @@ class Layer(nn.Module):
 
 
 def runs_in_float32(name: str) -> bool:
-    """Whether a weight is used in float32 arithmetic whatever the model's dtype."""
+    """Return whether a weight is used in float32 arithmetic whatever the model's dtype."""
     return name.startswith((*TIME_NETWORKS, "head.")) or "norm" in name or "modulation" in name
 
 
@@ -245,7 +247,7 @@ class Transformer(nn.Module):
         return self.patch_embedding.weight.dtype
 
     def time(self, timesteps: Tensor, fps: float) -> tuple[Tensor, Tensor]:
-        """The head's embedding `[..., D]` and the layers' modulation `[..., 6, D]`, in float32."""
+        """Return the float32 time embedding `[..., D]` and adaLN modulation `[..., 6, D]`."""
         half = self.config.freq_dim // 2
         rates = 10000 ** (-torch.arange(half, dtype=torch.float64) / half)
         angles = timesteps.cpu()[..., None] * rates
@@ -258,7 +260,7 @@ class Transformer(nn.Module):
         return embedding, modulation.unflatten(-1, (6, -1))
 
     def text(self, prompts: Sequence[Tensor], length: int = 0) -> list[TextKeys]:
-        """Each layer's text keys and values, from one `[tokens, text_dim]` tensor per branch.
+        """Return each layer's text keys and values, from a `[tokens, text_dim]` per branch.
 
         The model attends to zero rows up to `text_len`. They are all alike, so past the longest
         prompt, or `length`, one row stands for the z that remain, with ln z added to its logit.
@@ -282,7 +284,7 @@ class Transformer(nn.Module):
         return [block for block in self.blocks if isinstance(block, Layer)]
 
     def embed(self, latents: Tensor) -> Tensor:
-        """Latents `[B, 16, F, h, w]` to tokens `[B, F, S, D]`."""
+        """Embed latents `[B, 16, F, h, w]` as tokens `[B, F, S, D]`."""
         patches = to_patches(latents.to(self.dtype))
         return linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
 
@@ -296,16 +298,16 @@ class Transformer(nn.Module):
         keep: slice = slice(None),
         execution: Execution = PLAIN,
     ) -> Tensor:
-        """Tokens through all layers. Frames outside `keep` stop at the last keys and values."""
+        """Run all layers. Frames outside `keep` stop after the last layer's keys and values."""
         for index, block in enumerate(self.blocks.prefetched()):
             kept = keep if index == self.config.layers - 1 else slice(None)
             x = block(x, modulation, rotation, text[index], partial(attend, index), kept, execution)
         return x
 
     def velocity(self, x: Tensor, embedding: Tensor, rows: int) -> Tensor:
-        """Tokens `[B, F, S, D]` to a float32 velocity `[B, 16, F, h, w]` of `rows` token rows.
+        """Run the head on tokens `[B, F, S, D]`, giving a float32 velocity `[B, 16, F, h, w]`.
 
-        `embedding` is `[1 or B, 1 or F, D]`.
+        `embedding` is `[1 or B, 1 or F, D]`, and `rows` is the height of a frame in tokens.
         """
         shift, scale = (self.head.modulation + embedding[:, :, None])[:, :, :, None].unbind(2)
         patches = self.head.head(modulate(x.float(), shift, scale, self.config.eps))

@@ -24,7 +24,7 @@ from flowgen.models.wan.vae_layers import (
     Upsample,
 )
 
-LAST = 3  # of the four sizes
+LAST_LEVEL = 3  # of the four resolutions; it does not resample
 
 
 class Middle(nn.Module):
@@ -43,10 +43,10 @@ class Encoder(nn.Module):
         super().__init__()
         widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
         self.conv_in, self.down_blocks = Convolution(3, widths[0], 3), nn.ModuleList()
-        for size, (before, after) in enumerate(pairwise(widths)):
-            self.down_blocks += _residuals(before, after, config.num_res_blocks)
-            if size < LAST:
-                self.down_blocks.append(Downsample(after, in_time=size > 0))
+        for level, (in_dim, out_dim) in enumerate(pairwise(widths)):
+            self.down_blocks += _residuals(in_dim, out_dim, config.num_res_blocks)
+            if level < LAST_LEVEL:
+                self.down_blocks.append(Downsample(out_dim, in_time=level > 0))
         self.mid_block, self.norm_out = Middle(widths[-1]), Norm(widths[-1])
         self.conv_out = Convolution(widths[-1], 2 * LATENT_CHANNELS, 3)
 
@@ -57,17 +57,17 @@ class Decoder(nn.Module):
         widths = [config.width * factor for factor in reversed(config.dim_mult)]
         self.conv_in, self.mid_block = Convolution(LATENT_CHANNELS, widths[0], 3), Middle(widths[0])
         self.up_blocks = nn.ModuleList()
-        for size, width in enumerate(widths):
-            before = widths[size - 1] // 2 if size else width
-            parts = {"resnets": nn.ModuleList(_residuals(before, width, config.blocks))}
-            if size < LAST:
-                parts["upsamplers"] = nn.ModuleList([Upsample(width, in_time=size < 2)])
+        for level, width in enumerate(widths):
+            in_dim = widths[level - 1] // 2 if level else width
+            parts = {"resnets": nn.ModuleList(_residuals(in_dim, width, config.blocks))}
+            if level < LAST_LEVEL:
+                parts["upsamplers"] = nn.ModuleList([Upsample(width, in_time=level < 2)])
             self.up_blocks.append(nn.ModuleDict(parts))
         self.norm_out, self.conv_out = Norm(widths[-1]), Convolution(widths[-1], 3, 3)
 
 
 class Wan(nn.Module):
-    """Each half is two lists of layers: one sees whole frames, and one can work on tiles."""
+    """The VAE's network. Each half is two lists of layers: for whole frames, and for tiles."""
 
     def __init__(self, config: VaeConfig) -> None:
         super().__init__()
@@ -86,15 +86,16 @@ class Wan(nn.Module):
         self.to_pixels: list[Step] = [*ups, pixels]
 
 
-def _residuals(before: int, after: int, count: int) -> list[Residual]:
-    return [Residual(after if number else before, after) for number in range(count)]
+def _residuals(in_dim: int, out_dim: int, count: int) -> list[Residual]:
+    return [Residual(out_dim if number else in_dim, out_dim) for number in range(count)]
 
 
 class Vae:
-    """`config` is None in the original layout, whose VAE is the published one at some width.
+    """Encodes and decodes video one latent frame at a time, in tiles of `tile` pixels unless 0.
 
-    Attention sees whole frames, but only at the latents' size. The rest is convolutions, so tiles
-    with a wide enough margin leave the result alone. `tile` is their side in pixels, or 0.
+    Attention needs whole frames, but runs only at the latents' resolution. The rest is
+    convolutions, so tiles with a wide enough margin do not change the result. `config` is None
+    for the original layout, whose VAE is the published one at some width.
     """
 
     def __init__(
@@ -111,34 +112,34 @@ class Vae:
         files.check({name: tensor.shape for name, tensor in self.network.state_dict().items()})
         # Upstream's convolutions are bfloat16 on a GPU. A CPU's would be slower.
         self.dtype = torch.float32 if device.type == "cpu" else dtype
-        tensors = {name: _arranged(files.read(name, self.dtype, device)) for name in files.shapes}
+        tensors = {n: _channels_last(files.read(n, self.dtype, device)) for n in files.shapes}
         self.network.load_state_dict(tensors, assign=True)
         self.mean, self.std = torch.tensor([config.latents_mean, config.latents_std]).to(device)
         self.margin = reach(config.blocks)
 
     def encode(self, pixels: Tensor, tile: int = 0) -> Tensor:
-        """`[3, 4F - 3, H, W]`, on any device, to the posterior mean `[16, F, h, w]`."""
+        """Encode `[3, 4F - 3, H, W]`, on any device, to the posterior mean `[16, F, h, w]`."""
         network, frames = self.network, pixels.permute(1, 2, 3, 0)
         size = (frames.shape[1] // SPACE_STRIDE, frames.shape[2] // SPACE_STRIDE)
         shape = (len(frames) // TIME_STRIDE + 1, *size, network.encoder.conv_out.in_channels)
-        cells = self.mean.new_empty(shape, dtype=self.dtype)
+        features = self.mean.new_empty(shape, dtype=self.dtype)
         with self._arithmetic():
             for rows, columns in tiles(*size, tile // SPACE_STRIDE, self.margin):
                 stream = CausalStream(network.from_pixels)
                 part = frames[:, rows.read(SPACE_STRIDE), columns.read(SPACE_STRIDE)]
-                for index, cell in enumerate(cells):
-                    made = stream(part[_frames_of(index)].to(cells).contiguous())
-                    cell[rows.place(), columns.place()] = made[0, rows.kept(), columns.kept()]
+                for index, feature in enumerate(features):
+                    output = stream(part[_frames_of(index)].to(features).contiguous())
+                    feature[rows.place(), columns.place()] = output[0, rows.kept(), columns.kept()]
             stream = CausalStream(network.to_latents)
-            latents = torch.cat([stream(cell)[..., :LATENT_CHANNELS] for cell in cells.split(1)])
+            latents = torch.cat([stream(x)[..., :LATENT_CHANNELS] for x in features.split(1)])
         return ((latents.float() - self.mean) / self.std).permute(3, 0, 1, 2).contiguous()
 
     def decode(self, latents: Tensor, tile: int = 0) -> Tensor:
-        """`[16, F, h, w]` to `[3, 4F - 3, H, W]`, clamped."""
+        """Decode latents `[16, F, h, w]` to clamped pixels `[3, 4F - 3, H, W]`."""
         return torch.cat(list(self.stream(latents, tile)), dim=1)
 
     def stream(self, latents: Tensor, tile: int = 0) -> Iterator[Tensor]:
-        """The pixels of one latent frame after another."""
+        """Decode latents `[16, F, h, w]`, yielding the pixels of one latent frame at a time."""
         first, rest = CausalStream(self.network.from_latents), self.network.to_pixels
         frames = (latents.permute(1, 2, 3, 0) * self.std + self.mean).to(self.dtype).contiguous()
 
@@ -149,27 +150,27 @@ class Vae:
         def finished(x: Tensor) -> Tensor:
             return x.to(self.mean).clamp_(-1, 1).permute(3, 0, 1, 2)
 
-        cut = tiles(latents.shape[2], latents.shape[3], tile // SPACE_STRIDE, self.margin)
-        if len(cut) == 1:
+        tiling = tiles(latents.shape[2], latents.shape[3], tile // SPACE_STRIDE, self.margin)
+        if len(tiling) == 1:
             stream = CausalStream(rest)
             for frame in frames.split(1):
                 yield finished(through(stream, through(first, frame)))
             return
-        # One tile's history at a time, so each runs through all frames, which wait on the host.
-        cells = [through(first, frame) for frame in frames.split(1)]
+        # To hold one tile's history only, each runs through all frames. Pixels wait on the host.
+        features = [through(first, frame) for frame in frames.split(1)]
         size = (SPACE_STRIDE * side for side in latents.shape[2:])
-        pixels = torch.empty(_frames_of(len(cells) - 1).stop, *size, 3, dtype=self.dtype)
-        for rows, columns in cut:
+        pixels = torch.empty(_frames_of(len(features) - 1).stop, *size, 3, dtype=self.dtype)
+        for rows, columns in tiling:
             stream = CausalStream(rest)
             place = pixels[:, rows.place(SPACE_STRIDE), columns.place(SPACE_STRIDE)]
-            for index, cell in enumerate(cells):
-                made = through(stream, cell[:, rows.read(), columns.read()].contiguous())
-                kept = made[:, rows.kept(SPACE_STRIDE), columns.kept(SPACE_STRIDE)]
+            for index, feature in enumerate(features):
+                output = through(stream, feature[:, rows.read(), columns.read()].contiguous())
+                kept = output[:, rows.kept(SPACE_STRIDE), columns.kept(SPACE_STRIDE)]
                 place[_frames_of(index)] = kept.cpu()
-        yield from (finished(pixels[_frames_of(index)]) for index in range(len(cells)))
+        yield from (finished(pixels[_frames_of(index)]) for index in range(len(features)))
 
     def _arithmetic(self) -> AbstractContextManager[object]:
-        """On a GPU, float32 without TF32, and transposed convolutions that repeat exactly."""
+        """On a GPU, turn TF32 off and make the transposed convolutions deterministic."""
         if self.mean.is_cuda:
             return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
         return nullcontext()
@@ -179,8 +180,8 @@ def _frames_of(latent: int) -> slice:
     return slice(max(TIME_STRIDE * (latent - 1) + 1, 0), TIME_STRIDE * latent + 1)
 
 
-def _arranged(weight: Tensor) -> Tensor:
-    """Channels last, as the frames are. On a CPU, each tap in time is a kernel of its own."""
+def _channels_last(weight: Tensor) -> Tensor:
+    """Lay a kernel out channels last, like the frames. On a CPU, each time tap is contiguous."""
     if weight.ndim == 5 and weight.is_cpu:
         return weight.permute(2, 0, 3, 4, 1).contiguous().permute(1, 4, 0, 2, 3)
     return weight.movedim(1, -1).contiguous().movedim(-1, 1) if weight.ndim > 3 else weight

@@ -19,7 +19,7 @@ Step = Callable[[Tensor, "CausalStream"], Tensor]
 
 
 class CausalStream:
-    """The first call takes one frame, and each later one a latent frame's worth."""
+    """Runs layers and keeps their history. It takes one frame, then a latent frame's worth."""
 
     def __init__(self, layers: Iterable[Step]) -> None:
         self.layers = list(layers)
@@ -37,7 +37,7 @@ class Convolution(nn.Conv3d):
     def forward(  # type: ignore[override]
         self, x: Tensor, stream: CausalStream, norm: "Norm | None" = None
     ) -> Tensor:
-        """With `norm`, of the normalised and activated `x`, which is made behind the history."""
+        """Convolve `x`, or `silu(norm(x))`, which is written directly after the history."""
         taps, stride, side = self.kernel_size[0], self.stride[0], self.kernel_size[1] // 2
         if taps == 1:
             return F.linear(x, self.weight.flatten(1), self.bias)
@@ -64,7 +64,7 @@ class Convolution(nn.Conv3d):
 
 
 class Norm(nn.Module):
-    """`axes` follow the channels in the stored gain."""
+    """An RMS norm over channels. The checkpoint's gain has `axes` trailing axes of size 1."""
 
     def __init__(self, width: int, axes: int = 3) -> None:
         super().__init__()
@@ -75,11 +75,11 @@ class Norm(nn.Module):
 
 
 class Residual(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_dim: int, out_dim: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = Norm(before), Convolution(before, after, 3)
-        self.norm2, self.conv2 = Norm(after), Convolution(after, after, 3)
-        self.conv_shortcut = Convolution(before, after, 1) if before != after else None
+        self.norm1, self.conv1 = Norm(in_dim), Convolution(in_dim, out_dim, 3)
+        self.norm2, self.conv2 = Norm(out_dim), Convolution(out_dim, out_dim, 3)
+        self.conv_shortcut = Convolution(in_dim, out_dim, 1) if in_dim != out_dim else None
 
     def forward(self, x: Tensor, stream: CausalStream) -> Tensor:
         y = self.conv2(self.conv1(x, stream, self.norm1), stream, self.norm2)
@@ -87,7 +87,7 @@ class Residual(nn.Module):
 
 
 class Attention(nn.Module):
-    """One head over each frame."""
+    """Single-head self-attention within each frame."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ class Attention(nn.Module):
 
 
 class Downsample(nn.Module):
-    """A video's first frame is never resampled in time, here or on the way up."""
+    """Halves the resolution. Here and in `Upsample`, the first frame is not resampled in time."""
 
     def __init__(self, width: int, in_time: bool) -> None:
         super().__init__()
@@ -128,14 +128,14 @@ class Upsample(nn.Module):
         if self.time_conv and stream.started:
             x = self.time_conv(x, stream).unflatten(3, (2, -1)).movedim(3, 1).flatten(0, 1)
         frames, bias = x.permute(0, 3, 1, 2), self.resample["1"].get_parameter("bias")
-        return F.conv_transpose2d(frames, self.kernel, bias, stride=2, padding=1).permute(
-            0, 2, 3, 1
-        )
+        y = F.conv_transpose2d(frames, self.kernel, bias, stride=2, padding=1)
+        return y.permute(0, 2, 3, 1)
 
     @cached_property
     def kernel(self) -> Tensor:
-        """The model doubles each pixel and then takes 3x3 taps, of which pairs meet the same
-        pixel. Their sums make a transposed convolution with 4 products in place of 9.
+        """Fuse 2x nearest upsampling and the 3x3 convolution into one transposed convolution.
+
+        Pairs of taps meet the same pixel, so summing them leaves 4 products in place of 9.
         """
         taps = self.resample["1"].get_parameter("weight")
         sums = F.avg_pool2d(F.pad(taps.float(), (1, 1, 1, 1)), 2, stride=1) * 4
