@@ -1,4 +1,4 @@
-"""The two ways a run can fail. Each message names the cause and what would work."""
+"""The errors, and helpers for their messages. Each message names the cause and what would work."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -25,7 +25,7 @@ class DiskError(RunError):
 
 
 class LineError(InputError):
-    """In a file that the message does not name yet."""
+    """An error in one line of a file. The caller adds the file's name to the message."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -33,7 +33,7 @@ class LineError(InputError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, the driver and the GPU's libraries all raise a plain RuntimeError."""
+    """Detect an out-of-memory error, which allocators and drivers may raise as a RuntimeError."""
     signs = ("DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED")
     told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return told or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -1,4 +1,4 @@
-"""Following a run from outside."""
+"""The callbacks through which a caller follows the progress of a run."""
 
 from pathlib import Path
 
@@ -6,10 +6,10 @@ STAGES = ("load", "text", "denoise", "decode", "write")  # those that a report t
 
 
 class Listener:
-    """Ignores everything. Subclass it and override what you want to hear."""
+    """Receives a run's events and ignores them. Subclass it and override those that you need."""
 
     def stage(self, name: str) -> None:
-        """One begins: `download`, `load`, `text`, then `denoise`, `decode` and `write` in turns.
+        """A stage begins: `download`, `load`, `text`, then `denoise`, `decode`, `write` in turns.
 
         A benchmark on random weights begins with `weights`.
         """
@@ -21,16 +21,16 @@ class Listener:
         """This share of the whole video's denoising is done."""
 
     def warning(self, message: str) -> None:
-        """The message will also be in the report."""
+        """The run has a warning, which will also be in the report."""
 
     def resumed(self, fraction: float) -> None:
-        """An earlier run had done this share of the denoising, and this one goes on from there."""
+        """An earlier run had done this share of the denoising, and this one resumes from there."""
 
     def preview(self, path: Path) -> None:
         """The frames so far can be played from this file, until the video is complete."""
 
     def kept(self, folder: Path) -> None:
-        """The run is ending early, and the same request will go on from the state in here."""
+        """The run is ending early, and the same request will resume from this folder."""
 
     def timed(self, policy: str, seconds: float) -> None:
         """A benchmark has timed one more run, whose sampling took this long."""
@@ -39,7 +39,7 @@ class Listener:
         """A batch begins, with this many of its jobs still to do."""
 
     def job_started(self, name: str) -> None:
-        """`stage` and `progress` are now this video's. With workers, there are no stages."""
+        """A job begins, and `stage` and `progress` now refer to it. Workers report no stages."""
 
     def job_ended(self, name: str, error: str | None) -> None:
-        """Called from another thread, perhaps after the next job has started."""
+        """A job has ended. This comes from another thread, perhaps after the next has started."""

@@ -1,4 +1,4 @@
-"""Paths as users give them, and where flowgen keeps what it can make or fetch again."""
+"""Expands the paths that users give, and locates and writes flowgen's cache files."""
 
 import os
 from contextlib import suppress
@@ -8,19 +8,20 @@ PathLike = str | os.PathLike[str]
 
 
 def expand(path: PathLike) -> Path:
-    """The shell leaves `~` alone in `--output=~/a.mp4`. Path.expanduser raises on `~draft.mp4`."""
+    """Expand `~`, which the shell leaves alone in `--output=~/a.mp4`."""
+    # Path.expanduser would raise on `~draft.mp4`.
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def assets() -> Path:
-    """Beside the hub's cache, so that HF_HOME moves both."""
+    """Return flowgen's cache folder, which lies beside the hub's so that HF_HOME moves both."""
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE) / "flowgen"
 
 
 def remember(path: Path, content: bytes) -> None:
-    """Whole or not at all. It is only a cache, so a full or read-only disk is no failure."""
+    """Write a cache file atomically. It can be made again, so a failed write is ignored."""
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     with suppress(OSError):
         try:

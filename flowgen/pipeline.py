@@ -1,4 +1,4 @@
-"""One model on one device. It checks a request, loads the weights once, and streams the frames."""
+"""The pipeline checks a request, loads the weights once, streams the frames, and reports."""
 
 import gc
 import re
@@ -45,7 +45,7 @@ DTYPES = ("float32", "bfloat16")
 
 
 class Request(NamedTuple):
-    """A video that has passed every check that needs no weights."""
+    """A video's settings and inputs, after every check that needs no weights."""
 
     settings: Settings
     inputs: Inputs
@@ -59,7 +59,7 @@ class Request(NamedTuple):
 
 
 class Pipeline:
-    """torch takes seconds to import, so nothing imports it before `start` or `forecast`."""
+    """Runs one model on one device. It delays torch's slow import until `start` or `forecast`."""
 
     def __init__(
         self, model: str, checkpoint: PathLike | None, device: str | None, dtype: str | None
@@ -80,7 +80,7 @@ class Pipeline:
             self._use_weights(source)
 
     def request(self, prompt: str, options: Options) -> Request:
-        """The settings are checked before the inputs are decoded, and again with them."""
+        """Build a request. Its settings are checked before the inputs are read, and again after."""
         settings, warnings = self.spec.resolve(prompt, options)
         inputs = Inputs(options)
         if inputs.paths:
@@ -95,10 +95,10 @@ class Pipeline:
         planned: bool = False,
         precisions: Precisions = EXACT,
     ) -> "Run":
-        """Refuses a run that the device cannot hold or, unless `planned`, one out of reach.
+        """Create a run, unless it does not fit in memory or its speedup is out of reach.
 
-        Videos that are measured or scored together must not differ by what memory was free, so
-        only a video made alone has a choice of `precisions`.
+        `planned` skips the check of the speedup. Only a video made alone gets several `precisions`,
+        since videos that are measured or scored together must not depend on the free memory.
         """
         from flowgen.engine.run import Run
         from flowgen.optim import device as machine
@@ -122,15 +122,14 @@ class Pipeline:
 
     def plan(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
         """Fit a run into the memory that is free now, or refuse it."""
-
         device, dtype = self._device_and_dtype()
         room = real_limits(settings, device, self._resident)
         return self._planner(device, dtype).choose(settings, room, precisions)
 
     def load(self, run: "Run") -> Model:
-        """The model, which the first call downloads if need be and loads.
+        """Return the model, downloading and loading it on the first call.
 
-        It loads again only for a run that needs another share of it on the host, or in FP8.
+        It is reloaded only for a run with another number of offloaded layers or FP8 setting.
         """
         from flowgen.optim import fp8
 
@@ -212,7 +211,7 @@ class Pipeline:
 
     @contextmanager
     def saving(self, request: Request, run: "Run", unfinished: UnfinishedVideo) -> Iterator[None]:
-        """Load the model. Within this, the run saves its state and resumes from what it finds."""
+        """Load the model, and let the run save and resume its state inside this context."""
         from flowgen.engine.saver import StateSaver
 
         assert run.plan is not None
@@ -241,14 +240,13 @@ class Pipeline:
             gc.collect()  # torchao ties each FP8 layer into a cycle
 
     def explaining(self) -> AbstractContextManager[None]:
-        """Turns running out of memory into a message."""
-
+        """Return a context that turns an out-of-memory error into a message with a remedy."""
         return explain_out_of_memory(lambda: self._planned)
 
     def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
         from flowgen.optim import device as machine
 
-        run.warn(_check_landing(request.settings, run.forecast, run.stats))
+        run.warn(_check_speedup(request.settings, run.forecast, run.stats))
         return build_report(
             request.settings,
             run.forecast,
@@ -270,7 +268,7 @@ class Pipeline:
         )
 
     def forecast(self, request: Request, alone: bool = True) -> Report:
-        """Of a video made `alone`, on this machine if it has the device, or else in a batch."""
+        """Return a dry run's report. A video made `alone` is also fitted to the memory free now."""
         from flowgen.optim import device as machine
         from flowgen.optim import fp8
 
@@ -283,7 +281,7 @@ class Pipeline:
         stats = predicted.expected if predicted.certain else None
         settings, planner = request.settings, self._planner(device, dtype)
         warnings = (
-            request.warnings + predicted.warnings + _check_landing(settings, predicted, stats)
+            request.warnings + predicted.warnings + _check_speedup(settings, predicted, stats)
         )
         bits = (*EXACT, *ROUNDED) if alone else EXACT
         plan = planner.choose(settings, stated_limits(settings, device), bits)
@@ -309,7 +307,7 @@ class Pipeline:
 
     @property
     def _resident(self) -> int:
-        """The device's bytes that the model has already, at the least."""
+        """A lower bound on the device bytes that the loaded model already holds."""
         return self._loaded.weights // (1 + self._fp8) if self._loaded else 0
 
     @property
@@ -361,7 +359,7 @@ def _check_rounding(settings: Settings, plan: MemoryPlan, kernels: set[str]) -> 
     ]
 
 
-def _check_landing(settings: Settings, forecast: Forecast, stats: RunStats | None) -> list[str]:
+def _check_speedup(settings: Settings, forecast: Forecast, stats: RunStats | None) -> list[str]:
     if settings.speedup is None or stats is None:
         return []
     gain = forecast.no_reuse / stats.flops

@@ -1,4 +1,4 @@
-"""Models and policies by name: flowgen's own, and those that other packages add by entry point."""
+"""Finds models and policies by name, including those that other packages add by entry point."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Objects that give their state as plain values and tensors, and take it back."""
+"""Saves and restores objects as plain values and tensors, like a torch `state_dict`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ State = dict[str, Any]
 
 
 class Stateful:
-    """An object whose state a run saves, to go on after an interruption.
+    """An object whose state a run saves, to resume after an interruption.
 
     `saved` lists the attributes to save. Their names are part of the stored format, so where an
     attribute is called otherwise, `saved` maps the stored name to it. The values may be numbers,
@@ -21,7 +21,7 @@ class Stateful:
         return {key: state_of(getattr(self, name)) for key, name in self._attributes()}
 
     def restore(self, state: State) -> None:
-        """Take back a state, into an object that was constructed as the saved one was."""
+        """Load a state into this object, which must be constructed as the saved one was."""
         for key, name in self._attributes():
             setattr(self, name, restored(getattr(self, name), state[key]))
 
@@ -37,7 +37,7 @@ def state_of(value: Any) -> Any:
 
 
 def restored(fresh: Any, state: Any) -> Any:
-    """A `defaultdict` makes the objects that its saved entries go into."""
+    """Return `fresh` with `state` loaded. A `defaultdict` creates the objects for saved entries."""
     if isinstance(fresh, Stateful):
         fresh.restore(state)
     elif isinstance(fresh, defaultdict):
@@ -48,7 +48,7 @@ def restored(fresh: Any, state: Any) -> Any:
 
 
 def moved(value: Any, device: Any) -> Any:
-    """With every tensor in it on `device`."""
+    """Return a copy of a nested value with every tensor moved to `device`."""
     if isinstance(value, dict):
         return {key: moved(each, device) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The attention kernels that flowgen can use, and which of them are present and right here."""
+"""The attention backends, and the checks of which ones are installed and correct on this device."""
 
 import subprocess
 import sys
@@ -36,7 +36,7 @@ def _flash3(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _sage(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    # Version 1 subtracts the keys' mean in place, and these are a view of the store.
+    # Version 1 subtracts the keys' mean in place, and these are a view of the KV cache.
     return import_module("sageattention").sageattn(queries, keys.clone(), values, "HND")
 
 
@@ -45,13 +45,13 @@ PACKAGES = {"flash3": ("flash_attn_interface", _flash3), "sage": ("sageattention
 
 
 def preferring(names: Sequence[str]) -> AbstractContextManager[None]:
-    """Within this, torch takes the first of these kernels that accepts the call, or else math."""
+    """Make torch's SDPA use the first of these kernels that accepts a call, or else math."""
     order = dict.fromkeys((*names, "math"))
     return sdpa_kernel([TORCH[name] for name in order], set_priority=True)
 
 
 def kernel(name: str, otherwise: Sequence[str] = ()) -> Kernel:
-    """Return the kernel. One of torch's leaves the shapes that it declines to `otherwise`."""
+    """Return a kernel by name. torch's kernels fall back on `otherwise` for unsupported shapes."""
     if name in TORCH:
         return partial(_call_torch, (name, *otherwise))
     return PACKAGES[name][1] if name in PACKAGES else onednn.attention
@@ -63,7 +63,7 @@ def _call_torch(names: Sequence[str], *parts: Tensor) -> Tensor:
 
 
 def present(device: torch.device, dtype: torch.dtype, head_dim: int, choice: str) -> list[str]:
-    """Return the kernels that claim to run here. oneDNN counts where it leads or is the choice."""
+    """Return the kernels that claim to run here, with oneDNN only if it is faster or chosen."""
     sample = torch.empty(1, 2, 256, head_dim, dtype=dtype, device=device)
     # torch's first choice in a process overwrites the order of preference, so it is made here.
     torch._fused_sdp_choice(sample, sample, sample)
@@ -108,7 +108,7 @@ def _check(
 def _probe_in_new_process(
     name: str, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> dict[str, float]:
-    """A package that was built for another GPU may call `exit`, or leave CUDA unusable."""
+    """Try a kernel in a subprocess, since a build for another GPU may exit or break CUDA."""
     code = (
         f"import sys; sys.path[:] = sys.argv[5:]; import {__name__} as m; m.probe(*sys.argv[1:5])"
     )
@@ -121,7 +121,7 @@ def _probe_in_new_process(
 
 
 def probe(name: str, device: str, dtype: str, head_dim: str) -> None:
-    """The new process's side of a probe. A failure that can be caught is left to the caller."""
+    """Run a kernel's trial in the subprocess. The parent's own trial reports catchable failures."""
     try:
         torch.ones(1, device=device)
     except (RuntimeError, AssertionError):  # a GPU in exclusive mode admits no second process

@@ -11,7 +11,7 @@ from flowgen.config.schema import KVSettings
 from flowgen.optim.device import Stopwatch
 
 # A layer calls this with the queries, keys and values `[B, heads, tokens, head_dim]` of its pass,
-# and gets back what the queries attend to. Without queries it only stores the keys and values.
+# and gets back the attention's output. Without queries it only stores the keys and values.
 Attend = Callable[[Tensor | None, Tensor, Tensor], Tensor | None]
 # A transformer calls this one, which takes the layer's number first.
 AttendAt = Callable[[int, Tensor | None, Tensor, Tensor], Tensor | None]
@@ -63,7 +63,7 @@ class CachedAttention:
             self._compress(layer, eviction, self.queries.pop(layer), branches=1)
 
     def _scoring(self, queries: Tensor) -> Tensor:
-        """Return those of a whole chunk's queries that score the history, `[B, heads, Q, g, d]`."""
+        """Select the queries of a whole chunk that score the history, `[B, heads, Q, g, d]`."""
         size = self.cache.chunk_tokens
         count = self.settings.queries(size, self.cache.frame_tokens)
         return queries.unflatten(2, (size, -1))[:, :, -count:]

@@ -1,4 +1,4 @@
-"""FlowCache's choice of the keys to keep: those that are attended to and unlike the others.
+"""FlowCache's KV compression keeps the keys that are attended to most and are least redundant.
 
 Each head chooses by itself. Keys are `[heads, L, d]`. Queries are `[heads, Q, g, d]`, where g
 query heads share a key head. Scores are float32, since in bfloat16 many would tie.
@@ -16,7 +16,7 @@ MAX_LOGITS = 2**24  # held at once; all of them would be billions
 
 
 def importance(queries: Tensor, keys: Tensor) -> Tensor:
-    """Each key's mean attention, with a group's heads merged by their largest logit."""
+    """Return each key's mean attention, with a group's heads merged by their largest logit."""
     heads, count, group, width = queries.shape
     total = keys.new_zeros(keys.shape[:2], dtype=torch.float32)
     for part in queries.split(max(1, MAX_LOGITS // (heads * group * keys.shape[1])), dim=1):
@@ -26,14 +26,14 @@ def importance(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def redundancy(keys: Tensor) -> Tensor:
-    """A softmax over each key's mean cosine to the others, which is its cosine to their sum."""
+    """Return a softmax over each key's mean cosine to the others, computed from their sum."""
     units = keys.float()
     units = units / (units.norm(dim=-1, keepdim=True) + 1e-8)
     return (((units * units.sum(1, keepdim=True)).sum(-1) - 1) / keys.shape[1]).softmax(-1)
 
 
 def scores(queries: Tensor, keys: Tensor, mix_lambda: float, run: int) -> Tensor:
-    """`[heads, L / run]`: the mean for each run of neighbouring keys."""
+    """Return the mean score of each `run` of consecutive keys, `[heads, L / run]`."""
     each = mix_lambda * importance(queries, keys) - (1 - mix_lambda) * redundancy(keys)
     return each.unflatten(1, (-1, run)).mean(2)
 
@@ -46,7 +46,7 @@ def survivors(
     frame_tokens: int,
     chunk_tokens: int,
 ) -> Tensor:
-    """Indices `[heads, count]`, best first: the order decides the next round's neighbours."""
+    """Return the kept keys' indices `[heads, count]`, best first, which affects later pooling."""
     run = {"token": 1, "frame": frame_tokens, "chunk": chunk_tokens}[settings.key_granularity]
     best = scores(queries, keys, settings.mix_lambda, run).topk(count // run).indices
     return (run * best[..., None] + torch.arange(run, device=keys.device)).flatten(1)

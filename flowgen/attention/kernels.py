@@ -1,4 +1,4 @@
-"""How a layer calls attention, and which kernel a run uses for it."""
+"""Selects a run's attention kernels, and falls back on another when one fails."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from flowgen.optim.device import check_alive
 
 
 class Kernels:
-    """The attention kernels of a run. One that fails gives way to the next, with a warning.
+    """Runs attention with the chosen kernel, and warns and takes the next one if it fails.
 
     `choice` is `auto` for the fastest exact kernel, `fastest` for any, or the name of the only
     one that may run self-attention.
@@ -71,7 +71,7 @@ class Kernels:
         }
 
     def for_other_attention(self) -> AbstractContextManager[None]:
-        """Within this, the text encoder, the VAE and attention to the text take tried kernels."""
+        """Make the text encoder, the VAE and cross-attention use kernels that passed a trial."""
         return backends.preferring(self.general)
 
     def attend(

@@ -1,4 +1,4 @@
-"""The keys and values that chunks leave for each other."""
+"""The KV cache, with its eviction, its offloading to the host, and its quantisation."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +16,10 @@ ALL = slice(None)
 
 
 class KVCache:
-    """Written by position, so a chunk and its history are one view.
+    """Holds keys and values by position, so that a chunk and its history are one view.
 
     Each layer has `[branches, heads, tokens, head_dim]` keys, stored after their norm and
-    rotation, and values of the same shape. What survived eviction comes first, then whole chunks.
+    RoPE, and values of the same shape. What survived eviction comes first, then whole chunks.
     With `bits`, the last axis is a row of quantised bytes. `offloaded` layers live on the host.
     """
 
@@ -42,7 +42,7 @@ class KVCache:
         buffers = buffers or HostBuffers(device)
 
         def on_host(layer: int) -> Tensor:
-            """A branch's run of tokens is one stretch of memory there."""
+            """Allocate a layer token-major, so that a branch's range of tokens is contiguous."""
             flat = buffers.get(layer, prod(size) * kind.itemsize).view(kind)
             return flat.view(size[1], size[3], 2, size[2], width).permute(2, 0, 3, 1, 4)
 
@@ -58,25 +58,26 @@ class KVCache:
         return sum(layer.nbytes for layer in self.layers)
 
     def write(self, layer: int, access: CacheAccess, keys: Tensor, values: Tensor) -> None:
-        """Keys and values of one branch are copied to all of the access's."""
+        """Store a pass's keys and values. A single branch is broadcast to `access.branches`."""
         branches, seen, tokens = access.branches, access.seen, access.tokens
         own = slice(seen.stop - self.chunk_tokens, seen.stop)
         kept = slice(seen.start, own.start) if tokens is None else seen
-        self.prefetcher.fetch(layer, _stretches(branches, kept))
+        self.prefetcher.fetch(layer, _contiguous_parts(branches, kept))
         for half, new in zip(
-            self._at_hand(layer)[:, branches, :, own], (keys, values), strict=True
+            self._on_device(layer)[:, branches, :, own], (keys, values), strict=True
         ):
             half[:, :, ALL if tokens is None else tokens] = (
                 quantise(new, self.bits) if self.bits else new
             )
-        self.prefetcher.write_back(layer, _stretches(branches, own))
+        self.prefetcher.write_back(layer, _contiguous_parts(branches, own))
 
     def read(
         self, layer: int, access: CacheAccess, keys: Tensor, values: Tensor
     ) -> Sequence[Tensor]:
-        """What the pass sees once it has written these. It sees them unrounded."""
+        """Return the keys and values that a pass attends over, with its own new ones unrounded."""
         branches = slice(access.branches.start, access.branches.start + len(keys))
-        seen = [self._decoded(half) for half in self._at_hand(layer)[:, branches, :, access.seen]]
+        stored = self._on_device(layer)[:, branches, :, access.seen]
+        seen = [self._dequantised(half) for half in stored]
         if self.bits:
             for half, new in zip(seen, (keys, values), strict=True):
                 own = half[:, :, -self.chunk_tokens :]
@@ -84,26 +85,26 @@ class KVCache:
         return seen
 
     def share(self, rows: slice) -> None:
-        """Give every branch the first one's keys and values in these rows."""
+        """Copy the first branch's keys and values in these rows to the other branches."""
         for layer in range(len(self.layers)):
-            self.prefetcher.fetch(layer, _stretches(slice(0, 1), rows))
-            stored = self._at_hand(layer)
+            self.prefetcher.fetch(layer, _contiguous_parts(slice(0, 1), rows))
+            stored = self._on_device(layer)
             stored[:, 1:, :, rows] = stored[:, :1, :, rows]
-            self.prefetcher.write_back(layer, _stretches(slice(1, stored.shape[1]), rows))
+            self.prefetcher.write_back(layer, _contiguous_parts(slice(1, stored.shape[1]), rows))
 
     def compress(
         self, layer: int, eviction: Eviction, queries: Tensor, settings: KVSettings, branches: int
     ) -> None:
-        """Keep the best of the history, by queries `[1 or branches, heads, Q, g, head_dim]`.
+        """Keep the history's best keys, scored by queries `[1 or branches, heads, Q, g, head_dim]`.
 
         `branches` is 1 where all of them hold the same history.
         """
         size = self.chunk_tokens
-        with self._whole(layer) as stored:
+        with self._whole_layer(layer) as stored:
             history = stored[0, :branches, :, : eviction.finished * size]
             sizes = (eviction.kept * size, self.frame_tokens, size)
             kept = [
-                survivors(settings, scoring_queries, self._decoded(keys), *sizes)
+                survivors(settings, scoring_queries, self._dequantised(keys), *sizes)
                 for scoring_queries, keys in zip(
                     queries.expand(branches, *[-1] * 4), history, strict=True
                 )
@@ -114,30 +115,30 @@ class KVCache:
     def forget(self, eviction: Eviction) -> None:
         """Drop the history's oldest chunks whole, as a bounded range does."""
         for layer in range(len(self.layers)):
-            with self._whole(layer) as stored:
+            with self._whole_layer(layer) as stored:
                 self._evict(layer, eviction, stored[:, :, :, :0])
 
     def slots(self, chunks: range) -> list[Tensor]:
-        """Views of some chunks' worth in each layer, to save or restore while the device idles."""
+        """Return each layer's view of some chunks, to save or restore while the device is idle."""
         rows = slice(chunks.start * self.chunk_tokens, chunks.stop * self.chunk_tokens)
         return [layer[:, :, :, rows] for layer in self.layers]
 
-    def _at_hand(self, layer: int) -> Tensor:
+    def _on_device(self, layer: int) -> Tensor:
         return self.prefetcher.slots.get(layer, self.layers[layer])
 
     @contextmanager
-    def _whole(self, layer: int) -> Iterator[Tensor]:
+    def _whole_layer(self, layer: int) -> Iterator[Tensor]:
         self.prefetcher.fetch(layer)
-        yield self._at_hand(layer)
+        yield self._on_device(layer)
         self.prefetcher.write_back(layer)
 
-    def _decoded(self, rows: Tensor) -> Tensor:
+    def _dequantised(self, rows: Tensor) -> Tensor:
         return dequantise(rows, self.bits, self.head_dim, self.dtype) if self.bits else rows
 
     def _evict(self, layer: int, eviction: Eviction, front: Tensor) -> None:
-        """Freed rows take later chunks. If none will come, the layer moves to a smaller tensor."""
+        """Replace the history by `front` and shift the rest up, shrinking to the new capacity."""
         size, rows = self.chunk_tokens, eviction.capacity * self.chunk_tokens
-        old = new = self._at_hand(layer)
+        old = new = self._on_device(layer)
         if rows != old.shape[3] and layer not in self.prefetcher.hosted:
             new = self.layers[layer] = old.new_empty(*old.shape[:3], rows, old.shape[4])
         new[:, :, :, : front.shape[3]] = front
@@ -148,7 +149,7 @@ class KVCache:
             targets.narrow(3, start, size).copy_(sources.narrow(3, start, size))
 
 
-def _stretches(branches: slice, rows: slice) -> list[Index]:
+def _contiguous_parts(branches: slice, rows: slice) -> list[Index]:
     return [(ALL, branch, ALL, rows) for branch in range(branches.start, branches.stop)]
 
 

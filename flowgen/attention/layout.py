@@ -1,4 +1,4 @@
-"""How keys and values lie in the KV cache, and what a pass does there. It needs no torch."""
+"""Describes the KV cache's layout and how a pass accesses it, without importing torch."""
 
 import math
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,18 +14,18 @@ def group_size(head_dim: int) -> int:
 
 
 def row_bytes(head_dim: int, bits: int | None, itemsize: int) -> int:
-    """Of one head's key or value. A group's scale takes four."""
+    """Return the bytes of one head's key or value. A quantised group's scale takes four."""
     if bits is None:
         return head_dim * itemsize
     return head_dim * bits // 8 + 4 * head_dim // group_size(head_dim)
 
 
 class Eviction(NamedTuple):
-    """The history at the front of a store shrinks, and the rest moves up. All in chunks' worth."""
+    """Shrinks the history at the front of a KV cache from `finished` chunks' worth to `kept`."""
 
     finished: int
     kept: int
-    capacity: int  # of the store afterwards
+    capacity: int  # of the cache afterwards, in chunks
 
 
 class CacheShape(NamedTuple):
@@ -38,7 +38,7 @@ class CacheShape(NamedTuple):
 
 
 class CacheAccess(NamedTuple):
-    """What one pass does in every layer. Its own chunk is the last that it sees."""
+    """Says which rows a pass reads and writes in every layer. Its own chunk is the last it sees."""
 
     branches: slice
     seen: slice  # rows

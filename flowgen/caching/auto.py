@@ -1,8 +1,8 @@
 """`auto`, flowgen's own policy, plans its computed steps beforehand and extrapolates the rest.
 
 The plan is the one with the least expected error at a given cost. A chunk computes only when all
-earlier active chunks do, so the keys that it reads are never stale. In a *joint* iteration all of
-them compute. After its last joint iteration, a chunk may compute its closing steps alone.
+earlier active chunks do, so the keys that it reads are never stale. In a *joint iteration* all of
+them compute. After its last joint iteration, a chunk may compute its final steps alone.
 """
 
 import math
@@ -21,7 +21,7 @@ from flowgen.caching.predictors import ChunkStepper, ExtrapolatingPredictor, Pre
 Weight = Annotated[float, Field(ge=1e-3, le=1e3)]
 
 Depths = list[int]  # for each iteration, how many of its chunks compute, oldest first
-RATES = (1e-15, 1e15)  # the range that is searched of the error that a whole window's FLOPs buy
+RATES = (1e-15, 1e15)  # the search range of the Lagrange multiplier, in error per window's FLOPs
 
 
 class AutoSettings(PolicySettings):
@@ -66,19 +66,19 @@ class AutoSettings(PolicySettings):
     def planner(self, costs: WindowCosts) -> "StepPlanner":
         return StepPlanner(self, costs)
 
-    def reach(self, steps: int) -> int:
-        """The furthest that one computed step may lie from the next."""
+    def max_gap(self, steps: int) -> int:
+        """Return the largest allowed distance between two consecutive computed steps."""
         return min(1 + (self.max_reuses or steps // 3), steps)
 
-    def effects(self, levels: Sequence[float]) -> list[float]:
-        """What an error in each step costs. `levels` are those of the noise, and end with 0.
+    def step_weights(self, sigmas: Sequence[float]) -> list[float]:
+        """Return the weight of an error in each step. `sigmas` end with 0.
 
-        The sampler's makers spaced its steps by their worth, so the emphasis is nearly even. On top
-        of it, a velocity bends most where a step removes a large share of the remaining noise.
+        The schedule already spaces steps by importance, so the emphasis is nearly even. A second
+        term is added since the velocity curves most where a step removes much of the noise left.
         """
         from numpy import interp, linspace
 
-        shares = [1 - after / before for before, after in pairwise(levels)]
+        shares = [1 - after / before for before, after in pairwise(sigmas)]
         known, wanted = linspace(0, 1, len(self.emphasis)), linspace(0, 1, len(shares))
         weights, large = interp(wanted, known, self.emphasis).tolist(), 2 * fmean(shares)
         return [
@@ -87,7 +87,7 @@ class AutoSettings(PolicySettings):
 
 
 class PlannedPolicy(Policy):
-    """`depths` says how many of the active chunks compute in each iteration, oldest first."""
+    """Follows a fixed plan, in which the oldest `depths[i]` chunks compute in iteration i."""
 
     def __init__(self, depths: Sequence[int]) -> None:
         self.depths = depths
@@ -97,16 +97,16 @@ class PlannedPolicy(Policy):
         return {(chunk, branch): chunk < stop for chunk, branch in iteration.pairs()}
 
 
-class Gaps:
-    """The error of predicting the steps between two computed ones, for one chunk."""
+class GapErrors:
+    """Estimates the error of predicting a chunk's skipped steps between two computed ones."""
 
-    def __init__(self, effects: Sequence[float]) -> None:
-        self.steps, total = len(effects), sum(effects)
-        self.effects = [effect / total for effect in effects]
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.steps, total = len(weights), sum(weights)
+        self.weights = [weight / total for weight in weights]
         self.error = cache(self._error)
 
     def _error(self, before: int, after: int) -> float:
-        """A line through two points of a curve is off by the product of the distances to them.
+        """Sum each skipped step's error: the product of its distances to the line's two points.
 
         `before` is -1 if no step was computed before, and `after` is `steps` if none is after.
         The second point then lies on the same side as the first, and as far again.
@@ -116,26 +116,26 @@ class Gaps:
         if after == self.steps:
             second = before - length
         skipped = range(before + 1, after)
-        return sum(self.effects[step] * abs((step - first) * (step - second)) for step in skipped)
+        return sum(self.weights[step] * abs((step - first) * (step - second)) for step in skipped)
 
 
 class StepPlanner:
-    def __init__(self, settings: AutoSettings, window_costs: WindowCosts) -> None:
-        self.window_costs, self.gaps = window_costs, Gaps(settings.effects(window_costs.levels))
-        self.reach, self.count = settings.reach(self.gaps.steps), len(window_costs.iterations)
-        self.chunks = [list(iteration.steps) for iteration in window_costs.iterations]
-        self.starts = {
-            c: it.index - s for it in window_costs.iterations for c, s in it.steps.items()
-        }
+    """Chooses the steps of one window to compute, for the least error within a FLOP budget."""
+
+    def __init__(self, settings: AutoSettings, window: WindowCosts) -> None:
+        self.window, self.gaps = window, GapErrors(settings.step_weights(window.sigmas))
+        self.max_gap, self.count = settings.max_gap(self.gaps.steps), len(window.iterations)
+        self.chunks = [list(iteration.steps) for iteration in window.iterations]
+        self.starts = {c: it.index - s for it in window.iterations for c, s in it.steps.items()}
         # The FLOPs of each iteration, by its depth.
         self.prices = [
-            [entry.idle, *(entry.flops - sum(own[depth + 1 :]) for depth in range(len(own)))]
-            for entry in window_costs.entries
-            for own in [list(entry.prices.values())]
+            [full.idle, *(full.flops - sum(by_chunk[d + 1 :]) for d in range(len(by_chunk)))]
+            for full in window.full_costs
+            for by_chunk in [list(full.prices.values())]
         ]
         self.most = sum(prices[-1] for prices in self.prices)
-        self.links = [list(self._links(joint)) for joint in range(self.count + 1)]
-        self.least = self.cost(self._cheapest(RATES[1]))
+        self.edges = [list(self._edges_into(index)) for index in range(self.count + 1)]
+        self.least = self.cost(self._shortest_path(RATES[1]))
 
     def cost(self, depths: Depths) -> int:
         return sum(prices[depth] for prices, depth in zip(self.prices, depths, strict=True))
@@ -144,84 +144,84 @@ class StepPlanner:
         return PlannedPolicy(self.plan(flops))
 
     def plan(self, flops: float) -> Depths:
-        """Bisects for the exchange rate between error and FLOPs at which the best plan fits."""
+        """Return the plan for a budget, by bisecting the rate at which error trades for FLOPs."""
         low, high = RATES
-        dense, sparse = list(map(len, self.chunks)), self._cheapest(high)
+        dense, sparse = list(map(len, self.chunks)), self._shortest_path(high)
         while high > 1.02 * low:
             rate = math.sqrt(low * high)
-            if self.cost(depths := self._cheapest(rate)) > flops:
+            if self.cost(depths := self._shortest_path(rate)) > flops:
                 low, dense = rate, depths
             else:
                 high, sparse = rate, depths
-        # Both are best at that rate, and so is one that changes over on a joint that they share.
-        spare, change = flops - self.cost(sparse), 0
+        # Both are optimal at this rate, as is a switch between them at a shared joint iteration.
+        spare, switch = flops - self.cost(sparse), 0
         extra = accumulate(p[d] - p[s] for p, d, s in zip(self.prices, dense, sparse, strict=True))
         for index, spent in enumerate(extra, start=1):
             shared = index == self.count or dense[index] == sparse[index] == len(self.chunks[index])
-            change = index if shared and spent <= spare else change
-        return self._topped_up(dense[:change] + sparse[change:], flops)
+            switch = index if shared and spent <= spare else switch
+        return self._spend_remainder(dense[:switch] + sparse[switch:], flops)
 
-    def _links(self, joint: int) -> Iterator[tuple[int, float, list[int]]]:
-        """Each joint that may come before this one, the error between, and the chunks that end."""
-        for before in reversed(range(max(joint - self.reach, 0), joint)):
+    def _edges_into(self, index: int) -> Iterator[tuple[int, float, list[int]]]:
+        """Yield each possible previous joint iteration, the gap's error and chunks ending in it."""
+        for before in reversed(range(max(index - self.max_gap, 0), index)):
             error, ending = 0.0, []
-            for chunk in range(self.chunks[before][0], self.chunks[joint - 1][-1] + 1):
+            for chunk in range(self.chunks[before][0], self.chunks[index - 1][-1] + 1):
                 start = self.starts[chunk]
-                if joint - start < self.gaps.steps:
-                    error += self.gaps.error(max(before - start, -1), joint - start)
+                if index - start < self.gaps.steps:
+                    error += self.gaps.error(max(before - start, -1), index - start)
                 else:
                     ending.append(chunk)
             yield before, error, ending
-            if before in self.window_costs.anchors:
+            if before in self.window.anchors:
                 return
 
-    def _cheapest(self, rate: float) -> Depths:
-        """The plan with the least error plus `rate` times its cost: a shortest path over joints."""
+    def _shortest_path(self, rate: float) -> Depths:
+        """Minimise `error + rate * cost`, as a shortest path through the joint iterations."""
         rate /= self.most
-        closings = {chunk: self._closings(chunk, rate) for chunk in self.starts}
+        tails = {chunk: self._tails(chunk, rate) for chunk in self.starts}
         best: list[tuple[float, int, list[int]]] = [(0, 0, [])]
-        for joint in range(1, self.count + 1):
-            price = self.prices[joint][-1] - self.prices[joint][0] if joint < self.count else 0
+        for index in range(1, self.count + 1):
+            price = self.prices[index][-1] - self.prices[index][0] if index < self.count else 0
             total, before, ending = min(
-                (best[at][0] + error + sum(closings[c][at][0] for c in ends), at, ends)
-                for at, error, ends in self.links[joint]
+                (best[at][0] + error + sum(tails[c][at][0] for c in ends), at, ends)
+                for at, error, ends in self.edges[index]
             )
             best.append((total + rate * price, before, ending))
-        depths, joint = [0] * self.count, self.count
-        while joint:
-            _, joint, ending = best[joint]
-            depths[joint] = len(self.chunks[joint])
-            for index in (index for chunk in ending for index in closings[chunk][joint][1]):
-                depths[index] = 1
+        depths, index = [0] * self.count, self.count
+        while index:
+            _, index, ending = best[index]
+            depths[index] = len(self.chunks[index])
+            for solo in (solo for chunk in ending for solo in tails[chunk][index][1]):
+                depths[solo] = 1
         return depths
 
-    def _closings(self, chunk: int, rate: float) -> dict[int, tuple[float, list[int]]]:
-        """For each iteration that may be a chunk's last joint, the best way on from there."""
+    def _tails(self, chunk: int, rate: float) -> dict[int, tuple[float, list[int]]]:
+        """Map each possible last joint iteration of a chunk to the best solo iterations after."""
         start, steps = self.starts[chunk], self.gaps.steps
-        ways: dict[int, tuple[float, list[int]]] = {}
-        for step in reversed(range(steps - self.reach, steps)):
+        best: dict[int, tuple[float, list[int]]] = {}
+        for step in reversed(range(steps - self.max_gap, steps)):
             options: list[tuple[float, list[int]]] = [(self.gaps.error(step, steps), [])]
-            for index, (rest, later) in ways.items():
-                if self.window_costs.apart and self.chunks[index][0] == chunk:
+            for index, (rest, later) in best.items():
+                if self.window.independent and self.chunks[index][0] == chunk:
                     price = self.prices[index][1] - self.prices[index][0]
                     error = self.gaps.error(step, index - start)
                     options.append((error + rate * price + rest, [index, *later]))
-            ways[start + step] = min(options)
-        return ways
+            best[start + step] = min(options)
+        return best
 
-    def _topped_up(self, depths: Depths, flops: float) -> Depths:
-        """Spends what is left, a chunk's step at a time, where it removes most error per FLOP."""
+    def _spend_remainder(self, depths: Depths, flops: float) -> Depths:
+        """Greedily spend the leftover budget on the steps that remove the most error per FLOP."""
         while True:
-            spare, offers = flops - self.cost(depths), []
+            spare, candidates = flops - self.cost(depths), []
             for index, (depth, chunks) in enumerate(zip(depths, self.chunks, strict=True)):
-                deeper = min(depth + 1, len(chunks)) if self.window_costs.apart else len(chunks)
+                deeper = min(depth + 1, len(chunks)) if self.window.independent else len(chunks)
                 price = self.prices[index][deeper] - self.prices[index][depth]
-                if 0 < price < 2 * spare:  # it brings the cost nearer
+                if 0 < price < 2 * spare:  # it brings the cost nearer to the budget
                     gain = sum(self._gain(depths, index, chunk) for chunk in chunks[depth:deeper])
-                    offers.append((gain / price, index, deeper))
-            if not offers:
+                    candidates.append((gain / price, index, deeper))
+            if not candidates:
                 return depths
-            _, index, depths[index] = max(offers)
+            _, index, depths[index] = max(candidates)
 
     def _gain(self, depths: Depths, index: int, chunk: int) -> float:
         start, steps, error = self.starts[chunk], self.gaps.steps, self.gaps.error

@@ -18,14 +18,14 @@ NEAR = 0.05  # costs that differ by no more than this share count as the same
 
 @dataclass(frozen=True)
 class Iteration:
-    """One turn of the sampling loop, in which every active chunk takes one step."""
+    """One iteration of the sampling loop, in which every active chunk takes one step."""
 
     index: int
     count: int  # iterations in the window
     steps: dict[int, int]  # the step that each active chunk takes, oldest chunk first
     last_step: int
     branches: int
-    threshold: float | None = None  # replaces the settings' one, while a run is steered to a cost
+    threshold: float | None = None  # overrides `cache.threshold` under `--speedup`
 
     def pairs(self) -> Iterator[tuple[int, int]]:
         """Yield each (chunk, branch) that needs a decision."""
@@ -33,14 +33,16 @@ class Iteration:
 
 
 class TokenPass(NamedTuple):
+    """A pass that computed only some of a chunk's tokens."""
+
     chunk: int
     tokens: "Tensor"
     chunk_tokens: int
-    weight: float  # its branch's share
+    weight: float  # its CFG branch's share of the chunk's step
 
 
 class IterationCost(NamedTuple):
-    """One iteration."""
+    """The FLOPs of one iteration, and how much of each chunk it computed."""
 
     flops: int
     shares: dict[int, float]  # of each active chunk's tokens computed, averaged over branches
@@ -51,24 +53,26 @@ class IterationCost(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WindowCosts:
-    """What a model knows of a window beforehand."""
+    """What is known of a window before it is sampled, for planning a FLOP budget."""
 
     iterations: Sequence[Iteration]
-    entries: Sequence[IterationCost]  # their cost if nothing is reused
-    change: Callable[[Iteration, int | None], float]  # its guess at `Signals.change`
-    frames: int  # in a chunk
-    levels: Sequence[float]  # of noise, before each step and after the last
+    full_costs: Sequence[IterationCost]  # of each iteration, if nothing is reused
+    change: Callable[[Iteration, int | None], float]  # the model's estimate of `Signals.change`
+    frames: int  # latent frames in a chunk
+    sigmas: Sequence[float]  # before each step, and after the last
     anchors: Container[int] = ()  # iterations, besides the first, that a plan must compute
-    apart: bool = True  # whether the oldest chunks can compute without the others
-    repeats: bool = False  # a reused step repeats the last computed one's change
+    independent: bool = True  # whether the oldest chunks can compute without the others
+    repeats: bool = False  # whether a reused step repeats the last computed step's change
 
 
 def straight_change(before: float, now: float) -> float:
-    """A latent's relative change on a straight line between noise and data of equal size."""
+    """Return the relative change of a latent that moves straight between equal-norm endpoints."""
     return math.sqrt(2) * abs(now - before) / math.hypot(before, 1 - before)
 
 
 class RunStats(Stateful):
+    """Records a run's FLOPs, and the computed share of each (window, chunk) at each step."""
+
     saved = ("flops", "totals", "shares", "thresholds", "starts")
 
     def __init__(self, setup_flops: int = 0) -> None:
@@ -78,10 +82,10 @@ class RunStats(Stateful):
         self.thresholds: list[tuple[int, int, float]] = []  # window, iteration, value
         self.starts: dict[tuple[int, int], int] = {}  # the iteration of each chunk's first step
 
-    def add(self, window: int, entry: IterationCost) -> None:
-        self.flops += entry.flops
+    def add(self, window: int, cost: IterationCost) -> None:
+        self.flops += cost.flops
         self.totals.append(self.flops)
-        for chunk, share in entry.shares.items():
+        for chunk, share in cost.shares.items():
             self.shares[window, chunk].append(share)
             self.starts.setdefault((window, chunk), len(self.totals) - 1)
 

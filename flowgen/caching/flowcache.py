@@ -1,4 +1,4 @@
-"""FlowCache (arXiv 2602.10825): one decision for each chunk."""
+"""FlowCache (arXiv 2602.10825) decides for each chunk whether to compute or to reuse."""
 
 from collections import defaultdict
 from typing import ClassVar, Literal

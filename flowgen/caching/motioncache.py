@@ -1,4 +1,4 @@
-"""MotionCache (arXiv 2605.01725): decisions for each chunk at first, then for each token."""
+"""MotionCache (arXiv 2605.01725) decides for each chunk at first, and then for each token."""
 
 from collections import defaultdict
 from typing import TYPE_CHECKING, Literal
@@ -73,7 +73,7 @@ class MotionCache(Policy):
                     decisions[chunk, branch] = self._select(
                         (chunk, branch), motion, distance, threshold
                     )
-        # A long video has thousands of chunks.
+        # Finished chunks are dropped, since a long video has thousands.
         self.token_totals = {key: t for key, t in self.token_totals.items() if key in decisions}
         return decisions
 

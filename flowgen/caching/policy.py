@@ -1,4 +1,4 @@
-"""The protocol between a cache policy and the sampling loop, and the registry of policies.
+"""The cache policy interface, the threshold rule that the published caches share, and the registry.
 
 A policy decides what to compute and never computes it. It sees step numbers and the model's
 `Signals`, and knows nothing else of the model. No module of this package but `signals` imports
@@ -62,7 +62,7 @@ class PolicySettings(CacheSettings, ABC):
         """Return a new policy for one window."""
 
     def predictor(self, stepper: ChunkStepper) -> Predictor:
-        """Return what stands in for the skipped work of one window."""
+        """Return the predictor that fills in the skipped steps of one window."""
         return Predictor(stepper)
 
     def planner(self, costs: WindowCosts) -> BudgetPlanner | None:
@@ -157,10 +157,7 @@ class ReuseSettings(ThresholdSettings):
 
 
 class Accumulator(Stateful):
-    """Adds up the signal's change, and computes when the sum reaches the threshold.
-
-    All three published caches share this rule.
-    """
+    """Sums the signal's change, and asks for a computed step when the sum reaches the threshold."""
 
     saved = ("total",)
 
@@ -180,7 +177,7 @@ class Accumulator(Stateful):
 
 
 class NoCacheSettings(PolicySettings):
-    """The plain sampler computes every chunk on every step."""
+    """The settings of the plain sampler, which computes every chunk on every step."""
 
     method: str = "none"
 

@@ -1,4 +1,4 @@
-"""Predictors stand in for skipped work: they repeat the last result, or extrapolate it."""
+"""Predictors fill in skipped steps, by repeating the last residual or extrapolating velocities."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class ChunkStepper(Protocol):
 
 
 class Predictor(Stateful):
-    """The predictor of the published caches: what was skipped repeats its last residual."""
+    """Repeats the last residual for whatever was skipped, as the published caches do."""
 
     def __init__(self, stepper: ChunkStepper) -> None:
         self.stepper = stepper
@@ -51,11 +51,11 @@ class Predictor(Stateful):
 
 
 class ExtrapolatingPredictor(Predictor):
-    """The predictor of `auto`: each chunk follows a `Trajectory` of its computed velocities."""
+    """Moves each chunk along a `Trajectory` of its computed velocities, as `auto` does."""
 
     def __init__(self, stepper: ChunkStepper, extrapolate: bool, correct: bool) -> None:
         super().__init__(stepper)
-        self.switches = (extrapolate, correct)
+        self.extrapolate, self.correct = extrapolate, correct
         self.trajectories: dict[int, Trajectory] = {}
 
     def step(self, chunk: int, step: int) -> None:
@@ -65,7 +65,7 @@ class ExtrapolatingPredictor(Predictor):
         stepper.set_latents(
             chunk, trajectory.step(stepper.latents_of(chunk), stepper.velocity(chunk))
         )
-        if trajectory.index == len(trajectory.levels) - 1:
+        if trajectory.index == len(trajectory.sigmas) - 1:
             del self.trajectories[chunk]
 
     def state(self) -> State:
@@ -77,11 +77,11 @@ class ExtrapolatingPredictor(Predictor):
         }
 
     def _start(self, chunk: int) -> Trajectory:
-        return Trajectory(*self.stepper.solver(chunk), *self.switches)
+        return Trajectory(*self.stepper.solver(chunk), self.extrapolate, self.correct)
 
 
 class LastResidual(Stateful):
-    """Repeats each token's residual from its last compute. The model says what a residual is."""
+    """Holds each token's last computed residual. The model defines what a residual is."""
 
     saved = ("residuals",)
 
@@ -89,7 +89,7 @@ class LastResidual(Stateful):
         self.residuals = zeros  # [branches, frames, tokens of a frame, width]
 
     def record(self, branches: slice, frames: slice, tokens: Tensor | None, value: Tensor) -> None:
-        """`value` is `[B, F, S, width]`, or `[B, 1, len(tokens), width]` for some tokens."""
+        """Store residuals `[B, F, S, width]`, or `[B, 1, len(tokens), width]` for some tokens."""
         target = self.residuals[branches, frames]
         if tokens is None:
             target.copy_(value)
@@ -106,13 +106,14 @@ class Point(NamedTuple):
 
 
 class Trajectory(Stateful):
-    """A skipped step follows the line through the last two computed velocities, at each place of
-    the latent as far as the line before it came true there.
+    """Steps one chunk's latent, and predicts the velocities of the steps that were skipped.
 
-    That only has to bring the latent near enough for the next computed one. The skipped steps are
-    then taken again, on the line between their neighbours, which is far closer and needs no pass.
+    A skipped step extrapolates linearly from the last two computed velocities. At each position of
+    the latent, the slope is damped by how well the previous extrapolation held there.
 
-    `levels` are the noise levels. Between steps of unlike `regimes` the velocity jumps.
+    That only has to bring the latent near enough for the next computed step. The skipped steps are
+    then redone by interpolating between their neighbours, which is far closer and needs no pass.
+    `regimes` labels each step. The velocity jumps where the label changes, so no line crosses it.
     """
 
     saved = ("solver", "index", "trust")
@@ -120,44 +121,44 @@ class Trajectory(Stateful):
     def __init__(
         self,
         solver: Solver,
-        levels: Sequence[float],
+        sigmas: Sequence[float],
         regimes: Sequence[Hashable] = (),
         extrapolate: bool = True,
         correct: bool = True,
     ) -> None:
-        self.solver, self.levels, self.regimes = solver, levels, regimes
+        self.solver, self.sigmas, self.regimes = solver, sigmas, regimes
         self.extrapolate, self.correct = extrapolate, correct
         self.index = 0
         self.points: list[Point] = []  # the last two, if they are of one regime
-        self.trust: Tensor | float = 0.5 if self.extrapolate else 0  # in the line's slope
-        self.resume: tuple[int, Tensor, Solver] | None = None  # before the first skipped step
+        self.trust: Tensor | float = 0.5 if self.extrapolate else 0  # the slope's damping factor
+        self.rewind: tuple[int, Tensor, Solver] | None = None  # to the first skipped step
 
     def step(self, x: Tensor, velocity: Tensor | None) -> Tensor:
-        """The latent after the next step, whose velocity is None if it was not computed."""
+        """Return the latent after the next step. `velocity` is None if the step was skipped."""
         index, self.index = self.index, self.index + 1
         if velocity is None:
-            self.resume = self.resume or (index, x.clone(), copy(self.solver))
-            if not self.points:  # a late start, from noise that says nothing of the video yet
-                return self.solver.step(x, x / self.levels[index])
+            self.rewind = self.rewind or (index, x.clone(), copy(self.solver))
+            if not self.points:  # nothing is computed yet, so the latent is treated as pure noise
+                return self.solver.step(x, x / self.sigmas[index])
             held = self.points[-1].velocity
-            return self.solver.step(x, held.lerp(self._on_line(index), self.trust))
+            return self.solver.step(x, held.lerp(self._linear_velocity(index), self.trust))
 
         last = self.points[-1:]
         jumps = last and self.regimes and self.regimes[last[0].step] != self.regimes[index]
         if len(self.points) == 2 and not jumps and self.extrapolate:
-            self.trust = _borne_out(
-                *(v - last[0].velocity for v in (self._on_line(index), velocity))
+            self.trust = _fit_slope(
+                *(v - last[0].velocity for v in (self._linear_velocity(index), velocity))
             )
         self.points = [*([] if jumps else last), Point(index, velocity)]
-        if self.resume and self.correct and not jumps:
-            first, x, self.solver = self.resume
+        if self.rewind and self.correct and not jumps:
+            first, x, self.solver = self.rewind
             for skipped in range(first, index):
-                x = self.solver.step(x, self._on_line(skipped))
-        self.resume = None
+                x = self.solver.step(x, self._linear_velocity(skipped))
+        self.rewind = None
         return self.solver.step(x, velocity)
 
     def state(self) -> State:
-        resume = self.resume and tuple(map(state_of, self.resume))
+        resume = self.rewind and tuple(map(state_of, self.rewind))
         return super().state() | {"points": self.points, "resume": resume}
 
     def restore(self, state: State) -> None:
@@ -165,17 +166,17 @@ class Trajectory(Stateful):
         self.points = [Point(*point) for point in state["points"]]
         if state["resume"]:
             first, x, solver = state["resume"]
-            self.resume = (first, x, restored(copy(self.solver), solver))
+            self.rewind = (first, x, restored(copy(self.solver), solver))
 
-    def _on_line(self, step: int) -> Tensor:
+    def _linear_velocity(self, step: int) -> Tensor:
         first, last = self.points[0], self.points[-1]
-        span = self.levels[last.step] - self.levels[first.step]
+        span = self.sigmas[last.step] - self.sigmas[first.step]
         if not span:
             return last.velocity
-        along = (self.levels[step] - self.levels[first.step]) / span
+        along = (self.sigmas[step] - self.sigmas[first.step]) / span
         return first.velocity.lerp(last.velocity, along)
 
 
-def _borne_out(expected: Tensor, real: Tensor) -> Tensor:
-    """The share of a change `[16, F, h, w]` that came true, by least squares over the channels."""
+def _fit_slope(expected: Tensor, real: Tensor) -> Tensor:
+    """Fit `real = slope * expected`, `[16, F, h, w]`, by least squares over the channels."""
     return ((expected * real).sum(0) / (expected.square().sum(0) + EPSILON)).clamp(0, 1)

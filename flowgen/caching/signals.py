@@ -1,4 +1,4 @@
-"""Measures of change between steps and of motion between frames, for a model's `Signals`."""
+"""Measures the change between steps and the motion between frames, for a model's `Signals`."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ def relative_change(now: Tensor, before: Tensor) -> float:
 
 
 def joint_change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
-    """`mean|now - before| / mean|before|` over pairs of one size, as if they were joined."""
+    """Return `mean|now - before| / mean|before|` over equal-sized pairs, as if concatenated."""
     means = [
         torch.stack([(now - before).abs_().mean(), before.abs().mean()]) for now, before in pairs
     ]
@@ -23,16 +23,16 @@ def joint_change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
 
 
 def hidden_motion(hidden: Tensor) -> Tensor:
-    """Hidden states `[F, S, D]` to each frame's relative difference from the last, `[F - 1, S]`."""
+    """Return the relative difference of consecutive frames: `[F, S, D]` to `[F - 1, S]`."""
     return hidden.diff(dim=0).abs().mean(-1) / (hidden[:-1].abs().mean(-1) + EPSILON)
 
 
 def latent_motion(latents: Tensor, patch: int) -> Tensor:
-    """Latents `[C, F, h, w]` to each frame's absolute difference from the last, `[F - 1, S]`."""
+    """Return the absolute difference of consecutive frames: `[C, F, h, w]` to `[F - 1, S]`."""
     return F.avg_pool2d(latents.diff(dim=1).abs().mean(0, keepdim=True), patch)[0].flatten(1)
 
 
 def scale_per_frame(motion: Tensor, constant: float = 0) -> Tensor:
-    """Stretch each row of `[F, S]` to 0..1. A row without differences becomes `constant`."""
+    """Min-max normalise each row of `[F, S]` to 0..1. A flat row becomes `constant`."""
     low, high = torch.aminmax(motion, dim=1, keepdim=True)
     return torch.where(high == low, constant, (motion - low) / (high - low + EPSILON))

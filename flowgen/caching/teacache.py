@@ -1,4 +1,4 @@
-"""TeaCache: one decision for the whole window."""
+"""TeaCache decides for the whole window at once whether to compute or to reuse."""
 
 from collections import defaultdict
 

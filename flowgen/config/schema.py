@@ -1,4 +1,4 @@
-"""The settings that every model has. A model's own class adds `sampler`."""
+"""The latent's geometry, and the settings that every model has. A model's class adds `sampler`."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, mod
 
 from flowgen.config.validation import Section
 
-NAMES = ("image", "end_image", "video")
+NAMES = ("image", "end_image", "video")  # the settings that name an input file
 
 GIGA = 1e9
 
@@ -59,7 +59,7 @@ class KVSettings(Section):
         return bits
 
     def queries(self, tokens: int, frame_tokens: int) -> int:
-        """How many of a pass's tokens, from its end, score the history."""
+        """Return how many of a pass's last tokens score the history for compression."""
         wanted = {"token": LAST_TOKENS, "frame": frame_tokens, "chunk": tokens}
         return min(tokens, wanted[self.query_granularity])
 
@@ -89,31 +89,31 @@ class CacheSettings(Section):
 
     @property
     def signal_source(self) -> str | None:
-        """What `Signals.change` must measure, if the policy calls it."""
+        """The signal that `Signals.change` must measure, if the policy calls it."""
         return None
 
     @property
     def repeats(self) -> str | None:
-        """Which residual a skipped step repeats, if the policy skips steps in that way."""
+        """The kind of residual that a skipped step repeats, if the policy repeats residuals."""
         return None
 
     @property
     def motion_map(self) -> str | None:
-        """What `Signals.motion` must be taken from, if the policy calls it."""
+        """The source of `Signals.motion`, if the policy calls it."""
         return None
 
 
-def _says_something(prompt: str) -> str:
+def _refuse_blank(prompt: str) -> str:
     if not prompt.strip():
         raise ValueError("it is empty; describe the video in a few words")
     return prompt
 
 
-Prompt = Annotated[str, Field(max_length=MAX_PROMPT), AfterValidator(_says_something)]
+Prompt = Annotated[str, Field(max_length=MAX_PROMPT), AfterValidator(_refuse_blank)]
 
 
 class Span(Section):
-    seconds: float = Field(gt=0)  # from which it holds
+    seconds: float = Field(gt=0)  # the time from which this prompt applies
     prompt: Prompt
 
 
@@ -151,7 +151,7 @@ class EngineSettings(Section):
 
     @property
     def roundings(self) -> dict[str, bool]:
-        """What it allows that changes the video by more than the dtype's own rounding."""
+        """The lossy options, which change the video beyond the dtype's rounding, as on or off."""
         return {"fp8": self.fp8, "sage": self.attention in ("fastest", "sage")}
 
     @property
@@ -170,7 +170,7 @@ class Settings(Section, ABC):
     model: str
     policy: str
     prompt: Prompt
-    prompt_at: list[Span] = Field(default=[])  # by time
+    prompt_at: list[Span] = Field(default=[])  # sorted by time
     negative: str = Field(max_length=MAX_PROMPT)
     seed: int = Field(default=0, ge=0, lt=SEEDS)
     frames: int = Field(ge=1, le=MAX_FRAMES)
@@ -192,7 +192,7 @@ class Settings(Section, ABC):
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Rows and columns of tokens in a frame."""
+        """The rows and columns of tokens in a frame."""
         return self.height // (SPACE_STRIDE * PATCH), self.width // (SPACE_STRIDE * PATCH)
 
     @property
@@ -201,22 +201,22 @@ class Settings(Section, ABC):
 
     @property
     def prompts(self) -> dict[str, str]:
-        """One for each span of time, by what a message calls it."""
+        """The prompt of each span of time, keyed by its name in messages."""
         later = {f"prompt at {span.seconds!r} s": span.prompt for span in self.prompt_at}
         return {"prompt": self.prompt} | later
 
     def span_of(self, frames: range) -> int:
-        """Which of the `prompts` a chunk reads: the one that holds in its middle."""
+        """Return the index of the prompt that applies at the middle of a chunk's frames."""
         middle = (frames.start + frames.stop) / 2 / self.fps
         return bisect_right(self.prompt_at, middle, key=lambda span: span.seconds)
 
     @property
     @abstractmethod
     def clip_frames(self) -> int:
-        """How many of a clip's last frames the model reads."""
+        """The number of frames that the model reads from the end of an input clip."""
 
     def changed(self, key: str, value: Any) -> Self:
-        """A copy with another value under a dotted key. It is not validated again."""
+        """Return a copy with a new value under a dotted key, without validating it again."""
         section, _, name = key.rpartition(".")
         if section:
             name, value = section, getattr(self, section).model_copy(update={name: value})

@@ -1,4 +1,4 @@
-"""What a video will cost, found by running the sampling loop with a runner that only counts."""
+"""Forecasts a video's FLOPs, by running the sampling loop with a runner that only counts."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -30,12 +30,12 @@ class Forecast:
     budget: FlopBudget | None  # under --speedup
 
     def policy(self, window: int, stats: RunStats, spent: int) -> Policy:
-        """Return the policy for a window, before which the video has `spent` so many FLOPs."""
+        """Return a window's policy, given the FLOPs `spent` before that window."""
         return self.budget.policy(window, stats, spent) if self.budget else self.cache.start()
 
 
 class CountingRunner(ModelRunner):
-    """Executes nothing. It gives a policy the signal that the plan knows, and a guess at motion."""
+    """A runner without a model. It gives the policy the plan's signal and a constant motion."""
 
     def __init__(self, plan: VideoPlan[Any], window: Hashable) -> None:
         self.plan, self.signal = plan, plan.signal(window)
@@ -126,11 +126,11 @@ def _window_costs(
     scheduler = plan.scheduler(window)
     return WindowCosts(
         iterations=list(map(scheduler.iteration, range(scheduler.iterations))),
-        entries=costs,
+        full_costs=costs,
         change=plan.signal(window),
         frames=scheduler.chunk_frames,
-        levels=scheduler.sigmas,
+        sigmas=scheduler.sigmas,
         anchors=scheduler.anchors,
-        apart=scheduler.independent,
+        independent=scheduler.independent,
         repeats=plan.settings.cache.repeats == "increment",
     )

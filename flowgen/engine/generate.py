@@ -1,4 +1,4 @@
-"""One video from its prompt to its frames: text, then each window's sampling and decoding."""
+"""Generates one video: encodes the prompt, then samples and decodes each window in turn."""
 
 from collections.abc import Generator, Iterator
 

@@ -19,11 +19,11 @@ from flowgen.models.base import Footprint, MemorySavings, ModelSpec
 if TYPE_CHECKING:
     import torch
 
-CONTEXT = 600_000_000  # bytes of a GPU that CUDA takes for itself, by estimate
+CUDA_CONTEXT = 600_000_000  # bytes of a GPU that CUDA takes for itself, by estimate
 USABLE = 0.94  # of the rest. The allocator's gaps and the kernels' workspaces take some.
-PROCESS = {False: 2_000_000_000, True: 500_000_000}  # Python and its libraries, on a GPU and not
+PROCESS = {False: 2_000_000_000, True: 500_000_000}  # bytes of Python and libraries, by `on_cpu`
 
-Precisions = Sequence[int | None]  # bits of keys and values
+Precisions = Sequence[int | None]  # the KV cache's bit widths to try, where None is unquantised
 EXACT: Precisions = (None,)
 ROUNDED: Precisions = (8,)
 
@@ -31,21 +31,23 @@ SLICES, TILES = (1, 4), (0, 768, 512, 384, 256, 128)
 
 
 class Limits(NamedTuple):
-    """Bytes that tensors may take. On a CPU, `device` is the limit of all."""
+    """The bytes that tensors may take. On a CPU, `device` limits the whole process."""
 
     device: float = math.inf
     host: float = math.inf
-    stated: float = math.inf  # the device's, as the user knows it
+    stated: float = math.inf  # the device's limit before overheads, for messages
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
+    """A choice of memory savings, and the bytes that a run is forecast to need with them."""
+
     savings: MemorySavings
     on_cpu: bool
     stages: dict[str, int]  # the device's peak in each
     weights: int  # on the device
     kv: int  # wherever it lives
-    host: int  # besides
+    host: int  # apart from `stages`, which on a CPU are host memory too
     snapshot: int
     disk: int  # of saved state
 
@@ -59,13 +61,13 @@ class MemoryPlan:
 
     @property
     def needs(self) -> tuple[int, int]:
-        """To set against the two limits."""
+        """The bytes to compare with `Limits.device` and `Limits.host`."""
         return (self.whole_host, 0) if self.on_cpu else (self.device, self.host)
 
     @property
     def limit(self) -> float:
-        """The least `--max-memory` that admits it, in bytes."""
-        return self.needs[0] if self.on_cpu else self.device / USABLE + CONTEXT
+        """The smallest `--max-memory` that this plan fits in, in bytes."""
+        return self.needs[0] if self.on_cpu else self.device / USABLE + CUDA_CONTEXT
 
 
 @dataclass(frozen=True)
@@ -78,15 +80,17 @@ class MemoryPlanner:
     def choose(
         self, settings: Settings, limits: Limits, precisions: Precisions = EXACT
     ) -> MemoryPlan:
-        """Unless the settings have bits, it takes the first of `precisions` that fits."""
+        """Return the fastest plan that fits. Unless `kv.bits` is set, try `precisions` in order."""
         for bits in [settings.kv.bits] if settings.kv.bits else precisions:
-            if plan := self._first(settings.changed("kv.bits", bits), limits):
+            if plan := self._first_fitting(settings.changed("kv.bits", bits), limits):
                 return plan
         raise InputError(self._refusal(settings, limits))
 
     def plans(self, settings: Settings) -> Iterator[MemoryPlan]:
-        """Fastest first. Slices cost a few more kernels. Copies hide behind arithmetic, and a
-        pass copies only the keys that it sees but all weights. Tiles repeat arithmetic.
+        """Yield every plan that the settings allow, fastest first.
+
+        Feed-forward slices cost a few more kernels. Offloading overlaps with compute, and a pass
+        copies only the keys that it sees but all weights. VAE tiles repeat arithmetic.
         """
         engine, layers = settings.engine, self.spec.config.layers
         counts = [0] if self.on_cpu else range(layers + 1)
@@ -121,7 +125,7 @@ class MemoryPlanner:
         waiting = min(BACKLOG, 3 * settings.width * settings.height * settings.frames)
 
         def resident(offloaded: int) -> int:
-            return layers - offloaded + min(offloaded, 2)  # they come through two slots
+            return layers - offloaded + min(offloaded, 2)  # the prefetcher has two slots
 
         weights = sizes.fixed + sizes.layer * resident(savings.offload_weights)
         held = kv // layers * resident(savings.offload_kv)
@@ -139,7 +143,7 @@ class MemoryPlanner:
             disk=saves * 2 * (sizes.latents + snapshot),
         )
 
-    def _first(self, settings: Settings, limits: Limits) -> MemoryPlan | None:
+    def _first_fitting(self, settings: Settings, limits: Limits) -> MemoryPlan | None:
         for plan in self.plans(settings):
             device, host = plan.needs
             if device <= limits.device and host <= limits.host:
@@ -160,18 +164,18 @@ class MemoryPlanner:
                 f"and has {limits.stated / GIGA:.3g} GB."
             )
         remedies = [
-            next((flags for flags, other in kind if self._first(other, limits)), None)
-            for kind in _smaller(settings, self.spec.lighter)
+            next((flags for flags, other in kind if self._first_fitting(other, limits)), None)
+            for kind in _remedies(settings, self.spec.lighter)
         ]
         if fitting := list(filter(None, remedies)):
             return f"{problem} It would fit with {', or with '.join(fitting)}."
         return f"{problem} Use a smaller --model, or give it more memory."
 
 
-def _smaller(
+def _remedies(
     settings: Settings, lighter: Callable[[Any], Iterator[tuple[str, Settings]]]
 ) -> list[Iterator[tuple[str, Settings]]]:
-    """Kinds of change that need less memory, each from its mildest on."""
+    """Return the kinds of change that need less memory, each ordered from its mildest option."""
 
     def sizes() -> Iterator[tuple[str, Settings]]:
         for eighths in range(7, 0, -1):
@@ -198,11 +202,11 @@ def stated_limits(settings: Settings, device: "torch.device") -> Limits:
     )
     if device.type == "cpu":
         return Limits(min(stated, host), stated=min(stated, host))
-    return Limits(USABLE * (stated - CONTEXT), host, stated)
+    return Limits(USABLE * (stated - CUDA_CONTEXT), host, stated)
 
 
 def real_limits(settings: Settings, device: "torch.device", loaded: int) -> Limits:
-    """Also within what is free. `loaded` bytes of the GPU are already the model's own."""
+    """Return the stated limits, capped by free memory. The model's `loaded` bytes count as free."""
     import psutil
     import torch
 
@@ -214,11 +218,11 @@ def real_limits(settings: Settings, device: "torch.device", loaded: int) -> Limi
         return Limits(min(stated.device, host), stated=min(stated.stated, host))
     spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + spare + loaded
-    return Limits(*map(min, stated, (USABLE * free, host, free + CONTEXT)))
+    return Limits(*map(min, stated, (USABLE * free, host, free + CUDA_CONTEXT)))
 
 
 def _container_limit() -> float:
-    """A container or a Slurm job sees the whole machine's memory, but is killed at its cgroup's."""
+    """Return the cgroup's limit, at which a container or Slurm job is killed whatever is free."""
     root, groups = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
     own = re.search(r"^0::/(.*)", groups.read_text(), re.M) if groups.exists() else None
     places = [Path(own[1]), *Path(own[1]).parents] if own else []

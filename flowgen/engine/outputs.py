@@ -1,4 +1,4 @@
-"""The folder of an unfinished video: its preview, its file in the making, and its saved state."""
+"""Names and locks a video's output files, and manages its `.unfinished` folder until it is done."""
 
 import hashlib
 import json
@@ -30,7 +30,10 @@ def folder_of(video: Path) -> Path:
 
 
 class UnfinishedVideo:
-    """For the holder of the video's lock. Each recipe that was tried has a `state-N` of its own."""
+    """The folder with a video's preview, its partial MP4, and a `state-N` for each fingerprint.
+
+    Only the holder of the video's lock may change it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.preview = path, path / "unfinished.mp4"
@@ -42,7 +45,7 @@ class UnfinishedVideo:
         return any(self.path.glob("state-*/piece-*.npz"))
 
     def fingerprints(self) -> dict[Path, Fingerprint | None]:
-        """None where every piece is damaged."""
+        """Return each state folder's fingerprint, or None if all of its pieces are damaged."""
         pieces = {each: sorted(each.glob("piece-*.npz")) for each in self.path.glob("state-*")}
         return {folder: _fingerprint(pieces[folder]) for folder in sorted(pieces) if pieces[folder]}
 
@@ -53,7 +56,7 @@ class UnfinishedVideo:
         )
 
     def precisions(self, fingerprint: Fingerprint) -> Precisions | None:
-        """If this video was begun, it goes on with those bits, whatever memory is free now."""
+        """Return the KV precision of the saved state, which resuming keeps whatever is free now."""
         if self.find(fingerprint):
             return EXACT
         rounded = fingerprint.get("kv.bits") is None and self.find(
@@ -62,7 +65,7 @@ class UnfinishedVideo:
         return ROUNDED if rounded and (self.fingerprints()[rounded] or {}).get(UNASKED) else None
 
     def state_folder(self, fingerprint: Fingerprint) -> tuple[Path, list[str]]:
-        """And warnings about state that is not used."""
+        """Return the folder for this fingerprint's state, and warnings about unused state."""
         if found := self.find(fingerprint):
             return found, []
         others = self.fingerprints()
@@ -89,7 +92,7 @@ class UnfinishedVideo:
             )
 
     def close(self, complete: bool) -> None:
-        """Removes only files of its own kinds."""
+        """Delete flowgen's own files, but keep the state and preview if the video can resume."""
         self._remove("*.partial")
         if complete or not self.has_state:
             self._remove(
@@ -115,13 +118,13 @@ def _fingerprint(pieces: list[Path]) -> Fingerprint | None:
 
 
 def default_stem(prompt: str, seed: int) -> str:
-    """Letters and digits of any script, short enough for every file system."""
+    """Make a file name from the prompt's letters and digits, short enough for any file system."""
     words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))
     return f"{words.encode()[:80].decode(errors='ignore').strip('-') or 'video'}-seed{seed}"
 
 
 class Destination(FileSet):
-    """A video, its report, and its latents if they are wanted."""
+    """Claims the output files of a run: the video, its report, and optionally its latents."""
 
     unfinished: UnfinishedVideo
 
@@ -142,7 +145,7 @@ class Destination(FileSet):
             self.unfinished.prepare()
             self.video.partial = self.unfinished.video
             self._begin(self.video)
-            self.report = self._companion(self._beside_video() if report is None else report)
+            self.report = self._companion(self._default_report() if report is None else report)
             self.latents = None if latents is None else self._companion(latents)
 
     def __exit__(self, *_: object) -> None:
@@ -156,7 +159,7 @@ class Destination(FileSet):
         self.complete = True
 
     def _companion(self, path: PathLike) -> PendingFile:
-        """Its partial name follows from the video's, so a rerun replaces what a kill left."""
+        """Claim a side file under a repeatable partial name, so a rerun replaces a killed run's."""
         file, video = self._checked(path), os.fsencode(self.video.target)
         token = f"{hashlib.sha256(video).hexdigest()[:8]}{len(self.files)}"
         file.partial = file.target.with_name(f"{file.path.name[:40]}.{token}.partial")
@@ -172,12 +175,12 @@ class Destination(FileSet):
         if any(given.resolve() == folder.preview for given in self.inputs):
             raise InputError(f"{folder.preview} is an input and would be lost. Copy it elsewhere.")
         folder.path.mkdir(exist_ok=True)
-        if not self._take(folder):
+        if not self._try_lock(folder):
             raise InputError(f"Another run is making {path}. Wait for it, or use another --output.")
         return file
 
     def _numbered(self, stem: str, fingerprint: Fingerprint) -> PendingFile:
-        """The name under which this video was begun, or else the first free one."""
+        """Lock the default name under which this video was begun, or else the first free one."""
         DEFAULT_FOLDER.mkdir(exist_ok=True)
         begun = [
             DEFAULT_FOLDER / folder.name.removesuffix(SUFFIX)
@@ -190,7 +193,7 @@ class Destination(FileSet):
             if path.exists() or (path not in begun and path.with_suffix(".json").exists()):
                 continue
             with suppress(FileNotFoundError):  # a run in parallel has just ended
-                if self._is_free(folder, path in begun) and self._take(folder):
+                if self._is_free(folder, path in begun) and self._try_lock(folder):
                     if not path.exists():
                         break
                     self.__exit__()
@@ -198,19 +201,19 @@ class Destination(FileSet):
         return self._checked(path)
 
     def _is_free(self, folder: UnfinishedVideo, ours: bool) -> bool:
-        """Where there are no locks, making the folder keeps runs in parallel apart."""
+        """Return whether the folder may be used. Without locks, `mkdir` separates parallel runs."""
         with suppress(FileExistsError):
             folder.path.mkdir()
             return True
         return ours or (not folder.has_state and can_lock(folder.path))
 
-    def _take(self, folder: UnfinishedVideo) -> bool:
+    def _try_lock(self, folder: UnfinishedVideo) -> bool:
         lock = Lock(folder.path / "lock" if can_lock(folder.path) else None)
         if taken := lock.acquire():
             self.lock, self.unfinished = lock, folder
         return taken
 
-    def _beside_video(self) -> Path:
+    def _default_report(self) -> Path:
         path = self.video.path.with_suffix(".json")
         if path.is_file() and not _is_report(path):
             raise InputError(

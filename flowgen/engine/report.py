@@ -1,4 +1,4 @@
-"""The JSON report of a run. docs/report.md defines its fields."""
+"""Builds the JSON report of a run. docs/report.md defines its fields."""
 
 import json
 import platform
@@ -45,7 +45,7 @@ def build_report(
     kernels: Mapping[str, object] | None = None,
     resumed: dict[str, float] | None = None,
 ) -> Report:
-    """`placement` is the checkpoint, device and dtype. What is left out is reported as null."""
+    """Build a report, with null for what is left out. `placement` is checkpoint, device, dtype."""
     libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
     peaks = {"device": device_bytes, "host": host_bytes, "kv_cache": kv_bytes}
     if plan:

@@ -1,4 +1,4 @@
-"""The state of one run: its clock, its account of work, and whoever is watching."""
+"""The state of one run: its timings, FLOP counts, kernels, memory plan and listener."""
 
 import threading
 import time
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Stopped(Exception):
-    """The run was asked to stop, and has ended an iteration."""
+    """Raised at the end of an iteration if the run was asked to stop."""
 
 
 class Run:
@@ -68,11 +68,11 @@ class Run:
         self.buffers = HostBuffers(device)
         self.saver: StateSaver | None = None
         self.earlier: dict[str, float] | None = None  # what a resumed run had done before
-        # For a measurement: a run with more steps whose noise this one must get, a policy that
-        # replaces the settings' one, and who else hears of each iteration.
+        # Hooks for measurements: a run with more steps whose noise this one must get, a policy
+        # that replaces the settings' one, and a callback for each iteration.
         self.noise_of: Settings | None = None
         self.policy: Policy | None = None
-        self.on_iteration: Callable[[int, IterationCost], None] = lambda window, entry: None
+        self.on_iteration: Callable[[int, IterationCost], None] = lambda window, cost: None
 
     @property
     def savings(self) -> MemorySavings:
@@ -88,7 +88,7 @@ class Run:
 
     @property
     def progress(self) -> float:
-        """By forecast FLOPs, since iterations differ a hundredfold in cost."""
+        """The share done, in forecast FLOPs, since iterations differ a hundredfold in cost."""
         expected = self.forecast.expected
         return expected.totals[len(self.stats.totals) - 1] / expected.flops
 
@@ -110,9 +110,9 @@ class Run:
         self.forecast, self.stats = forecast, RunStats(setup_flops)
         self.warn(forecast.warnings)
 
-    def record(self, window: int, entry: IterationCost) -> None:
-        self.stats.add(window, entry)
-        self.on_iteration(window, entry)
+    def record(self, window: int, cost: IterationCost) -> None:
+        self.stats.add(window, cost)
+        self.on_iteration(window, cost)
         self.listener.progress(self.progress)
         if self.saver:
             self.saver.check()
@@ -120,14 +120,14 @@ class Run:
             raise Stopped
 
     def attention(self, settings: Settings, shape: CacheShape, chunks: int) -> CachedAttention:
-        """Allocate a KV cache for so many chunks, as the memory plan says, and attend over it."""
+        """Allocate a KV cache of `chunks` as the memory plan says, and return attention over it."""
         bits, offloaded = self.savings.kv_bits or settings.kv.bits, self.savings.offload_kv
         cache = KVCache(shape, chunks, self.dtype, self.device, bits, offloaded, self.buffers)
         self.kv_bytes = max(self.kv_bytes, cache.nbytes)
         return CachedAttention(cache, self.kernels, settings.kv, self.compression)
 
     def save(self, latents: torch.Tensor, state: Callable[[], State], large: bool = False) -> None:
-        """A window or chunk is finished, and `state` gives what sampling needs to go on."""
+        """Save a finished window's or chunk's latents, with the `state` needed to resume."""
         if self.saver:
             with self.stage("write"):
                 own = {"ledger": self.stats.state(), "kv_bytes": self.kv_bytes}
@@ -135,7 +135,7 @@ class Run:
                 self.saver.save(latents, {"run": own, "model": state()}, large)
 
     def resume(self) -> tuple[list[Callable[[], torch.Tensor]], State]:
-        """Call it after `begin`. Gives a reader for each saved piece, and the last saved state."""
+        """Return a reader for each saved piece, and the last saved state. Call it after `begin`."""
         saver = self.saver
         if saver is None or saver.state is None:
             return [], {}
@@ -145,7 +145,7 @@ class Run:
         self.seconds["denoise"] += own["seconds"]
         self.earlier = {"fraction": self.progress, "denoise_s": own["seconds"]}
         self.listener.resumed(self.progress)
-        return [partial(self._saved, saver, number) for number in range(saver.done)], state
+        return [partial(self._read_latents, saver, number) for number in range(saver.done)], state
 
-    def _saved(self, saver: "StateSaver", number: int) -> torch.Tensor:
+    def _read_latents(self, saver: "StateSaver", number: int) -> torch.Tensor:
         return saver.latents(number).to(self.device)

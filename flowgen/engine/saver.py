@@ -1,4 +1,4 @@
-"""Saves a video's progress as it goes, and finds it again.
+"""Saves a video's progress to disk during a run, and loads it to resume.
 
 A *piece* is the latents of a finished window or chunk. Frames are not saved: they are decoded
 again, which gives the same file as an unbroken run. Pieces are small and cannot be made again
@@ -19,12 +19,13 @@ from torch import Tensor
 from flowgen.engine.fingerprint import Fingerprint, difference
 from flowgen.errors import DiskError, RunError
 from flowgen.io import state_files
+from flowgen.optim.device import wait_for
 from flowgen.optim.offload import HostBuffers, offsets, views
 from flowgen.state import State
 
 
 class StateSaver:
-    """`done` pieces are on disk, and sampling goes on from `state`, which its reader clears."""
+    """Writes and reads saved state. `done` counts the pieces, and `state` is the one to resume."""
 
     def __init__(
         self,
@@ -36,13 +37,13 @@ class StateSaver:
         self.folder, self.fingerprint, self.device, self.warn = folder, fingerprint, device, warn
         self.buffers, self.thread = HostBuffers(device), ThreadPoolExecutor(1, "save")
         self.writing: Future[None] | None = None
-        self.done, self.state = self._find()
+        self.done, self.state = self._find()  # `Run.resume` clears `state` to free its memory
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Even when interrupted, a snapshot that is on its way gets written."""
+        """Finish writing a pending snapshot, even if the run was interrupted."""
         self.thread.shutdown()
         self.buffers.held.clear()
 
@@ -52,7 +53,7 @@ class StateSaver:
         return piece["latents"]
 
     def save(self, latents: Tensor, state: State, large: bool) -> None:
-        """A large state is copied to the host, and written while sampling goes on."""
+        """Write a piece. A `large` state is copied to the host and written in the background."""
         self._wait()
         number, tensors = self.done, list[Tensor]()
         flat = state_files.flatten({"latents": latents, "state": None if large else state}, tensors)
@@ -67,7 +68,7 @@ class StateSaver:
             self.writing = self.thread.submit(state_files.write, *arguments)
 
     def check(self) -> None:
-        """Stops a run as soon as its state can no longer be saved."""
+        """Raise if a background write has failed, so that the run stops at once."""
         if self.writing and self.writing.done():
             self._wait()
 
@@ -79,15 +80,11 @@ class StateSaver:
 
     def _on_host(self, tensors: list[Tensor]) -> list[Tensor]:
         copies = views(self.buffers.get(0, offsets(tensors)[-1]), tensors)
-        self._synchronise()  # offloaded keys may still be on their way to the host
+        wait_for(self.device)  # offloaded keys may still be on their way to the host
         for copy, tensor in zip(copies, tensors, strict=True):
             copy.copy_(tensor, non_blocking=True)
-        self._synchronise()
+        wait_for(self.device)
         return copies
-
-    def _synchronise(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
     def _write_piece(self, number: int, flat: Any, tensors: list[Tensor]) -> None:
         first, second = self._copies(number)
@@ -102,7 +99,7 @@ class StateSaver:
         state_files.write(second, self.fingerprint, flat, tensors)
 
     def _find(self) -> tuple[int, State | None]:
-        """The latest state that has all its pieces."""
+        """Return the number of usable pieces, and the latest state that has all of its pieces."""
         last, state = -1, None
         for number in count():
             if (piece := self._piece(number)) is None:

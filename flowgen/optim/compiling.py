@@ -1,4 +1,4 @@
-"""`torch.compile` for the stages of a layer that lie between its attentions.
+"""Runs the stages of a layer between its attentions: plainly, in slices, or by `torch.compile`.
 
 A stage never sees the history, and its token axis is symbolic, so neither length makes a new
 graph. Weights are inputs of the graph, so all layers share it.
@@ -16,7 +16,7 @@ from flowgen.errors import first_line, is_out_of_memory
 # Round where the plain code does, and let no timing choose between kernels that round differently.
 OPTIONS: dict[str, Any] = {"emulate_precision_casts": True, "deterministic": True}
 TOKEN_AXIS = -2  # of every tensor that a stage takes
-GRAPHS = 64  # for a stage: one or two branches, in each model, dtype and slicing of a process
+GRAPHS = 64  # a stage's recompile limit: one graph for each branch count, model, dtype and slicing
 
 
 def call(stage: Callable[..., Any], *arguments: Any) -> Any:
@@ -32,7 +32,7 @@ PLAIN = Execution()
 
 
 def in_slices(function: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tensor:
-    """A function of each token alone, on a share of the tokens `[..., n, D]` at a time."""
+    """Apply a per-token function to `[..., n, D]` in `count` slices, to lower the peak memory."""
     if count == 1:
         return function(x)
     return torch.cat([function(part) for part in x.flatten(0, -2).chunk(count)]).view(x.shape)
@@ -43,9 +43,9 @@ def trial_stage(x: Tensor) -> Tensor:
 
 
 class Compiler:
-    """Takes the place of `call`. Where torch cannot compile, it says so once and goes on."""
+    """Replaces `call` with compiled stages. If compiling fails, it warns once and runs eagerly."""
 
-    # The cause, with FP8 and without. Failing takes seconds, so a process does it once.
+    # Why compiling failed, keyed by FP8 on or off. Failing takes seconds, so it is not retried.
     failures: ClassVar[dict[bool, str]] = {}
 
     def __init__(self, warn: Callable[[str], None], fp8: bool, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Choosing a device and dtype, and measuring time and memory on them."""
+"""Chooses and checks a device and dtype, and measures time and memory on them."""
 
 import platform
 import re
@@ -17,7 +17,7 @@ FULL_SIZE = 100_000_000
 
 
 def choose_device(asked: str | None, parameters: int, dry_run: bool = False) -> torch.device:
-    """A dry run may plan for a GPU that this machine lacks."""
+    """Return the device to use. A dry run may plan for a GPU that this machine lacks."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device(asked or ("cuda" if gpus or parameters > FULL_SIZE else "cpu"))
     if dry_run or device.type == "cpu" or (device.index or 0) < gpus:
@@ -42,7 +42,7 @@ def choose_dtype(asked: str | None, device: torch.device) -> torch.dtype:
 
 
 def check_usable(device: torch.device) -> None:
-    """torch also lists a GPU that its build has no kernels for, or that another process holds."""
+    """Refuse a GPU that torch lists but has no kernels for, or that another process holds."""
     try:
         torch.ones(1, device=device).cpu()
     except RuntimeError as error:
@@ -53,7 +53,7 @@ def check_usable(device: torch.device) -> None:
 
 
 def check_alive(device: torch.device, cause: Exception) -> None:
-    """After some errors, such as an illegal address, a process can never use its GPU again."""
+    """Raise if an error, such as an illegal address, has left the GPU unusable to this process."""
     try:
         wait_for(device)
     except RuntimeError as error:
@@ -91,7 +91,7 @@ class Stopwatch:
 
 
 def reset_host_peak() -> bool:
-    """Whether this system lets `peak_host_bytes` start anew."""
+    """Reset `peak_host_bytes`, and return whether this system allows that."""
     with suppress(OSError), Path("/proc/self/clear_refs").open("wb", buffering=0) as file:
         return bool(file.write(b"5"))
     return False
@@ -108,7 +108,7 @@ def peak_device_bytes(device: torch.device) -> int | None:
 
 
 def peak_host_bytes() -> int | None:
-    """The most memory that this process has had resident."""
+    """Return the peak resident memory of this process."""
     if sys.platform == "linux":  # getrusage would report the parent's peak if that is larger
         peak = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
         return int(peak[1]) * 1024 if peak else None  # some container sandboxes leave it out

@@ -1,4 +1,4 @@
-"""The layers' large matrices and their inputs in 8-bit floats, through torchao."""
+"""Quantises the DiT's large linear layers and their inputs to FP8, through torchao."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from flowgen.errors import InputError
 from flowgen.optim import trials
 from flowgen.optim.operations import Fused
 
-# Those that every token meets. MAGI's `out` is not one: its sum must stay float32.
+# The linear layers that every token passes, except MAGI's `out`, whose sum must stay float32.
 MATRICES = ("qkv", "o", "q", "ffn.0", "ffn.2", "fc1", "fc2")
 CAPABILITY = (8, 9)
 
@@ -54,7 +54,7 @@ def trial(device: torch.device) -> trials.TrialResult:
 
 
 def quantise(blocks: nn.Module) -> None:
-    """Each token and each row of a matrix has its own scale, so no token affects another."""
+    """Quantise in place, with a scale for each token and weight row so tokens stay independent."""
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
     endings = tuple(f".{name}" for name in MATRICES)

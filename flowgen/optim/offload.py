@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that run beside its arithmetic."""
+"""Offloads weights and the KV cache to pinned memory, and prefetches them while layers compute."""
 
 import warnings
 import weakref
@@ -18,7 +18,7 @@ ALIGNMENT = 256  # bytes, as a GPU's allocator gives
 
 
 def host_buffer(size: int, device: torch.device) -> Tensor:
-    """Bytes that a GPU can copy by itself. `pin_memory` would round them up to a power of two."""
+    """Allocate pinned memory of an exact size, which `pin_memory` would round to a power of two."""
     buffer = torch.empty(size, dtype=torch.uint8)
     if device.type == "cuda" and size:
         runtime, address = torch.cuda.cudart(), buffer.data_ptr()
@@ -39,7 +39,7 @@ def host_buffer(size: int, device: torch.device) -> Tensor:
 
 
 class HostBuffers:
-    """Pinning takes far longer than a copy, so a run uses its buffers again."""
+    """Keeps a run's pinned buffers for reuse, since pinning takes far longer than a copy."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -53,13 +53,13 @@ class HostBuffers:
 
 
 class CopyStream:
-    """A queue of copies. Each starts after the arithmetic that was ordered before it."""
+    """A CUDA stream for copies. Each copy starts after the compute that was queued before it."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Each pair is a target and its source. Returns a ticket for `wait`."""
+        """Queue a copy for each (target, source) pair, and return an event for `wait`."""
         if self.stream is None:
             for target, source in pairs:
                 target.copy_(source)
@@ -71,51 +71,52 @@ class CopyStream:
                 (target if target.is_cuda else source).record_stream(self.stream)
         return self.stream.record_event()
 
-    def wait(self, ticket: Any) -> None:
-        """Later arithmetic waits for those copies. The host does not."""
+    def wait(self, event: Any) -> None:
+        """Make later compute wait for the event's copies, without blocking the host."""
         if self.stream is not None:
-            torch.cuda.current_stream(self.stream.device).wait_event(ticket)
+            torch.cuda.current_stream(self.stream.device).wait_event(event)
 
 
 def spread(count: int, layers: int) -> list[int]:
-    """The layers to keep on the host: evenly apart, so that the others' time hides each copy."""
+    """Return the layers to offload, evenly spaced so that the others' compute hides each copy."""
     return [layers * (n + 1) // count - 1 for n in range(count)]
 
 
 class Prefetcher:
-    """Brings layers from the host through two slots: one in use, and one filling for the next.
+    """Copies offloaded layers into two device slots: one in use, and one filling for the next.
 
-    Every part that is copied must be one stretch of memory, or the host would wait for it.
+    Every part that is copied must be contiguous, or the host would wait for it.
     """
 
     def __init__(self, hosted: Mapping[int, Tensor], device: torch.device) -> None:
-        self.hosted, self.link = hosted, CopyStream(device)
+        self.hosted, self.stream = hosted, CopyStream(device)
         slots = [torch.empty_like(layer, device=device) for layer in list(hosted.values())[:2]]
         self.slots = {layer: slots[n % 2] for n, layer in enumerate(hosted)}
-        self.coming: tuple[int, Sequence[Index]] | None = None
-        self.ticket: Any = None
+        self.pending: tuple[int, Sequence[Index]] | None = None
+        self.event: Any = None
 
     def fetch(self, layer: int, parts: Sequence[Index] = WHOLE) -> None:
-        """Call it for every layer in turn. It expects the next to want the same parts."""
+        """Make a layer ready, and prefetch the next one's same parts. Call it for every layer."""
         if layer in self.hosted:
-            self._order(layer, parts)
-            self.link.wait(self.ticket)
-            self.coming = None
+            self._start_copy(layer, parts)
+            self.stream.wait(self.event)
+            self.pending = None
         if (following := next((n for n in self.hosted if n > layer), None)) is not None:
-            self._order(following, parts)
+            self._start_copy(following, parts)
 
     def write_back(self, layer: int, parts: Sequence[Index] = WHOLE) -> None:
         if layer in self.hosted:
-            self.link.copy([(self.hosted[layer][part], self.slots[layer][part]) for part in parts])
+            pairs = [(self.hosted[layer][part], self.slots[layer][part]) for part in parts]
+            self.stream.copy(pairs)
 
-    def _order(self, layer: int, parts: Sequence[Index]) -> None:
-        if self.coming != (layer, parts):
+    def _start_copy(self, layer: int, parts: Sequence[Index]) -> None:
+        if self.pending != (layer, parts):
             pairs = [(self.slots[layer][part], self.hosted[layer][part]) for part in parts]
-            self.coming, self.ticket = (layer, parts), self.link.copy(pairs)
+            self.pending, self.event = (layer, parts), self.stream.copy(pairs)
 
 
 def offsets(tensors: Iterable[Tensor]) -> list[int]:
-    """Where each would start in one buffer, and then the buffer's size."""
+    """Return each tensor's aligned offset in a shared buffer, followed by the buffer's size."""
     return list(accumulate((-(-t.nbytes // ALIGNMENT) * ALIGNMENT for t in tensors), initial=0))
 
 
@@ -127,7 +128,7 @@ def views(buffer: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Blocks(nn.ModuleList):
-    """An offloaded layer's weights are views of a slot, and right only during its turn."""
+    """Holds a DiT's layers. An offloaded one is valid only while `prefetched` is yielding it."""
 
     prefetcher: Prefetcher | None = None
 
@@ -138,7 +139,7 @@ class Blocks(nn.ModuleList):
             yield block
 
     def offload(self, count: int, read: Callable[[str], Tensor], device: torch.device) -> set[str]:
-        """Fill `count` layers from `read`, which gives CPU tensors. Returns the names it read."""
+        """Offload `count` layers, with CPU tensors from `read`, and return the names read."""
         hosted, names = {}, list(self[0].state_dict())
         for index in spread(count, len(self)):
             tensors = [read(f"blocks.{index}.{name}") for name in names]

@@ -1,4 +1,4 @@
-"""Float32 products on a CPU through oneDNN, which torch ships but does not use for them."""
+"""Runs float32 matmuls and attention on a CPU through oneDNN, which torch does not use for them."""
 
 from typing import Any
 
@@ -15,29 +15,30 @@ ROWS = 256  # queries at a time, so that their logits stay in the cache
 
 
 def takes(x: Tensor, weight: Any) -> bool:
-    """Training and compiling need torch's usual operators."""
+    """Return whether oneDNN can run this. Autograd and compiling need torch's usual operators."""
     plain = not (x.requires_grad or weight.requires_grad or torch.compiler.is_compiling())
     return PRESENT and x.is_cpu and x.dtype == torch.float32 and plain
 
 
 def repays(x: Tensor, weight: Tensor) -> bool:
-    """Each new shape takes a millisecond to set up, and stays in memory with up to 1023 others."""
+    """Return whether a matmul is large enough to repay oneDNN's setup."""
+    # Each new shape takes a millisecond to set up, and stays in memory with up to 1023 others.
     return takes(x, weight) and x.numel() * len(weight) >= LEAST_PRODUCTS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str = "") -> Tensor:
-    """`gelu` is the approximation, `none` or `tanh`, of one to apply to each tile of the result."""
+    """Apply a linear layer, with a fused GELU if `gelu` is its approximation, `none` or `tanh`."""
     after = "gelu" if gelu else "none"
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, after, [], gelu)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Each is `[B, heads, tokens, head_dim]`."""
+    """Compute attention one head at a time. Each tensor is `[B, heads, tokens, head_dim]`."""
     result, scale = torch.empty_like(queries), queries.shape[-1] ** -0.5
     for branch in zip(queries, keys, values, result, strict=True):
-        for own, seen, held, out in zip(*branch, strict=True):
-            seen, held = seen.contiguous(), held.contiguous().T
-            for rows, place in zip((own * scale).split(ROWS), out.split(ROWS), strict=True):
-                logits = linear(rows, seen)
-                place.copy_(linear(torch.softmax(logits, -1, out=logits), held))
+        for q, k, v, out in zip(*branch, strict=True):
+            k, v = k.contiguous(), v.contiguous().T
+            for rows, target in zip((q * scale).split(ROWS), out.split(ROWS), strict=True):
+                logits = linear(rows, k)
+                target.copy_(linear(torch.softmax(logits, -1, out=logits), v))
     return result

@@ -1,4 +1,4 @@
-"""Operations that one kind of device does better in another way than torch's usual one."""
+"""Faster device-specific versions of torch operations, and fused linear projections."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -27,7 +27,7 @@ class Linear(nn.Linear):
 
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
-    """`[B, m, k] @ [B, k, n]` in float32.
+    """Return `[B, m, k] @ [B, k, n]` in float32.
 
     A GPU multiplies bfloat16 exactly and sums in float32, so asking it for the unrounded sum gives
     the float32 product at the speed of bfloat16. torch offers that on CUDA only.
@@ -45,7 +45,7 @@ def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def gelu_of(layer: nn.Module, x: Tensor, approximate: Literal["none", "tanh"]) -> Tensor:
-    """torch's own GELU takes as long on a CPU as the product before it."""
+    """Return `gelu(layer(x))`, fused on a CPU, where torch's GELU takes as long as the matmul."""
     assert isinstance(layer, nn.Linear)
     if onednn.repays(x, layer.weight):
         return onednn.linear(x, layer.weight, layer.bias, approximate)
@@ -53,7 +53,7 @@ def gelu_of(layer: nn.Module, x: Tensor, approximate: Literal["none", "tanh"]) -
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over the last axis. torch fuses it only on a GPU, and on a CPU takes twice as long."""
+    """Apply RMSNorm over the last axis. On a CPU torch's own is unfused and takes twice as long."""
     if not onednn.takes(x, weight):
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
@@ -99,7 +99,7 @@ class FramewiseConvolutions(TorchFunctionMode):
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
-    """The frames under the kernel become channels, and the output frames a batch."""
+    """Run a conv3d as a conv2d, with the kernel's frames as channels and output frames as batch."""
     # (batch, channel, frame, y, x, tap) -> (batch and frame, y, x, tap and channel)
     taps = x.unfold(2, weight.shape[2], stride[0]).permute(0, 2, 3, 4, 5, 1)
     frames = taps.flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
@@ -108,14 +108,14 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[i
 
 
 class Fused(Linear):
-    """`parts` has each projection's name, as its sibling module would be called, and its width."""
+    """Joins projections in one matmul. `parts` maps each one's checkpoint name to its width."""
 
     def __init__(self, width: int, parts: dict[str, int], bias: bool = True) -> None:
         super().__init__(width, sum(parts.values()), bias)
         self.parts = parts
 
     def apart(self, x: Tensor, wanted: slice | None = None) -> tuple[Tensor, ...]:
-        """Views of each projection, or of those `wanted` alone."""
+        """Return the output of each projection, or compute only those that are `wanted`."""
         widths = list(self.parts.values())
         if wanted is None:
             return self(x).split(widths, dim=-1)
@@ -127,7 +127,7 @@ class Fused(Linear):
 
 
 def stored_apart(network: nn.Module) -> dict[str, Tensor]:
-    """Its `state_dict` as a checkpoint has it."""
+    """Return the network's `state_dict` with fused projections split, as a checkpoint has them."""
     state = network.state_dict()
     for name, parts in _parts(network).items():
         state |= zip(parts, state.pop(name).split(list(parts.values())), strict=True)
@@ -135,7 +135,7 @@ def stored_apart(network: nn.Module) -> dict[str, Tensor]:
 
 
 def joining(network: nn.Module, read: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """From a reader of a checkpoint's tensors, by name, makes one of the network's."""
+    """Wrap a checkpoint's tensor reader so that it concatenates the parts of fused projections."""
     fused = _parts(network)
 
     def joined(name: str, *place: object) -> Tensor:
@@ -147,7 +147,7 @@ def joining(network: nn.Module, read: Callable[..., Tensor]) -> Callable[..., Te
 
 
 def _parts(network: nn.Module) -> dict[str, dict[str, int]]:
-    """For each fused tensor, the name and rows of its parts."""
+    """Map each fused tensor's name to the names and row counts of its parts."""
     return {
         f"{path}.{kind}": {
             f"{path.rpartition('.')[0]}.{part}.{kind}": rows for part, rows in module.parts.items()

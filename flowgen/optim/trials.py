@@ -1,4 +1,4 @@
-"""Tries kernels on this device: whether each is right, and how fast.
+"""Checks that kernels are correct on this device, and times them.
 
 A kernel is checked on small tensors once in each process, before any weights are downloaded.
 Timings are kept on disk, so that a machine always makes the same choice. Kernels round
@@ -78,14 +78,14 @@ def check_attention(
     """Check the layouts in which a run calls self-attention, or attention to the `text`."""
     draw = random_tensors(device, dtype)
     queries = draw(2, 77, 3, head_dim).transpose(1, 2)
-    by_token = draw(2, 203, 2, 3, head_dim).permute(2, 0, 3, 1, 4)  # as offloaded keys lie
+    by_token = draw(2, 203, 2, 3, head_dim).permute(2, 0, 3, 1, 4)  # the offloaded layout
     cases = [(queries, *by_token), (queries[:1, :, :1], *by_token[:, :1])]
     if text:  # SkyReels' bias lets one key stand for hundreds of padding rows
         bias = queries.new_zeros(1, 1, 1, 203)
         bias[..., -1] = 6
         cases += [(*case, bias) for case in cases]
     else:
-        cases.append((queries, *draw(2, 2, 3, 280, head_dim)[..., :203, :]))  # a part of a store
+        cases.append((queries, *draw(2, 2, 3, 280, head_dim)[..., :203, :]))  # a KV cache's view
     return attempt(((partial(kernel, *case), plain_attention(*case)) for case in cases), device)
 
 
@@ -102,7 +102,7 @@ def remembered(
     builds: object,
     run: Callable[[], dict[str, float]],
 ) -> dict[str, float]:
-    """Return what `run` found on this machine with these `builds` of the packages.
+    """Return the result of `run`, cached on disk for this machine and these package `builds`.
 
     An empty result is not stored, so the next process tries again.
     """
@@ -132,7 +132,7 @@ def time_attention(
 ) -> dict[str, float]:
     """Return the milliseconds of each kernel that is also right at this larger size."""
     (heads, count, seen), draw = SIZES[device.type], random_tensors(device, dtype)
-    # Laid out as in a pass: queries by token, and keys and values as a part of a store.
+    # Laid out as in a pass: queries by token, and keys and values as a view of a KV cache.
     queries = draw(1, count, heads, head_dim).transpose(1, 2)
     keys, values = draw(2, 1, heads, seen + count, head_dim)[..., :seen, :]
     expected = plain_attention(queries[:, :, -16:], keys, values)
