@@ -8,6 +8,7 @@ import torch
 
 from flowgen import Generator, InputError
 from flowgen.caching.predictors import Trajectory
+from flowgen.engine import forecast as engine
 from flowgen.models.base import MODELS
 from flowgen.models.magi.runner import Euler
 from flowgen.models.skyreels.schedule import noise_levels
@@ -76,7 +77,8 @@ def test_no_line_is_drawn_across_a_change_of_guidance():
 
 
 def forecast(model, **options):
-    return MODELS[model].forecast(settings_for(model, policy="auto", **options), torch.bfloat16)
+    plan = MODELS[model].plan(settings_for(model, policy="auto", **options), torch.bfloat16)
+    return engine.forecast(plan)
 
 
 @pytest.mark.parametrize("seed", range(24))

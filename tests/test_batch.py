@@ -140,7 +140,7 @@ def test_a_setting_of_a_later_release_does_not_undo_a_video(generator):
     assert run(generator, shard="0/3") == []
 
 
-@pytest.mark.parametrize("stage", [(SkyReels, "encode"), (Mp4Writer, "finish")])
+@pytest.mark.parametrize("stage", [(SkyReels, "encode_text"), (Mp4Writer, "finish")])
 def test_a_failed_job_is_listed_and_the_rest_go_on(generator, monkeypatch, stage):
     calls, original = count(), getattr(*stage)
     with monkeypatch.context() as patches:

@@ -166,7 +166,7 @@ def test_a_torch_file_that_was_zipped_again_is_never_misread(tmp_path):
 UNDER_A_LIMIT = """
 import resource, psutil, torch
 from pathlib import Path
-from flowgen.models.tensor_files import TensorFiles
+from flowgen.io.tensor_files import TensorFiles
 limit = psutil.Process().memory_info().vms + 2**29
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 for name in ("large.pth", "large.safetensors"):

@@ -116,7 +116,9 @@ def test_a_rival_starts_every_window_from_the_same_noise(monkeypatch, generator)
 
 def test_rows_share_the_sampler_and_only_policies_get_the_budget():
     def plan(**options):
-        return Experiment(Pipeline("magi", None, None, None), [PROMPT], ["flowcache", "none"], options)
+        return Experiment(
+            Pipeline("magi", None, None, None), [PROMPT], ["flowcache", "none"], options
+        )
 
     (cached,) = plan().policies.values()
     assert (cached.sampler, cached.kv.budget) == (plan().reference.sampler, None)

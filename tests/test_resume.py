@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from flowgen import Generator, InputError, Listener, RunError
 from flowgen.attention.kv_cache import KVCache
+from flowgen.engine.forecast import forecast
 from flowgen.io import state_files
 from flowgen.io.mp4 import Mp4Writer
 from flowgen.models.base import MODELS
@@ -294,10 +295,10 @@ def test_state_that_cannot_be_read_just_now_is_left_alone(make, monkeypatch):
     assert files_under(STATE) == before
 
 
-def test_a_rehearsal_is_restored_on_the_host():
+def test_a_lookahead_is_restored_on_the_host():
     settings = settings_for("magi-mini", policy="motioncache", speedup=2)
-    forecast = MODELS["magi-mini"].forecast(settings, torch.float32)
-    lookahead = forecast.budget.policy(0, forecast.expected).lookahead
+    counted = forecast(MODELS["magi-mini"].plan(settings, torch.float32))
+    lookahead = counted.policy(0, counted.expected, 0).lookahead
     state, totals = lookahead.state(), Mock()
     state["policy"]["token_totals"] = {(0, 0): totals}
     lookahead.restore(state)
