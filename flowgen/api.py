@@ -103,14 +103,14 @@ class Generator:
         started, pipeline = time.perf_counter(), self._pipeline
         request = pipeline.request(prompt, options)
         stem, inputs = default_stem(prompt, request.settings.seed), request.inputs.paths.values()
-        fingerprint = latents_fingerprint(request.settings, request.given)
+        fingerprint = latents_fingerprint(request.settings, request.input_frames)
         with Destination(stem, fingerprint, output, report, save_latents, inputs) as destination:
             precisions = destination.unfinished.precisions(fingerprint) or (*EXACT, *ROUNDED)
             run = pipeline.start(request.settings, listener, precisions=precisions)
             run.warn(request.warnings)
             run.seconds["load"] = time.perf_counter() - started
             try:
-                with pipeline.explaining():
+                with pipeline.explain_oom():
                     self._render(request, run, destination)
                 seconds = time.perf_counter() - started
                 result = pipeline.report(request, run, seconds, destination.video.path)
@@ -268,7 +268,9 @@ class Generator:
         from safetensors.torch import save
 
         file = destination.latents
-        latents = self._pipeline.render(request, run, destination.unfinished, file is not None)
+        latents = self._pipeline.render(
+            request, run, destination.unfinished, keeps_latents=file is not None
+        )
         if file:
             with run.stage("write"):
                 file.write(save(latents))

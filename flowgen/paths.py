@@ -20,7 +20,7 @@ def assets() -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "flowgen"
 
 
-def remember(path: Path, content: bytes) -> None:
+def write_cache_file(path: Path, content: bytes) -> None:
     """Write a cache file atomically. It can be made again, so a failed write is ignored."""
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     with suppress(OSError):

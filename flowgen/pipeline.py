@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flowgen.caching.costs import NEAR, RunStats
+from flowgen.caching.costs import COST_TOLERANCE, RunStats
 from flowgen.config.resolve import Options
 from flowgen.config.schema import Settings
 from flowgen.config.timed_prompts import first_frames
-from flowgen.engine.fingerprint import UNASKED, latents_fingerprint
+from flowgen.engine.fingerprint import PLANNER_CHOSE_BITS, latents_fingerprint
 from flowgen.engine.forecast import Forecast, forecast
 from flowgen.engine.memory import (
     EXACT,
@@ -49,8 +49,8 @@ class Request(NamedTuple):
 
     settings: Settings
     inputs: Inputs
-    given: InputFrames
-    described: dict[str, Any]  # the inputs, for the report
+    input_frames: InputFrames
+    input_report: dict[str, Any]
     warnings: list[str]
 
     @property
@@ -109,18 +109,20 @@ class Pipeline:
         machine.check_usable(device)
         if engine.fp8:
             fp8.check(device, dtype)
-        self._planned = self.plan(settings, precisions)
+        self._planned = self.plan_memory(settings, precisions)
         if settings.speedup and not planned:  # a refusal must come before any download
             forecast(spec.plan(settings, dtype))
         run = Run(
             device, dtype, spec.head_dim, engine.attention, listener, engine.compile, engine.fp8
         )
         machine.reset_peak(device)
-        run.plan = self._planned
-        run.warn(_check_rounding(settings, run.plan, {run.kernels.name, run.kernels.varying}))
+        run.memory_plan = self._planned
+        run.warn(
+            _check_rounding(settings, run.memory_plan, {run.kernels.name, run.kernels.token_kernel})
+        )
         return run
 
-    def plan(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
+    def plan_memory(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
         """Fit a run into the memory that is free now, or refuse it."""
         device, dtype = self._device_and_dtype()
         room = real_limits(settings, device, self._resident)
@@ -138,7 +140,7 @@ class Pipeline:
             if not self._has_weights:
                 run.listener.stage("download")
                 self._use_weights(hub.download(self.spec, run.listener))
-            self.spec = self.spec.completed()
+            self.spec = self.spec.with_extra_files()
             self.unload()
             with run.stage("load"):
                 self.weights_hash = weights_hash(
@@ -147,7 +149,7 @@ class Pipeline:
                 self._model = self.spec.load(run.device, run.dtype, offloaded)
                 if run.fp8:
                     fp8.quantise(self._model.blocks)
-            self._loaded, self._fp8 = run.plan, run.fp8
+            self._loaded, self._fp8 = run.memory_plan, run.fp8
         return self._model
 
     def stream(self, request: Request, run: "Run") -> Iterator[Segment]:
@@ -155,8 +157,8 @@ class Pipeline:
         from flowgen.engine.generate import generate
         from flowgen.engine.run import Stopped
 
-        with self.explaining(), suppress(Stopped):
-            for segment in generate(self.load(run), request.settings, run, request.given):
+        with self.explain_oom(), suppress(Stopped):
+            for segment in generate(self.load(run), request.settings, run, request.input_frames):
                 yield segment
                 if run.stopping.is_set():
                     return
@@ -180,6 +182,7 @@ class Pipeline:
         request: Request,
         run: "Run",
         unfinished: UnfinishedVideo,
+        *,
         keeps_latents: bool,
         mp4: bool = True,
     ) -> dict[str, "torch.Tensor"]:
@@ -214,11 +217,11 @@ class Pipeline:
         """Load the model, and let the run save and resume its state inside this context."""
         from flowgen.engine.saver import StateSaver
 
-        assert run.plan is not None
+        assert run.memory_plan is not None
         settings, bits = request.settings, run.savings.kv_bits
-        fingerprint = latents_fingerprint(settings, request.given)
-        fingerprint |= {"kv.bits": bits, UNASKED: bits != settings.kv.bits}
-        unfinished.check_space(run.plan.disk, fingerprint)
+        fingerprint = latents_fingerprint(settings, request.input_frames)
+        fingerprint |= {"kv.bits": bits, PLANNER_CHOSE_BITS: bits != settings.kv.bits}
+        unfinished.check_space(run.memory_plan.disk, fingerprint)
         self.load(run)
         fingerprint |= {"weights": self.weights_hash, **vars(self.spec.config)}
         fingerprint["dtype"] = str(run.dtype).removeprefix("torch.")
@@ -239,7 +242,7 @@ class Pipeline:
             self._model = self._loaded = None
             gc.collect()  # torchao ties each FP8 layer into a cycle
 
-    def explaining(self) -> AbstractContextManager[None]:
+    def explain_oom(self) -> AbstractContextManager[None]:
         """Return a context that turns an out-of-memory error into a message with a remedy."""
         return explain_out_of_memory(lambda: self._planned)
 
@@ -252,15 +255,15 @@ class Pipeline:
             run.forecast,
             run.stats,
             placement=self._placement(run.device, run.dtype),
-            inputs=request.described,
+            inputs=request.input_report,
             kept_frames=request.kept_frames,
             kv_bytes=run.kv_bytes,
-            plan=run.plan,
+            plan=run.memory_plan,
             first_frames=self._first_frames(request.settings),
-            resumed=run.earlier,
+            resumed=run.resumed,
             warnings=run.warnings,
             path=None if path is None else str(path),
-            seconds={"total": seconds + (run.earlier or {}).get("denoise_s", 0), **run.seconds},
+            seconds={"total": seconds + (run.resumed or {}).get("denoise_s", 0), **run.seconds},
             device_bytes=machine.peak_device_bytes(run.device),
             host_bytes=machine.peak_host_bytes(),
             device_name=machine.device_name(run.device),
@@ -287,7 +290,7 @@ class Pipeline:
         plan = planner.choose(settings, stated_limits(settings, device), bits)
         if alone and not settings.max_memory and machine.is_present(device):
             try:
-                plan = self.plan(settings, bits)
+                plan = self.plan_memory(settings, bits)
             except InputError as refusal:  # the forecast may be meant for another machine or time
                 warnings.append(f"It would be refused here and now. {refusal}")
         return build_report(
@@ -300,7 +303,7 @@ class Pipeline:
             first_frames=self._first_frames(settings),
             device_bytes=None if plan.on_cpu else plan.device,
             host_bytes=plan.whole_host,
-            inputs=request.described,
+            inputs=request.input_report,
             kept_frames=request.kept_frames,
             warnings=warnings + _check_rounding(settings, plan, {settings.engine.attention}),
         )
@@ -363,7 +366,7 @@ def _check_speedup(settings: Settings, forecast: Forecast, stats: RunStats | Non
     if settings.speedup is None or stats is None:
         return []
     gain = forecast.no_reuse / stats.flops
-    if abs(settings.speedup / gain - 1) <= NEAR:
+    if abs(settings.speedup / gain - 1) <= COST_TOLERANCE:
         return []
     return [
         f"{settings.policy} lands on {gain:.2f} times fewer FLOPs, not {settings.speedup:g}: each "

@@ -47,10 +47,10 @@ def restored(fresh: Any, state: Any) -> Any:
     return fresh
 
 
-def moved(value: Any, device: Any) -> Any:
+def to_device(value: Any, device: Any) -> Any:
     """Return a copy of a nested value with every tensor moved to `device`."""
     if isinstance(value, dict):
-        return {key: moved(each, device) for key, each in value.items()}
+        return {key: to_device(each, device) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(moved(each, device) for each in value)
+        return type(value)(to_device(each, device) for each in value)
     return value.to(device) if hasattr(value, "to") else value

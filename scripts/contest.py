@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from flowgen import Generator
-from flowgen.caching.costs import NEAR
+from flowgen.caching.costs import COST_TOLERANCE
 from flowgen.cli.console import ProgressDisplay
 from flowgen.config.presets import SCHEMA
 from flowgen.io.prompts.file import read_prompts
 from flowgen.workflows.calibrate.job import PROMPTS, TOY_PROMPTS
-from flowgen.workflows.compare.results import rival_name
+from flowgen.workflows.compare.results import baseline_name
 from scripts.mini.check import balanced_subjects
 
 SPEEDUPS = (2, 3, 4)
@@ -65,7 +65,7 @@ def verdicts(rows: list[dict[str, Any]]) -> Iterator[bool]:
     notes = []
     for speedup in SPEEDUPS:
         auto, *caches = (by_stem[f"{name}-{speedup}"] for name in ("auto", *CACHES))
-        fewer = by_name[rival_name(auto["policy"])]
+        fewer = by_name[baseline_name(auto["policy"])]
         names = ("auto", *CACHES, f"{fewer['steps']:g} steps")
         for name, row in zip(names, (auto, *caches, fewer), strict=True):
             keys = ("psnr", "psnr_spread", "psnr_worst", "psnr_moving")
@@ -81,7 +81,7 @@ def verdicts(rows: list[dict[str, Any]]) -> Iterator[bool]:
             for video in row["videos"]
         )
         notes.append(f"At {speedup}x the largest miss is {miss:.1%} of the FLOPs asked for.")
-        yield miss <= NEAR
+        yield miss <= COST_TOLERANCE
     print("", *notes, sep="\n")
 
 

@@ -11,12 +11,12 @@ from flowgen.caching.predictors import Trajectory
 from flowgen.engine import forecast as engine
 from flowgen.models.base import MODELS
 from flowgen.models.magi.runner import Euler
-from flowgen.models.skyreels.schedule import noise_levels
+from flowgen.models.skyreels.schedule import flow_sigmas
 from flowgen.models.skyreels.solver import UniPC
 from tests.support import PROMPT, assert_close, settings_for
 
 SHAPE, STEPS = (16, 2, 2, 2), 12
-SIGMAS = noise_levels(STEPS, 8)[0]
+SIGMAS = flow_sigmas(STEPS, 8)[0]
 TIMES = [1 - sigma for sigma in SIGMAS]
 SOLVERS = {"unipc": lambda: UniPC(SIGMAS), "euler": lambda: Euler(TIMES, torch.zeros(16, 0, 2, 2))}
 

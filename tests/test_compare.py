@@ -14,7 +14,7 @@ import torch
 from flowgen import Generator, InputError, Listener
 from flowgen.models.skyreels.runner import SkyReelsRunner
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.compare.sheet import Sheet
+from flowgen.workflows.compare.sheet import VideoGrid
 from flowgen.workflows.experiment import Experiment
 from flowgen.workflows.recording import Metrics, record
 from scripts.mini.check import psnr
@@ -71,7 +71,7 @@ def test_every_row_can_be_repeated_with_generate(model):
         step = plain["pflops"] / 16 * (4 if model == "magi-mini" else 1)
         assert abs(rival["pflops"] - policy["pflops"]) <= 0.55 * step
 
-    assert read_video("out/compare.mp4").shape[:3] == (34, *Sheet(6, 32, 32, 3840).size[::-1])
+    assert read_video("out/compare.mp4").shape[:3] == (34, *VideoGrid(6, 32, 32, 3840).size[::-1])
     page = Path("out/compare.html").read_text("utf-8")
     assert "a &lt;b&gt;blue&lt;/b&gt; &amp; square" in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)

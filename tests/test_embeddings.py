@@ -66,12 +66,12 @@ def test_a_folder_that_cannot_be_written_is_no_failure(mini_copy):
 def test_the_least_recently_used_go_first(monkeypatch):
     made = []
 
-    def recall(key):
-        text_encoder.recall(key, lambda: made.append(key) or [torch.ones(1000)])
+    def cached_embeddings(key):
+        text_encoder.cached_embeddings(key, lambda: made.append(key) or [torch.ones(1000)])
         for path in stored():  # time passes
             os.utime(path, (0, path.stat().st_mtime - 10))
 
     monkeypatch.setattr(text_encoder, "MAX_BYTES", 9000)
     for key in "abacab":
-        recall(key)
+        cached_embeddings(key)
     assert made == list("abcb") and len(stored()) == 2

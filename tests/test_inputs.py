@@ -111,7 +111,7 @@ def save_clip(name, *arguments, count=40, fps=24):
 
 def last_frames(name, count=8, fps=24):
     clip = Clip(Path(name))
-    return np.stack(list(clip.frames(clip.picks(fps)[-count:], SIZE)))
+    return np.stack(list(clip.frames(clip.frame_indices(fps)[-count:], SIZE)))
 
 
 def numbers(frames):
@@ -166,7 +166,7 @@ def test_a_clip_that_changes_size_midway():
 
 def test_a_last_frame_that_is_held_keeps_its_time():
     PICTURE.save("a.gif", append_images=[PICTURE.rotate(180)], duration=[500, 1000])
-    assert Clip(Path("a.gif")).picks(4) == [0, 0, 1, 1, 1, 1]
+    assert Clip(Path("a.gif")).frame_indices(4) == [0, 0, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -359,9 +359,9 @@ def test_the_cpus_own_operations_equal_torchs(monkeypatch, approximate):
 def test_onednn_makes_torchs_video_on_any_cpu(monkeypatch, model):
     generator, options = Generator(model, device="cpu"), VARIED | {"frames": 48, "steps": 8}
     overrides = TOKENS if model == "skyreels-mini" else {}
-    monkeypatch.setattr(onednn, "LEADS", False)
+    monkeypatch.setattr(onednn, "IS_FASTER", False)
     expected, _ = latents(generator, overrides, **options)
-    for name, value in {"LEADS": True, "LEAST_PRODUCTS": 1, "ROWS": 25}.items():
+    for name, value in {"IS_FASTER": True, "LEAST_PRODUCTS": 1, "ROWS": 25}.items():
         monkeypatch.setattr(onednn, name, value)
     made, report = latents(generator, overrides | {"engine.attention": "onednn"}, **options)
     assert report["hardware"]["attention"] == "onednn" and not torch.equal(made, expected)

@@ -89,7 +89,7 @@ def test_reported_flops_are_the_executed_ones(model, spec, name):
     with count_flops() as counter:
         _, run = sample(model, settings, prompt)
     assert run.stats.flops == counter.get_total_flops()
-    assert run.kv_bytes == 4 * spec.kv_values(settings)
+    assert run.kv_bytes == 4 * spec.kv_cache_elements(settings)
 
     counted = forecast(spec.plan(settings, torch.float32))
     assert counted.no_reuse == forecast(spec.plan(uncached(settings), None)).expected.flops
@@ -159,7 +159,7 @@ def test_bfloat16_stays_near_float32(model, spec, device):
         (latents, run), (expected, _) = sample(halved, settings), sample(model, settings)
         errors.append((latents - expected).norm() / expected.norm())
     assert torch.stack(errors).median() < 0.1
-    assert (latents.dtype, run.kv_bytes) == (torch.float32, 2 * spec.kv_values(settings))
+    assert (latents.dtype, run.kv_bytes) == (torch.float32, 2 * spec.kv_cache_elements(settings))
     assert_close(halved.vae.decode(latents), model.vae.decode(latents), 0.2)
 
 

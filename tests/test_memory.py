@@ -41,10 +41,10 @@ def make(device):
         chosen = {key.replace("_", ".", 1): value for key, value in overrides.items()}
         settings = settings_for(model, overrides=TOKENS | own | chosen, **size)
         run, planner = Run(device, torch.float32, 32), MemoryPlanner(spec, 4, True)
-        run.plan = planner.choose(settings, stated_limits(settings, device))
+        run.memory_plan = planner.choose(settings, stated_limits(settings, device))
         loaded = spec.load(device, torch.float32, run.savings.offload_weights)
         latents = torch.cat([part.latents for part in generate(loaded, settings, run)], dim=1)
-        assert run.kv_bytes == run.plan.kv
+        assert run.kv_bytes == run.memory_plan.kv
         assert any(0 < share < 1 for row in run.stats.shares.values() for share in row)
         return latents
 

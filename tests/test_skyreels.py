@@ -93,7 +93,7 @@ def test_reported_flops_are_the_executed_ones(model, mini_spec, device, name):
     with count_flops() as counter:
         sample_latents(model, settings, run, prompts)
     assert run.stats.flops == counter.get_total_flops()
-    assert run.kv_bytes == 4 * mini_spec.kv_values(settings)
+    assert run.kv_bytes == 4 * mini_spec.kv_cache_elements(settings)
 
     counted = forecast(mini_spec.plan(settings, torch.float32))
     assert counted.no_reuse == run.forecast.no_reuse
@@ -198,7 +198,7 @@ def test_bfloat16_stays_near_float32(model, mini_spec, device, name):
         errors.append((latents - expected).norm() / expected.norm())
     assert torch.stack(errors).median() < 0.05
     assert latents.dtype == torch.float32
-    assert run.kv_bytes == 2 * mini_spec.kv_values(settings)
+    assert run.kv_bytes == 2 * mini_spec.kv_cache_elements(settings)
 
 
 @pytest.mark.usefixtures("fixed_motion")

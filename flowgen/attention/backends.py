@@ -72,8 +72,8 @@ def present(device: torch.device, dtype: torch.dtype, head_dim: int, choice: str
         with preferring([name, *GENERAL]):
             if SDPBackend(torch._fused_sdp_choice(sample, sample, sample)) == TORCH[name]:
                 names.append(name)
-    wanted = choice == "onednn" or (onednn.LEADS and head_dim >= onednn.LEAST_HEAD)
-    if wanted and onednn.takes(sample, sample):
+    wanted = choice == "onednn" or (onednn.IS_FASTER and head_dim >= onednn.LEAST_HEAD)
+    if wanted and onednn.supports(sample, sample):
         names.append("onednn")
     return names + [name for name, (module, _) in PACKAGES.items() if find_spec(module)]
 
@@ -98,7 +98,7 @@ def _check(
     if device.type == "meta":
         return TrialResult(None)
     survives = partial(_probe_in_new_process, name, device, dtype, head_dim)
-    if built and not trials.remembered(
+    if built and not trials.cached_on_disk(
         ["survives", name], device, dtype, head_dim, built, survives
     ):
         return TrialResult(None, "it ends or hangs the process that calls it")

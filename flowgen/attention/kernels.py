@@ -39,7 +39,7 @@ class Kernels:
         self.milliseconds = None  # of a trial, for each kernel that passed it
         if len(working) > 1 or working.keys() & backends.PACKAGES:
             builds = [backends.build(name) for name in working if name in backends.PACKAGES]
-            self.milliseconds = trials.remembered(
+            self.milliseconds = trials.cached_on_disk(
                 working, *setting, builds, lambda: trials.time_attention(working, *setting)
             )
         timed = self.milliseconds
@@ -66,7 +66,7 @@ class Kernels:
     def described(self) -> dict[str, object]:
         return {
             "attention": self.name,
-            "token_attention": self.varying,
+            "token_attention": self.token_kernel,
             "attention_trial_ms": self.milliseconds,
         }
 
@@ -78,7 +78,7 @@ class Kernels:
         self, queries: Tensor, keys: Tensor, values: Tensor, varying_shape: bool = False
     ) -> Tensor:
         """Run self-attention. A token step has a `varying_shape`."""
-        name = self.varying if varying_shape else self.name
+        name = self.token_kernel if varying_shape else self.name
         try:
             return backends.kernel(name, self.general)(queries, keys, values)
         except Exception as error:  # no trial can cover every shape
@@ -91,7 +91,7 @@ class Kernels:
         self.name = trials.fastest(self.usable) or "math"
         # cuDNN builds a plan for each new shape, and nearly every token step has a new one.
         others = {name: time for name, time in self.usable.items() if name != "cudnn"}
-        self.varying = trials.fastest(others) or self.name
+        self.token_kernel = trials.fastest(others) or self.name
 
     def _drop(self, name: str, error: Exception) -> None:
         check_alive(self.device, error)

@@ -10,7 +10,7 @@ from torch import Tensor
 from flowgen.attention.compression import survivors
 from flowgen.attention.layout import CacheAccess, CacheShape, Eviction, group_size, row_bytes
 from flowgen.config.schema import KVSettings
-from flowgen.optim.offload import HostBuffers, Index, Prefetcher, spread
+from flowgen.optim.offload import HostBuffers, Index, Prefetcher, offloaded_layers
 
 ALL = slice(None)
 
@@ -46,7 +46,7 @@ class KVCache:
             flat = buffers.get(layer, prod(size) * kind.itemsize).view(kind)
             return flat.view(size[1], size[3], 2, size[2], width).permute(2, 0, 3, 1, 4)
 
-        hosted = {layer: on_host(layer) for layer in spread(offloaded, shape.layers)}
+        hosted = {layer: on_host(layer) for layer in offloaded_layers(offloaded, shape.layers)}
         self.prefetcher = Prefetcher(hosted, device)
         self.layers = [
             hosted[layer] if layer in hosted else torch.empty(size, dtype=kind, device=device)

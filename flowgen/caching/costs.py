@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-NEAR = 0.05  # costs that differ by no more than this share count as the same
+COST_TOLERANCE = 0.05  # costs that differ by no more than this share count as the same
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class WindowCosts:
     repeats: bool = False  # whether a reused step repeats the last computed step's change
 
 
-def straight_change(before: float, now: float) -> float:
+def linear_path_change(before: float, now: float) -> float:
     """Return the relative change of a latent that moves straight between equal-norm endpoints."""
     return math.sqrt(2) * abs(now - before) / math.hypot(before, 1 - before)
 

@@ -10,10 +10,10 @@ EPSILON = 1e-8
 
 
 def relative_change(now: Tensor, before: Tensor) -> float:
-    return joint_change([(now, before)])
+    return pooled_change([(now, before)])
 
 
-def joint_change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+def pooled_change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     """Return `mean|now - before| / mean|before|` over equal-sized pairs, as if concatenated."""
     means = [
         torch.stack([(now - before).abs_().mean(), before.abs().mean()]) for now, before in pairs

@@ -8,11 +8,11 @@ from functools import cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, ClassVar
 
-from flowgen.caching.costs import NEAR, Iteration, RunStats, WindowCosts
+from flowgen.caching.costs import COST_TOLERANCE, Iteration, RunStats, WindowCosts
 from flowgen.caching.policy import Decisions, Policy, PolicySettings, Signals, policy_settings
 from flowgen.config.schema import Settings
 from flowgen.errors import InputError
-from flowgen.state import State, Stateful, moved
+from flowgen.state import State, Stateful, to_device
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +28,7 @@ LOWEST, HIGHEST = 1e-5, 1e3  # the range of thresholds that is searched
 # The forecast may be this far from the target at a window's start, and at its end. Late steps
 # matter most to the picture, so they are not bent to save the last percent.
 TOLERANCE = (0.01, 0.03)
-MAX_SHORTFALL = 0.9 * NEAR  # underspending by more than this share forces a computed step
+MAX_SHORTFALL = 0.9 * COST_TOLERANCE  # underspending by more than this share forces a computed step
 
 MARGIN = 1.03  # the factor by which a speedup may lie outside the reachable range
 GRAIN = 0.005  # windows whose allowances differ by less than this share have one plan
@@ -51,7 +51,7 @@ class Lookahead(Stateful):
 
     def restore(self, state: State) -> None:
         """Restore the state to the CPU, where the lookahead runs whatever the run's device."""
-        super().restore(moved(state, "cpu"))
+        super().restore(to_device(state, "cpu"))
 
     def change(self, chunk: int | None) -> float:
         if chunk in self.seen:

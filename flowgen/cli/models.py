@@ -45,6 +45,6 @@ def download(model: Annotated[str, Argument(help="As for `generate --model`.")])
 
     spec = find_model(model)
     folder = hub.download(spec, ProgressDisplay())
-    spec = spec.with_weights(folder).completed()
+    spec = spec.with_weights(folder).with_extra_files()
     spec.load(torch.device("meta"), torch.float32)  # checks, and reads no weights
     print(folder)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from flowgen.config import DEFAULT_POLICY
 from flowgen.config.presets import Preset, find_preset
-from flowgen.config.schema import MAX_FRAMES, NAMES, CacheSettings, Settings
+from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, CacheSettings, Settings
 from flowgen.config.timed_prompts import first_frames, parse_spans
 from flowgen.config.validation import explain, flag, unknown_key
 from flowgen.errors import InputError
@@ -110,7 +110,7 @@ def resolve(
         if value is not None and str(overrides.setdefault(key, value)) != str(value):
             raise InputError(f"{flag(key)} and {key} are one setting. Give one of them.")
     given["prompt_at"] = parse_spans(given.get("prompt_at", ()))
-    given |= {name: str(expand(given[name]).absolute()) for name in NAMES if name in given}
+    given |= {name: str(expand(given[name]).absolute()) for name in INPUT_KEYS if name in given}
     seconds = given.pop("seconds", None)
     policy, preset = find_preset(spec.presets, policies, str(given.pop("policy", DEFAULT_POLICY)))
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, mod
 
 from flowgen.config.validation import Section
 
-NAMES = ("image", "end_image", "video")  # the settings that name an input file
+INPUT_KEYS = ("image", "end_image", "video")  # the settings that name an input file
 
 GIGA = 1e9
 
@@ -112,7 +112,7 @@ def _refuse_blank(prompt: str) -> str:
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT), AfterValidator(_refuse_blank)]
 
 
-class Span(Section):
+class TimedPrompt(Section):
     seconds: float = Field(gt=0)  # the time from which this prompt applies
     prompt: Prompt
 
@@ -150,13 +150,13 @@ class EngineSettings(Section):
     )
 
     @property
-    def roundings(self) -> dict[str, bool]:
+    def lossy_options(self) -> dict[str, bool]:
         """The lossy options, which change the video beyond the dtype's rounding, as on or off."""
         return {"fp8": self.fp8, "sage": self.attention in ("fastest", "sage")}
 
     @property
     def exact(self) -> Self:
-        attention = "auto" if self.roundings["sage"] else self.attention
+        attention = "auto" if self.lossy_options["sage"] else self.attention
         return self.model_copy(update={"fp8": False, "attention": attention})
 
     @model_validator(mode="after")
@@ -170,7 +170,7 @@ class Settings(Section, ABC):
     model: str
     policy: str
     prompt: Prompt
-    prompt_at: list[Span] = Field(default=[])  # sorted by time
+    prompt_at: list[TimedPrompt] = Field(default=[])  # sorted by time
     negative: str = Field(max_length=MAX_PROMPT)
     seed: int = Field(default=0, ge=0, lt=SEEDS)
     frames: int = Field(ge=1, le=MAX_FRAMES)

@@ -12,7 +12,9 @@ Fingerprint = dict[str, Any]
 # These may differ between two machines that make the same video.
 LOCAL_KEYS = ("policy", "image", "end_image", "video", "max_memory", "engine")
 OUTPUT_KEYS = ("lossless", "keep_clip")  # they do not change the latents
-UNASKED = "rounded_to_fit"  # notes that the planner chose `kv.bits`; it is never compared
+PLANNER_CHOSE_BITS = (
+    "rounded_to_fit"  # notes that the planner chose `kv.bits`; it is never compared
+)
 
 
 def settings_fingerprint(settings: Settings) -> Fingerprint:
@@ -20,7 +22,7 @@ def settings_fingerprint(settings: Settings) -> Fingerprint:
     if values["speedup"]:
         values.pop("cache.threshold", None)  # which steering replaces
     kept = {key: value for key, value in values.items() if key.partition(".")[0] not in LOCAL_KEYS}
-    return kept | settings.engine.roundings
+    return kept | settings.engine.lossy_options
 
 
 def latents_fingerprint(settings: Settings, given: InputFrames) -> Fingerprint:
@@ -36,6 +38,6 @@ def latents_fingerprint(settings: Settings, given: InputFrames) -> Fingerprint:
 def difference(wanted: Fingerprint, found: Fingerprint) -> str | None:
     """Describe the first mismatch, ignoring keys that only another release or policy has."""
     for key, value in wanted.items():
-        if key != UNASKED and found.get(key, value) != value:
+        if key != PLANNER_CHOSE_BITS and found.get(key, value) != value:
             return f"it was made with {key}={found[key]!r:.60}, not {value!r:.60}"
     return None

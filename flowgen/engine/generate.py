@@ -14,7 +14,7 @@ from flowgen.engine.run import Run
 from flowgen.errors import RunError
 from flowgen.io.inputs import NO_INPUTS, InputFrames
 from flowgen.models.base import ChunkScheduler, Generation, Model, ModelRunner, Segment
-from flowgen.state import State, moved
+from flowgen.state import State, to_device
 
 Output = tuple[int, Tensor]  # a window's number, and finished latents `[16, F, h, w]` of it
 
@@ -86,7 +86,7 @@ def _sample_window(
         if resumed:
             scheduler.restore(resumed)
             runner.restore(resumed)
-            loop.restore(moved({name: resumed[name] for name in loop.saved}, run.device))
+            loop.restore(to_device({name: resumed[name] for name in loop.saved}, run.device))
             resumed.clear()  # it holds a copy of the KV cache
     iterations = loop.run()
 

@@ -108,7 +108,11 @@ class MemoryPlanner:
             )
         )
         head_dim, bits = self.spec.head_dim, settings.kv.bits
-        kv = self.spec.kv_values(settings) // head_dim * row_bytes(head_dim, bits, self.itemsize)
+        kv = (
+            self.spec.kv_cache_elements(settings)
+            // head_dim
+            * row_bytes(head_dim, bits, self.itemsize)
+        )
         for tile, weights, stored, slices in product(
             choices(engine.decode_tile, TILES),
             choices(0 if engine.fp8 else engine.offload_weights, movable, layers),
@@ -165,7 +169,7 @@ class MemoryPlanner:
             )
         remedies = [
             next((flags for flags, other in kind if self._first_fitting(other, limits)), None)
-            for kind in _remedies(settings, self.spec.lighter)
+            for kind in _remedies(settings, self.spec.smaller_requests)
         ]
         if fitting := list(filter(None, remedies)):
             return f"{problem} It would fit with {', or with '.join(fitting)}."
@@ -173,7 +177,7 @@ class MemoryPlanner:
 
 
 def _remedies(
-    settings: Settings, lighter: Callable[[Any], Iterator[tuple[str, Settings]]]
+    settings: Settings, smaller_requests: Callable[[Any], Iterator[tuple[str, Settings]]]
 ) -> list[Iterator[tuple[str, Settings]]]:
     """Return the kinds of change that need less memory, each ordered from its mildest option."""
 
@@ -191,7 +195,7 @@ def _remedies(
         iter([("engine.fp8 off", settings.changed("engine.fp8", False))] * settings.engine.fp8),
         iter([(f"engine.{' and engine.'.join(chosen)} left to the planner", free)] * bool(chosen)),
         ((f"--kv-bits {bits}", settings.changed("kv.bits", bits)) for bits in (8, 4)),
-        lighter(settings),
+        smaller_requests(settings),
         sizes(),
     ]
 

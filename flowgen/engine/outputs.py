@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
 
-from flowgen.engine.fingerprint import UNASKED, Fingerprint, difference
+from flowgen.engine.fingerprint import PLANNER_CHOSE_BITS, Fingerprint, difference
 from flowgen.engine.memory import EXACT, ROUNDED, Precisions
 from flowgen.errors import DiskError, InputError
 from flowgen.io.files import FileSet, Lock, PendingFile, can_lock
@@ -62,7 +62,11 @@ class UnfinishedVideo:
         rounded = fingerprint.get("kv.bits") is None and self.find(
             fingerprint | {"kv.bits": ROUNDED[0]}
         )
-        return ROUNDED if rounded and (self.fingerprints()[rounded] or {}).get(UNASKED) else None
+        return (
+            ROUNDED
+            if rounded and (self.fingerprints()[rounded] or {}).get(PLANNER_CHOSE_BITS)
+            else None
+        )
 
     def state_folder(self, fingerprint: Fingerprint) -> tuple[Path, list[str]]:
         """Return the folder for this fingerprint's state, and warnings about unused state."""
@@ -109,10 +113,10 @@ class UnfinishedVideo:
 
 
 def _fingerprint(pieces: list[Path]) -> Fingerprint | None:
-    from flowgen.io.state_files import Damaged, read_fingerprint
+    from flowgen.io.state_files import DamagedState, read_fingerprint
 
     for path in pieces:
-        with suppress(Damaged, FileNotFoundError):
+        with suppress(DamagedState, FileNotFoundError):
             return read_fingerprint(path)
     return None
 

@@ -64,10 +64,10 @@ class Run:
         self.stats = RunStats()
         self.kv_bytes = 0
         self.stopping = threading.Event()  # which any thread may set
-        self.plan: MemoryPlan | None = None
+        self.memory_plan: MemoryPlan | None = None
         self.buffers = HostBuffers(device)
         self.saver: StateSaver | None = None
-        self.earlier: dict[str, float] | None = None  # what a resumed run had done before
+        self.resumed: dict[str, float] | None = None  # what a resumed run had done before
         # Hooks for measurements: a run with more steps whose noise this one must get, a policy
         # that replaces the settings' one, and a callback for each iteration.
         self.noise_of: Settings | None = None
@@ -76,7 +76,7 @@ class Run:
 
     @property
     def savings(self) -> MemorySavings:
-        return self.plan.savings if self.plan else MemorySavings()
+        return self.memory_plan.savings if self.memory_plan else MemorySavings()
 
     @property
     def compiled(self) -> bool:
@@ -143,7 +143,7 @@ class Run:
         self.stats.restore(own["ledger"])
         self.kv_bytes = own["kv_bytes"]
         self.seconds["denoise"] += own["seconds"]
-        self.earlier = {"fraction": self.progress, "denoise_s": own["seconds"]}
+        self.resumed = {"fraction": self.progress, "denoise_s": own["seconds"]}
         self.listener.resumed(self.progress)
         return [partial(self._read_latents, saver, number) for number in range(saver.done)], state
 

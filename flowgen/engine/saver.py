@@ -123,7 +123,7 @@ class StateSaver:
             try:
                 if not difference(self.fingerprint, state_files.read_fingerprint(path)):
                     return state_files.read(path)
-            except state_files.Damaged:
+            except state_files.DamagedState:
                 self.warn(f"{path} is damaged. {remedy}")
                 path.replace(path.with_suffix(".damaged"))
         return None

@@ -56,7 +56,7 @@ class Clip:
         if re.search(r"(?i)alpha_mode *: 1", log):  # ffmpeg's own decoders drop a WebM's alpha
             self.decoder = ("-c:v", "libvpx" if "Video: vp8" in log else "libvpx-vp9")
 
-    def picks(self, fps: float) -> list[int]:
+    def frame_indices(self, fps: float) -> list[int]:
         """Return the clip's frame index at each tick of `fps`, aligned to its last frame."""
         first, last = self.times[0], self.times[-1]
         # Half a frame at the faster of the two rates, so that rounded times do not miss a tick.

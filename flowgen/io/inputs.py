@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flowgen.config.schema import NAMES, Settings
+from flowgen.config.schema import INPUT_KEYS, Settings
 from flowgen.config.validation import flag
 from flowgen.errors import InputError
 from flowgen.paths import expand
@@ -34,7 +34,7 @@ class Inputs:
     """The opened input files that `options` names. Without any, no decoder is imported."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        named = {name: options[name] for name in NAMES if options.get(name) is not None}
+        named = {name: options[name] for name in INPUT_KEYS if options.get(name) is not None}
         if {"image", "video"} <= named.keys():
             raise InputError("--image and --video both give the start. Use one of them.")
         self.paths = {name: _existing(expand(path), flag(name)) for name, path in named.items()}
@@ -55,11 +55,11 @@ class Inputs:
         return sizes | {name: picture.size for name, picture in self.pictures.items()}
 
     def clip_length(self, fps: float) -> int | None:
-        return len(self.clip.picks(fps)) if self.clip else None
+        return len(self.clip.frame_indices(fps)) if self.clip else None
 
     def read(self, settings: Settings) -> tuple[InputFrames, dict[str, Any], list[str]]:
         """Return the conditioning frames, their description for the report, and crop warnings."""
-        described: dict[str, Any] = dict.fromkeys(NAMES)
+        described: dict[str, Any] = dict.fromkeys(INPUT_KEYS)
         if not self.paths:
             return InputFrames(), described, []
         import numpy as np
@@ -78,7 +78,7 @@ class Inputs:
                 )
         pixels = {name: fit(picture, frame)[None] for name, picture in self.pictures.items()}
         if self.clip:
-            picks = self.clip.picks(settings.fps)[-settings.clip_frames :]
+            picks = self.clip.frame_indices(settings.fps)[-settings.clip_frames :]
             pixels["video"] = np.stack(list(self.clip.frames(picks, frame)))
             described["video"] |= {
                 "frames": len(self.clip.times),
@@ -90,7 +90,7 @@ class Inputs:
     def kept_frames(self, settings: Settings) -> Iterator[memoryview]:
         """Yield the clip's frames that `--keep-clip` puts in front of the new ones."""
         if self.clip and settings.keep_clip:
-            picks = self.clip.picks(settings.fps)
+            picks = self.clip.frame_indices(settings.fps)
             for frame in self.clip.frames(picks, (settings.width, settings.height)):
                 yield frame.data
 

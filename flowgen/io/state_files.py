@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SCHEMA = 1
 
 
-class Damaged(Exception):
+class DamagedState(Exception):
     """The state file is corrupt or incomplete."""
 
 
@@ -102,4 +102,4 @@ def _opened(path: Path) -> Iterator[Any]:
             unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
             if unreadable or is_out_of_memory(error):  # the file itself may be intact
                 raise
-            raise Damaged(path) from error
+            raise DamagedState(path) from error

@@ -65,7 +65,7 @@ def text_encoder_bytes(width: int, prompts: int, rows: int, itemsize: int) -> in
     return round(11.5 * width**2 + min(prompts, 8) * rows * width * (12 + rows / 16)) * itemsize
 
 
-def trimmed(generated: int, wanted: int) -> str:
+def trimming_warning(generated: int, wanted: int) -> str:
     """Return the warning for a length that the model cannot make exactly."""
     return (
         f"Generating {generated} frames, the next length made of whole chunks, and keeping the "
@@ -322,7 +322,7 @@ class ModelSpec(ABC, Generic[S]):
     def with_weights(self, folder: Path) -> Self:
         """Return this spec with the dimensions of a checkpoint, reading only its headers."""
 
-    def completed(self) -> Self:
+    def with_extra_files(self) -> Self:
         """Return this spec after fetching any file that the model needs beyond its checkpoint."""
         return self
 
@@ -344,7 +344,7 @@ class ModelSpec(ABC, Generic[S]):
         """Return the same sampler with fewer steps, or None if it cannot take that many."""
 
     @abstractmethod
-    def kv_values(self, settings: S) -> int:
+    def kv_cache_elements(self, settings: S) -> int:
         """Return how many elements the KV cache holds at its largest."""
 
     @abstractmethod
@@ -354,7 +354,7 @@ class ModelSpec(ABC, Generic[S]):
         """Estimate the memory besides the KV cache. The engine accounts for any offloading."""
 
     @abstractmethod
-    def lighter(self, settings: S) -> Iterator[tuple[str, S]]:
+    def smaller_requests(self, settings: S) -> Iterator[tuple[str, S]]:
         """Yield command-line options that need less memory, mildest first, with their settings."""
 
     @abstractmethod

@@ -23,7 +23,7 @@ from flowgen.errors import InputError
 from flowgen.io.files import weights_hash
 from flowgen.io.tensor_files import TensorFiles
 from flowgen.optim.device import device_name
-from flowgen.paths import assets, remember
+from flowgen.paths import assets, write_cache_file
 from flowgen.version import __version__
 
 TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
@@ -114,7 +114,7 @@ class TextEncoder:
         return self.kind, weights, self.dtype, device_name(self.device), versions
 
     @contextmanager
-    def afresh(self) -> Iterator[None]:
+    def bypass_cache(self) -> Iterator[None]:
         """Neither read nor write the disk cache of embeddings within this context."""
         _ = self.stack  # built now, before any clock starts
         before, self.remembers = self.remembers, False
@@ -142,7 +142,7 @@ class TextEncoder:
 
     def _encode_cached(self, prompts: list[list[int]]) -> list[Tensor]:
         encode = partial(self._encode, prompts)
-        return recall((self._cache_key, prompts), encode) if self.remembers else encode()
+        return cached_embeddings((self._cache_key, prompts), encode) if self.remembers else encode()
 
     def _encode(self, prompts: list[list[int]]) -> list[Tensor]:
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True)
@@ -167,7 +167,7 @@ def _drop_weights(part: nn.Module, *_: object) -> None:
     part.load_state_dict(empty, assign=True)
 
 
-def recall(key: object, encode: Callable[[], list[Tensor]]) -> list[Tensor]:
+def cached_embeddings(key: object, encode: Callable[[], list[Tensor]]) -> list[Tensor]:
     """Read embeddings from the disk cache, or encode and add them. `key` must determine them."""
     name = f"{FORMAT}-{hashlib.sha256(repr(key).encode()).hexdigest()}"
     path = assets() / "embeddings" / name
@@ -181,7 +181,7 @@ def recall(key: object, encode: Callable[[], list[Tensor]]) -> list[Tensor]:
 
     texts = encode()
     content = save({str(number): rows.clone() for number, rows in enumerate(texts)})
-    remember(path, hashlib.sha256(content).digest() + content)
+    write_cache_file(path, hashlib.sha256(content).digest() + content)
     with suppress(OSError):  # another process may be doing the same
         total = 0
         for entry in sorted(os.scandir(path.parent), key=lambda e: -e.stat().st_mtime):

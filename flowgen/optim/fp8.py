@@ -8,7 +8,7 @@ from torch import nn
 
 from flowgen.errors import InputError
 from flowgen.optim import trials
-from flowgen.optim.operations import Fused
+from flowgen.optim.operations import FusedLinear
 
 # The linear layers that every token passes, except MAGI's `out`, whose sum must stay float32.
 MATRICES = ("qkv", "o", "q", "ffn.0", "ffn.2", "fc1", "fc2")
@@ -44,11 +44,11 @@ def trial(device: torch.device) -> trials.TrialResult:
 
     def compute() -> torch.Tensor:
         with torch.device("meta"):
-            layer = Fused(128, dict.fromkeys("qkv", 128)).requires_grad_(False)
+            layer = FusedLinear(128, dict.fromkeys("qkv", 128)).requires_grad_(False)
         layer.load_state_dict({"weight": weight, "bias": bias}, assign=True)
         quantise(nn.ModuleList([nn.ModuleDict({"qkv": layer})]))
         with torch.inference_mode():
-            return torch.cat([layer.apart(x)[0], *layer.apart(x, slice(1, None))], dim=-1)
+            return torch.cat([layer.split(x)[0], *layer.split(x, slice(1, None))], dim=-1)
 
     return trials.attempt([(compute, x.float() @ weight.float().T + bias)], device)
 

@@ -77,7 +77,7 @@ class CopyStream:
             torch.cuda.current_stream(self.stream.device).wait_event(event)
 
 
-def spread(count: int, layers: int) -> list[int]:
+def offloaded_layers(count: int, layers: int) -> list[int]:
     """Return the layers to offload, evenly spaced so that the others' compute hides each copy."""
     return [layers * (n + 1) // count - 1 for n in range(count)]
 
@@ -141,7 +141,7 @@ class Blocks(nn.ModuleList):
     def offload(self, count: int, read: Callable[[str], Tensor], device: torch.device) -> set[str]:
         """Offload `count` layers, with CPU tensors from `read`, and return the names read."""
         hosted, names = {}, list(self[0].state_dict())
-        for index in spread(count, len(self)):
+        for index in offloaded_layers(count, len(self)):
             tensors = [read(f"blocks.{index}.{name}") for name in names]
             hosted[index] = host_buffer(offsets(tensors)[-1], device)
             for view, tensor in zip(views(hosted[index], tensors), tensors, strict=True):

@@ -8,22 +8,24 @@ from torch import Tensor
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 PRESENT = torch.backends.mkldnn.is_available() and "AVX" in _CAPABILITY
 # torch's own products are MKL's, which reach under half of oneDNN's rate on AMD's AVX-512 cores.
-LEADS = PRESENT and _CAPABILITY == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+IS_FASTER = (
+    PRESENT and _CAPABILITY == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+)
 LEAST_PRODUCTS = 2**25
 LEAST_HEAD = 128  # in narrower heads the softmax outweighs the products
 ROWS = 256  # queries at a time, so that their logits stay in the cache
 
 
-def takes(x: Tensor, weight: Any) -> bool:
+def supports(x: Tensor, weight: Any) -> bool:
     """Return whether oneDNN can run this. Autograd and compiling need torch's usual operators."""
     plain = not (x.requires_grad or weight.requires_grad or torch.compiler.is_compiling())
     return PRESENT and x.is_cpu and x.dtype == torch.float32 and plain
 
 
-def repays(x: Tensor, weight: Tensor) -> bool:
+def is_worthwhile(x: Tensor, weight: Tensor) -> bool:
     """Return whether a matmul is large enough to repay oneDNN's setup."""
     # Each new shape takes a millisecond to set up, and stays in memory with up to 1023 others.
-    return takes(x, weight) and x.numel() * len(weight) >= LEAST_PRODUCTS
+    return supports(x, weight) and x.numel() * len(weight) >= LEAST_PRODUCTS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str = "") -> Tensor:

@@ -16,7 +16,7 @@ _without_unrounded_products: set[torch.device] = set()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if onednn.LEADS and onednn.repays(x, weight):
+    if onednn.IS_FASTER and onednn.is_worthwhile(x, weight):
         return onednn.linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -47,14 +47,14 @@ def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
 def gelu_of(layer: nn.Module, x: Tensor, approximate: Literal["none", "tanh"]) -> Tensor:
     """Return `gelu(layer(x))`, fused on a CPU, where torch's GELU takes as long as the matmul."""
     assert isinstance(layer, nn.Linear)
-    if onednn.repays(x, layer.weight):
+    if onednn.is_worthwhile(x, layer.weight):
         return onednn.linear(x, layer.weight, layer.bias, approximate)
     return F.gelu(layer(x), approximate=approximate)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Apply RMSNorm over the last axis. On a CPU torch's own is unfused and takes twice as long."""
-    if not onednn.takes(x, weight):
+    if not onednn.supports(x, weight):
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
     return (x * squares.div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
@@ -107,14 +107,14 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[i
     return result.unflatten(0, (len(x), -1)).transpose(1, 2)
 
 
-class Fused(Linear):
+class FusedLinear(Linear):
     """Joins projections in one matmul. `parts` maps each one's checkpoint name to its width."""
 
     def __init__(self, width: int, parts: dict[str, int], bias: bool = True) -> None:
         super().__init__(width, sum(parts.values()), bias)
         self.parts = parts
 
-    def apart(self, x: Tensor, wanted: slice | None = None) -> tuple[Tensor, ...]:
+    def split(self, x: Tensor, wanted: slice | None = None) -> tuple[Tensor, ...]:
         """Return the output of each projection, or compute only those that are `wanted`."""
         widths = list(self.parts.values())
         if wanted is None:
@@ -126,7 +126,7 @@ class Fused(Linear):
         return linear(x, weight, bias).split(widths[wanted], dim=-1)
 
 
-def stored_apart(network: nn.Module) -> dict[str, Tensor]:
+def unfused_state_dict(network: nn.Module) -> dict[str, Tensor]:
     """Return the network's `state_dict` with fused projections split, as a checkpoint has them."""
     state = network.state_dict()
     for name, parts in _parts(network).items():
@@ -134,7 +134,7 @@ def stored_apart(network: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-def joining(network: nn.Module, read: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def fusing_reader(network: nn.Module, read: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Wrap a checkpoint's tensor reader so that it concatenates the parts of fused projections."""
     fused = _parts(network)
 
@@ -153,6 +153,6 @@ def _parts(network: nn.Module) -> dict[str, dict[str, int]]:
             f"{path.rpartition('.')[0]}.{part}.{kind}": rows for part, rows in module.parts.items()
         }
         for path, module in network.named_modules()
-        if isinstance(module, Fused)
+        if isinstance(module, FusedLinear)
         for kind, _ in module.named_parameters()
     }

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from flowgen.errors import first_line, is_out_of_memory
 from flowgen.optim.device import Stopwatch, check_alive, device_name
-from flowgen.paths import assets, remember
+from flowgen.paths import assets, write_cache_file
 from flowgen.version import __version__
 
 Kernel = Callable[..., Tensor]  # takes queries, keys and values, and for the text a bias
@@ -94,7 +94,7 @@ def fastest(milliseconds: Mapping[str, float]) -> str | None:
     return next((name for name, own in milliseconds.items() if own * MARGIN <= best), None)
 
 
-def remembered(
+def cached_on_disk(
     subjects: Iterable[str],
     device: torch.device,
     dtype: torch.dtype,
@@ -113,7 +113,7 @@ def remembered(
         if not (found := _read(path)):
             measured = run()
             if measured and not _read(path):  # of workers that start together, the first decides
-                remember(path, json.dumps(measured).encode())
+                write_cache_file(path, json.dumps(measured).encode())
             found = _read(path) or measured
         _known[key] = found
     return _known[key]

@@ -28,7 +28,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     for side in SIDES[device.type]:
         left, right, result = draw(3, side, side)
         products = [partial(torch.mm, left, right.T, out=result)]
-        if onednn.takes(left, right):
+        if onednn.supports(left, right):
             products.append(partial(onednn.linear, left, right))
         rates += [2 * side**3 / _seconds(call, device) for call in products]
     return max(rates)

@@ -37,7 +37,7 @@ class Result(NamedTuple):
 def sample_flowgen(spec: ModelSpec[Any], settings: Any, dtype: torch.dtype) -> Result:
     """The clock covers what a report counts as `denoise`."""
     model = spec.load(CPU, dtype)
-    with model.text_encoder.afresh():
+    with model.text_encoder.bypass_cache():
         texts = model.encode_text(settings)
     run = Run(CPU, dtype, spec.head_dim)
     started = time.perf_counter()

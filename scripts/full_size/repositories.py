@@ -32,7 +32,7 @@ from flowgen.models.synthetic import WEIGHTS, RandomWeights
 from flowgen.models.wan.names import Rules, rename
 from flowgen.models.wan.tokenizer import clean
 from flowgen.models.wan.vae import Wan
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 
 Tensors = Mapping[str, Tensor]
 
@@ -115,7 +115,7 @@ def write_magi(folder: Path, size: magi.Size = magi.FULL) -> None:
         return tensors | ({"encoder.embed_tokens.weight": tensors["shared.weight"]} if tied else {})
 
     weights = root / "magi" / size.variant / weights_folder(size.variant.endswith("distill"))
-    shapes = stored_apart(transformer)
+    shapes = unfused_state_dict(transformer)
     _write_shards(weights / "model.safetensors", shapes, transformer_shard, save_file)
     t5, shapes = root / "t5" / T5, dict(encoder.named_parameters())
     _write_shards(t5 / "pytorch_model.bin", shapes, encoder_shard, torch.save)

@@ -10,7 +10,7 @@ import sys
 from itertools import product
 from pathlib import Path
 
-from flowgen.caching.costs import NEAR
+from flowgen.caching.costs import COST_TOLERANCE
 from flowgen.config.resolve import Options
 from flowgen.errors import InputError
 from scripts.contest import COUNT, FIRST_SEED, SPEEDUPS
@@ -43,7 +43,7 @@ def main() -> None:
         if gains:
             print(f"{policy} at {speedup}: {min(gains):.3f} to {max(gains):.3f}", flush=True)
     print(f"The largest miss is {max(misses):.1%} of the FLOPs asked for.")
-    sys.exit(max(misses) > NEAR)
+    sys.exit(max(misses) > COST_TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flowgen.optim.operations import Fused
+from flowgen.optim.operations import FusedLinear
 from scripts.mini.precision import FAST
 
 
@@ -12,7 +12,7 @@ class Optimiser:
 
     def __init__(self, networks: nn.Module, steps: int, rate: float, decay: float) -> None:
         self.parameters = list(networks.parameters())
-        fused = (module for module in networks.modules() if isinstance(module, Fused))
+        fused = (module for module in networks.modules() if isinstance(module, FusedLinear))
         self.parts = {module.weight: list(module.parts.values()) for module in fused}
         self.steps, self.rate, self.decay = steps, rate, decay
         self.momenta = {

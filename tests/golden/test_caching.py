@@ -16,7 +16,7 @@ from flowgen.models.skyreels.runner import TimeTable
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.models.wan.config import TransformerConfig
 from flowgen.models.wan.transformer import Transformer
-from flowgen.optim.operations import joining
+from flowgen.optim.operations import fusing_reader
 from tests.support import assert_close, settings_for
 
 RUNS = {
@@ -46,7 +46,7 @@ def data(golden, device):
     sizes = {"dim": 48, "ffn_dim": 64, "freq_dim": 32, "text_dim": 16, "text_len": 8}
     config = TransformerConfig(**sizes, heads=2, layers=2, fps_branch=True, eps=1e-6)
     transformer = Transformer(config).requires_grad_(False).to(device)
-    joined = joining(transformer, read("tiny_weights").__getitem__)
+    joined = fusing_reader(transformer, read("tiny_weights").__getitem__)
     transformer.load_state_dict({name: joined(name) for name in transformer.state_dict()})
     return SimpleNamespace(
         transformer=transformer,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from flowgen.models.skyreels.schedule import Window, noise_levels
+from flowgen.models.skyreels.schedule import Window, flow_sigmas
 from flowgen.models.skyreels.solver import UniPC
 from flowgen.models.skyreels.spec import NEGATIVE_PROMPT
 from flowgen.models.wan.tokenizer import clean
@@ -105,7 +105,7 @@ def test_schedules(skyreels):
     cases, tensors = read(skyreels, "schedules")
     assert len(cases) == 8
     for name, case in cases.items():
-        sigmas, levels = noise_levels(case["steps"], case["shift"])
+        sigmas, levels = flow_sigmas(case["steps"], case["shift"])
         assert_close(torch.tensor(sigmas), tensors[f"{name}.sigmas"], 1e-7)
         assert list(levels) == tensors[f"{name}.timesteps"].tolist()
 
@@ -122,7 +122,7 @@ def test_schedules(skyreels):
 
 def test_solver(skyreels):
     tensors = read(skyreels, "schedules")[1]
-    solver, x = UniPC(noise_levels(8, 8)[0]), tensors["solver.start"]
+    solver, x = UniPC(flow_sigmas(8, 8)[0]), tensors["solver.start"]
     for velocity, expected in zip(
         tensors["solver.velocity"], tensors["solver.expected"], strict=True
     ):

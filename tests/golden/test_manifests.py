@@ -11,7 +11,7 @@ from flowgen.models.base import MODELS
 from flowgen.models.wan.config import LARGE, SMALL
 from flowgen.models.wan.names import rename, text_encoder_name, transformer_name, vae_name
 from flowgen.models.wan.transformer import Transformer
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 from scripts.full_size.repositories import ORIGINAL_TEXT_ENCODER, ORIGINAL_VAE
 
 SIZES = [("transformer-1.3b", SMALL, "skyreels"), ("transformer-14b", LARGE, "skyreels-14b")]
@@ -20,7 +20,7 @@ SIZES = [("transformer-1.3b", SMALL, "skyreels"), ("transformer-14b", LARGE, "sk
 @pytest.mark.parametrize(("name", "config", "presets"), SIZES)
 def test_transformer(manifests, name, config, presets):
     with torch.device("meta"):
-        shapes = {key: list(t.shape) for key, t in stored_apart(Transformer(config)).items()}
+        shapes = {key: list(t.shape) for key, t in unfused_state_dict(Transformer(config)).items()}
     assert shapes == manifests[name]["original"]["tensors"]
     renamed = {transformer_name(key): shape for key, shape in shapes.items()}
     assert renamed == manifests[name]["diffusers"]["tensors"]

@@ -41,7 +41,7 @@ class MagiPlan(VideoPlan[MagiSettings]):
         return MagiScheduler(self.schedule)
 
     def signal(self, window: int) -> Callable[[Iteration, int | None], float]:
-        return self.schedule.usual_change
+        return self.schedule.typical_change
 
     @property
     def tokens(self) -> int:

@@ -27,7 +27,7 @@ from flowgen.models.magi.transformer import Transformer
 from flowgen.models.magi.vae import Vae
 from flowgen.models.text_encoder import TextEncoder
 from flowgen.optim.offload import HOST
-from flowgen.optim.operations import joining, stored_apart
+from flowgen.optim.operations import fusing_reader, unfused_state_dict
 
 
 @dataclass(frozen=True)
@@ -122,13 +122,13 @@ def load_transformer(
 ) -> Transformer:
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).cast(dtype).requires_grad_(False)
-    files, empty = checkpoint.transformer, stored_apart(transformer)
+    files, empty = checkpoint.transformer, unfused_state_dict(transformer)
     files.check({stored_name(name): tensor.shape for name, tensor in empty.items()})
 
     def read_part(name: str, device: torch.device = HOST) -> Tensor:
         return files.read(stored_name(name), empty[name].dtype, device)
 
-    read, names = joining(transformer, read_part), transformer.state_dict()
+    read, names = fusing_reader(transformer, read_part), transformer.state_dict()
     hosted = transformer.blocks.offload(offloaded, read, device)
     tensors = {name: read(name, device) for name in names if name not in hosted}
     transformer.load_state_dict(tensors, strict=False, assign=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from flowgen.attention.layout import CacheAccess, CacheShape, Eviction
 from flowgen.caching.costs import Iteration
 from flowgen.caching.predictors import LastResidual
-from flowgen.caching.signals import joint_change, latent_motion, relative_change, scale_per_frame
+from flowgen.caching.signals import latent_motion, pooled_change, relative_change, scale_per_frame
 from flowgen.config.schema import PATCH
 from flowgen.models.base import ModelRunner, RunContext
 from flowgen.models.layouts import from_patches
@@ -18,7 +18,7 @@ from flowgen.models.magi.conditioning import Conditioning
 from flowgen.models.magi.config import CHUNK
 from flowgen.models.magi.scheduler import MAIN, MagiScheduler, Pass, Share, Work
 from flowgen.models.magi.transformer import Transformer, rotary_table
-from flowgen.state import State, Stateful, moved, restored, state_of
+from flowgen.state import State, Stateful, restored, state_of, to_device
 
 ALL = slice(None)
 
@@ -87,8 +87,8 @@ class MagiRunner(ModelRunner):
             return relative_change(self.signals[chunk], self.before[chunk])
         if len(self.signals) == len(self.before):
             # Compare by position. When the window slides these are different chunks: all compute.
-            return joint_change(zip(self.signals.values(), self.before.values(), strict=True))
-        return joint_change(
+            return pooled_change(zip(self.signals.values(), self.before.values(), strict=True))
+        return pooled_change(
             (now, self.before[c]) for c, now in self.signals.items() if c in self.before
         )
 
@@ -194,7 +194,7 @@ class MagiRunner(ModelRunner):
     def restore(self, state: State) -> None:
         """Restore a saved state. The scheduler must have been restored first."""
         names = ("latents", "predictors", "queries", "seen")
-        loaded = moved({name: state[name] for name in names}, self.prefix.device)
+        loaded = to_device({name: state[name] for name in names}, self.prefix.device)
         self.oldest = min(self.schedule.iteration(state["index"] - 1).steps)
         self.latents, self.attention.queries = loaded["latents"], loaded["queries"]
         residuals = loaded["predictors"].items()

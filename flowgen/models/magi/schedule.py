@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from flowgen.caching.costs import Iteration, straight_change
+from flowgen.caching.costs import Iteration, linear_path_change
 from flowgen.config.schema import TIME_STRIDE, Settings
 from flowgen.config.validation import Section
 from flowgen.models.magi.config import CHUNK, TILE_FRAMES
@@ -190,12 +190,12 @@ class Schedule:
         entered = min(finished + self.sampler.window_size, self.chunks)
         return range(first, entered if cache.repeats else finished + (not cleans))
 
-    def usual_change(self, iteration: Iteration, chunk: int | None) -> float:
+    def typical_change(self, iteration: Iteration, chunk: int | None) -> float:
         """Estimate the caches' signal in advance, for a chunk or for the whole window."""
         steps = list(iteration.steps.values()) if chunk is None else [iteration.steps[chunk]]
         if 0 in steps and iteration.index >= self.settings.steps:
             return 1.0  # the window slides, and unlike chunks are compared
-        return fmean(straight_change(*self.times[step - 1 : step + 1]) for step in steps if step)
+        return fmean(linear_path_change(*self.times[step - 1 : step + 1]) for step in steps if step)
 
     def code(self, step: int) -> float:
         """Return the step-size code on which a distilled model is conditioned."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from flowgen.config.resolve import Constraint
 from flowgen.config.schema import TIME_STRIDE
 from flowgen.errors import InputError
-from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, trimmed
+from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, trimming_warning
 from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
 from flowgen.models.magi.config import (
     CHUNK,
@@ -90,7 +90,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
         defaults = {**self.defaults, **checkpoint.defaults, "distilled": checkpoint.distilled}
         return replace(self, checkpoint=checkpoint, defaults=defaults)
 
-    def completed(self) -> Self:
+    def with_extra_files(self) -> Self:
         if self.checkpoint is None or self.checkpoint.special_tokens:
             return self
         checkpoint = replace(self.checkpoint, special_tokens=fetch_special_tokens())
@@ -130,7 +130,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
             settings = settings.changed("sampler.nominal_steps", nominal)
         return settings.changed("steps", steps)
 
-    def kv_values(self, settings: MagiSettings) -> int:
+    def kv_cache_elements(self, settings: MagiSettings) -> int:
         tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.kv_dim
 
@@ -140,7 +140,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
         vae = self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
         return footprint(self.config, vae, Schedule(settings), itemsize, savings)
 
-    def lighter(self, settings: MagiSettings) -> Iterator[tuple[str, MagiSettings]]:
+    def smaller_requests(self, settings: MagiSettings) -> Iterator[tuple[str, MagiSettings]]:
         flags = []
         if not settings.sampler.noise2clean_kvrange:
             flags = ["--kv-budget 1"] if settings.kv.budget != 1 else []
@@ -263,7 +263,7 @@ def _check_steps(settings: MagiSettings) -> Iterator[str]:
             f"--set sampler.nominal_steps={nearest_known(steps)} tells it a count that it knows."
         )
     if (generated := Schedule(settings).frames) != settings.frames:
-        yield trimmed(generated, settings.frames)
+        yield trimming_warning(generated, settings.frames)
 
 
 def _check_prompt(name: str, prompt: str) -> Iterator[str]:

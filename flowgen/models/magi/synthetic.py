@@ -24,7 +24,7 @@ from flowgen.models.magi.special_tokens import ARRAYS, NAME
 from flowgen.models.magi.transformer import Transformer
 from flowgen.models.magi.vae import Decoder, Encoder
 from flowgen.models.synthetic import TINY_TEXT_ENCODER, WEIGHTS, XXL, RandomWeights, save_shards
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 
 
 class Size(NamedTuple):
@@ -52,7 +52,7 @@ def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dt
         vae = torch.nn.ModuleDict({"encoder": Encoder(size.vae), "decoder": Decoder(size.vae)})
 
     weights = folder / "magi" / size.variant / weights_folder(size.variant.endswith("distill"))
-    tensors = random_weights.fill(stored_apart(transformer).items(), dtype)
+    tensors = random_weights.fill(unfused_state_dict(transformer).items(), dtype)
     named = ((stored_name(name), usual_values(name, tensor)) for name, tensor in tensors)
     save_shards(named, weights / "model.safetensors")
     random_weights.write(encoder, dtype, folder / "t5" / "model.safetensors")

@@ -20,7 +20,7 @@ from flowgen.models.layouts import to_patches
 from flowgen.models.magi.config import CHUNK, FREQUENCIES, TransformerConfig
 from flowgen.optim.compiling import PLAIN, Execution, in_slices
 from flowgen.optim.offload import Blocks
-from flowgen.optim.operations import Fused, Linear, float32_product, gelu_of, linear
+from flowgen.optim.operations import FusedLinear, Linear, float32_product, gelu_of, linear
 
 SIDE = 16  # for RoPE, a frame of any size is laid on a centred grid of this side's area
 
@@ -65,7 +65,7 @@ class Layer(nn.Module):
         self.gates = nn.Linear(config.cond_dim, 2 * dim)
         self.attention_norm, self.mlp_norm = (nn.LayerNorm(dim, eps) for _ in range(2))
         widths = {"q": dim, "text_q": dim, "k": config.kv_dim, "v": config.kv_dim}
-        self.qkv = Fused(dim, widths, bias=False)
+        self.qkv = FusedLinear(dim, widths, bias=False)
         self.text_kv = nn.Linear(dim, 2 * config.kv_dim, bias=False)
         self.q_norm, self.k_norm, self.text_q_norm, self.text_k_norm = (
             OffsetNorm(config.head_dim, eps) for _ in range(4)
@@ -87,7 +87,7 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Run the layer. `gates` is `[B, 2, D]`, and `text` is the result of `text_keys`."""
         if keys_only:
-            k, v = self.qkv.apart(self.attention_norm(x), slice(2, None))
+            k, v = self.qkv.split(self.attention_norm(x), slice(2, None))
             attend(None, self.heads(k, self.k_norm, rotation), self.heads(v))
             return x
         call = execution.call
@@ -117,7 +117,7 @@ class Layer(nn.Module):
 
     def _project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the cross-attention's queries, then self-attention's queries, keys and values."""
-        q, text_q, k, v = self.qkv.apart(self.attention_norm(x))
+        q, text_q, k, v = self.qkv.split(self.attention_norm(x))
         return (
             self.heads(text_q, self.text_q_norm),
             self.heads(q, self.q_norm, rotation),

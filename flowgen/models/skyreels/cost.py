@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from statistics import fmean
 
-from flowgen.caching.costs import Iteration, IterationCost, TokenPass, straight_change
+from flowgen.caching.costs import Iteration, IterationCost, TokenPass, linear_path_change
 from flowgen.config.schema import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.base import (
     FP8_ROUNDING,
@@ -53,7 +53,7 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
             if self.knows_signal and self.modulation_change:
                 return self.modulation_change(window, chunk, index)
             return fmean(
-                straight_change(*(window.timestep(each, at) / 1000 for at in (index - 1, index)))
+                linear_path_change(*(window.timestep(each, at) / 1000 for at in (index - 1, index)))
                 for each in (range(window.chunks) if chunk is None else [chunk])
             )
 

@@ -29,7 +29,7 @@ from flowgen.models.wan.tokenizer import Tokenizer
 from flowgen.models.wan.transformer import TextKeys, Transformer, runs_in_float32
 from flowgen.models.wan.vae import Vae
 from flowgen.optim.offload import HOST
-from flowgen.optim.operations import joining, stored_apart
+from flowgen.optim.operations import fusing_reader, unfused_state_dict
 from flowgen.state import State
 
 
@@ -195,7 +195,7 @@ def load_transformer(
     """Load the DiT. Tensors whose names start with none of `only` stay on the meta device."""
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).to(dtype).requires_grad_(False)
-    stored = stored_apart(transformer)
+    stored = unfused_state_dict(transformer)
     checkpoint.transformer.check({checkpoint.stored_name(n): t.shape for n, t in stored.items()})
 
     def read_part(name: str, device: torch.device = HOST) -> torch.Tensor:
@@ -203,7 +203,7 @@ def load_transformer(
         tensor = checkpoint.transformer.read(checkpoint.stored_name(name), dtype, device)
         return tensor.float() if runs_in_float32(name) else tensor
 
-    read, names = joining(transformer, read_part), transformer.state_dict()
+    read, names = fusing_reader(transformer, read_part), transformer.state_dict()
     hosted = transformer.blocks.offload(offloaded, read, device)
     tensors = {n: read(n, device) for n in names if n.startswith(only) and n not in hosted}
     transformer.load_state_dict(tensors, strict=False, assign=True)

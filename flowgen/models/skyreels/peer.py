@@ -14,11 +14,11 @@ from torch import Tensor
 
 from flowgen.models.skyreels.checkpoint import Checkpoint
 from flowgen.models.skyreels.model import load_text
-from flowgen.models.skyreels.schedule import SkyReelsSettings, generated_frames, noise_levels
+from flowgen.models.skyreels.schedule import SkyReelsSettings, flow_sigmas, generated_frames
 from flowgen.models.skyreels.synthetic import diffusers_config
 from flowgen.models.wan.names import transformer_name
 from flowgen.models.wan.transformer import Transformer
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 
 
 class _Scheduler(UniPCMultistepScheduler):  # type: ignore[misc]
@@ -26,7 +26,7 @@ class _Scheduler(UniPCMultistepScheduler):  # type: ignore[misc]
 
     def set_timesteps(self, steps: int, device: torch.device) -> None:
         super().set_timesteps(steps, device)
-        sigmas, timesteps = noise_levels(steps, self.config.flow_shift)
+        sigmas, timesteps = flow_sigmas(steps, self.config.flow_shift)
         self.sigmas, self.timesteps = torch.tensor(sigmas), torch.tensor(timesteps, device=device)
 
 
@@ -40,7 +40,7 @@ class Diffusers:
     ) -> None:
         self.settings, length = settings, checkpoint.config.text_len
         tokenizer, encoder = load_text(checkpoint, device, dtype)
-        with encoder.afresh():
+        with encoder.bypass_cache():
             texts = encoder.encode([tokenizer.ids(text) for text in settings.texts.values()])
         self.texts = [F.pad(rows, (0, 0, 0, length - len(rows)))[None].to(device) for rows in texts]
         scheduler = _Scheduler(
@@ -81,7 +81,7 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> A
     """Load diffusers' transformer as `from_pretrained` would, but from either layout."""
     with torch.device("meta"):
         network = SkyReelsV2Transformer3DModel.from_config(diffusers_config(checkpoint.config))
-        names = stored_apart(Transformer(checkpoint.config))
+        names = unfused_state_dict(Transformer(checkpoint.config))
     rope, in_float32 = network.rope, set(network._keep_in_fp32_modules)
     network.rope = type(rope)(rope.attention_head_dim, rope.patch_size, rope.max_seq_len).to(device)
     tensors = {}

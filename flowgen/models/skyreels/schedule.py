@@ -81,7 +81,7 @@ class SkyReelsSettings(Settings):
 
 
 @cache
-def noise_levels(steps: int, shift: float) -> tuple[tuple[float, ...], tuple[int, ...]]:
+def flow_sigmas(steps: int, shift: float) -> tuple[tuple[float, ...], tuple[int, ...]]:
     """Return the solver's `steps + 1` sigmas and the DiT's `steps` timesteps, as upstream's."""
     start = array("f", [0.999])[0]
     grid = (start * (1 - step / steps) for step in range(steps))
@@ -90,7 +90,7 @@ def noise_levels(steps: int, shift: float) -> tuple[tuple[float, ...], tuple[int
 
 
 def distinct_timesteps(settings: SkyReelsSettings) -> list[int]:
-    levels = noise_levels(settings.steps, settings.sampler.shift)[1]
+    levels = flow_sigmas(settings.steps, settings.sampler.shift)[1]
     return sorted({*levels, WAITING, FINISHED, settings.sampler.addnoise_condition})
 
 
@@ -168,7 +168,7 @@ def plan_windows(settings: SkyReelsSettings) -> list[Window]:
     """Return the windows that make at least `settings.frames` frames from whole chunks."""
     sampler = settings.sampler
     block = sampler.causal_block_size
-    levels = noise_levels(settings.steps, sampler.shift)[1]
+    levels = flow_sigmas(settings.steps, sampler.shift)[1]
 
     base, overlap = latent_frames(sampler.base_num_frames), latent_frames(sampler.overlap_history)
 

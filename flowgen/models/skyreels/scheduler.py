@@ -8,7 +8,7 @@ from flowgen.attention.layout import Eviction
 from flowgen.caching.costs import Iteration
 from flowgen.caching.policy import Decisions, Selection
 from flowgen.models.base import ChunkScheduler
-from flowgen.models.skyreels.schedule import WAITING, SkyReelsSettings, Window, noise_levels
+from flowgen.models.skyreels.schedule import WAITING, SkyReelsSettings, Window, flow_sigmas
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +36,7 @@ class SkyReelsScheduler(ChunkScheduler):
     def __init__(self, settings: SkyReelsSettings, window: Window) -> None:
         self.settings, self.window = settings, window
         self.iterations, self.chunk_frames = window.iterations, window.block
-        self.sigmas = noise_levels(settings.steps, settings.sampler.shift)[0]
+        self.sigmas = flow_sigmas(settings.steps, settings.sampler.shift)[0]
         self.independent = settings.causal
         self.branches = range(settings.branches)
         # Sets of (chunk, branch): those with a residual, and those past their last step or in

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from flowgen.config.resolve import Constraint
 from flowgen.errors import InputError
-from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, Peer, trimmed
+from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, Peer, trimming_warning
 from flowgen.models.skyreels import checkpoint as layout
 from flowgen.models.skyreels.cost import SkyReelsPlan, footprint
 from flowgen.models.skyreels.schedule import (
@@ -109,7 +109,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         _check_attention(settings)
         warnings = list(self.checkpoint.warnings) if self.checkpoint else []
         if (generated := generated_frames(settings)) != settings.frames:
-            warnings.append(trimmed(generated, settings.frames))
+            warnings.append(trimming_warning(generated, settings.frames))
             if settings.end_image:
                 warnings.append(
                     f"Use --frames {generated} to keep the frames nearest the end image."
@@ -131,7 +131,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
             lag = max(lag, 1)
         return settings.changed("sampler.ar_step", lag).changed("steps", steps)
 
-    def kv_values(self, settings: SkyReelsSettings) -> int:
+    def kv_cache_elements(self, settings: SkyReelsSettings) -> int:
         chunks = max(window.capacity(settings.kv.budget) for window in set(plan_windows(settings)))
         frames = chunks * settings.sampler.causal_block_size if settings.causal else 0
         tokens = settings.branches * frames * settings.frame_tokens
@@ -143,7 +143,9 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         vae = (self.checkpoint and self.checkpoint.vae_config) or VaeConfig()
         return footprint(self.config, vae, settings, itemsize, savings, on_cpu)
 
-    def lighter(self, settings: SkyReelsSettings) -> Iterator[tuple[str, SkyReelsSettings]]:
+    def smaller_requests(
+        self, settings: SkyReelsSettings
+    ) -> Iterator[tuple[str, SkyReelsSettings]]:
         sampler, key = settings.sampler, "sampler.base_num_frames"
         block, overlap = sampler.causal_block_size, latent_frames(sampler.overlap_history)
         if overlap >= block:

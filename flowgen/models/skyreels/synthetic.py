@@ -11,7 +11,7 @@ from transformers import UMT5Config, UMT5EncoderModel
 
 from flowgen.caching.signals import relative_change
 from flowgen.config.schema import LATENT_CHANNELS, PATCH
-from flowgen.models.skyreels.schedule import noise_levels
+from flowgen.models.skyreels.schedule import flow_sigmas
 from flowgen.models.synthetic import (
     TINY_TEXT_ENCODER,
     WEIGHTS,
@@ -24,7 +24,7 @@ from flowgen.models.wan.config import MINI_WEIGHTS, SCALE, SMALL, TransformerCon
 from flowgen.models.wan.names import transformer_name
 from flowgen.models.wan.transformer import TIME_NETWORKS, Transformer
 from flowgen.models.wan.vae import Wan
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 
 
 class Size(NamedTuple):
@@ -61,7 +61,7 @@ def random_transformer(
     """Return the transformer's tensors under their original names, each made when it is read."""
     with torch.device("meta"):
         transformer = Transformer(config)
-    shapes = stored_apart(transformer).items()
+    shapes = unfused_state_dict(transformer).items()
     time_shapes = (pair for pair in shapes if pair[0].startswith(TIME_NETWORKS))
     time = dict(random_weights.fill(time_shapes, torch.float32))
     if random_weights.device.type != "meta":
@@ -85,7 +85,7 @@ def _smooth_time(transformer: Transformer) -> None:
     """Scale the published schedule's cache signal into the 1.3B polynomial's range, up to 0.1."""
     weight = transformer.time_embedding.get_parameter("0.weight")
     weight.mul_(slow_frequencies(transformer.config))
-    last_two = torch.tensor(noise_levels(50, 8)[1][-2:])  # the largest step
+    last_two = torch.tensor(flow_sigmas(50, 8)[1][-2:])  # the largest step
     for _ in range(20):
         before, now = transformer.time(last_two, fps=24)[1]
         weight.mul_(0.095 / relative_change(now, before))

@@ -23,7 +23,7 @@ from flowgen.models.layouts import from_patches, to_patches
 from flowgen.models.wan.config import TransformerConfig
 from flowgen.optim.compiling import PLAIN, Execution, in_slices
 from flowgen.optim.offload import Blocks
-from flowgen.optim.operations import Fused, Linear, gelu_of, linear, rms_norm
+from flowgen.optim.operations import FusedLinear, Linear, gelu_of, linear, rms_norm
 
 ALL = slice(None)
 
@@ -68,7 +68,7 @@ class TextKeys(NamedTuple):
 Text = TextKeys | list[TextKeys]
 
 
-def read_text(queries: Tensor, text: Text, keep: slice) -> Tensor:
+def cross_attend(queries: Tensor, text: Text, keep: slice) -> Tensor:
     """Run cross-attention for the frames in `keep`."""
     parts = [text] if isinstance(text, TextKeys) else text[keep]
     if len(queries) < len(parts[0].keys):
@@ -110,7 +110,7 @@ class Attention(nn.Module):
 class SelfAttention(Attention):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
-        self.qkv = Fused(config.dim, dict.fromkeys("qkv", config.dim))
+        self.qkv = FusedLinear(config.dim, dict.fromkeys("qkv", config.dim))
 
 
 class CrossAttention(Attention):
@@ -164,7 +164,7 @@ class Layer(nn.Module):
         gate, shift, scale, ffn_gate = rows.unbind(2)[2:]
         x, queries = call(Layer._add_attention, self, x, attended, gate)
         del attended
-        text_output = read_text(queries, text, keep)
+        text_output = cross_attend(queries, text, keep)
         x, y = call(Layer._add_text, self, x, text_output, shift, scale)
         del queries, text_output  # the feed-forward is the layer's peak of memory
         x = call(Layer._add_feed_forward, self, x, y, ffn_gate, execution.slices)
@@ -174,7 +174,7 @@ class Layer(nn.Module):
         self, x: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         attn = self.self_attn
-        q, k, v = attn.qkv.apart(modulate(x.float(), shift, scale, self.eps).to(x.dtype))
+        q, k, v = attn.qkv.split(modulate(x.float(), shift, scale, self.eps).to(x.dtype))
         queries = attn.heads(q, attn.norm_q, rotation)
         return queries, attn.heads(k, attn.norm_k, rotation), attn.heads(v)
 
@@ -182,10 +182,10 @@ class Layer(nn.Module):
         self, x: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor, keep: slice
     ) -> tuple[Tensor | None, Tensor, Tensor]:
         attn, y = self.self_attn, modulate(x.float(), shift, scale, self.eps).to(x.dtype)
-        k, v = attn.qkv.apart(y, slice(1, None))
+        k, v = attn.qkv.split(y, slice(1, None))
         queries = None
         if y[:, keep].numel():
-            (q,) = attn.qkv.apart(y[:, keep], slice(1))
+            (q,) = attn.qkv.split(y[:, keep], slice(1))
             queries = attn.heads(q, attn.norm_q, rotation[keep])
         return queries, attn.heads(k, attn.norm_k, rotation), attn.heads(v)
 

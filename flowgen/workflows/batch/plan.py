@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from flowgen.config.resolve import Options
-from flowgen.config.schema import MAX_PROMPT, NAMES, SEEDS, Settings
+from flowgen.config.schema import INPUT_KEYS, MAX_PROMPT, SEEDS, Settings
 from flowgen.errors import InputError
 from flowgen.io.files import content_hash, weights_hash
 from flowgen.io.inputs import NO_INPUTS, Inputs
@@ -106,7 +106,7 @@ class BatchPlan:
     def _merged(self, values: dict[str, Any]) -> Options:
         own = {k: v for k, v in values.items() if k not in JOB_KEYS and "." not in k}
         base = self.source.folder if self.batch.inputs is None else expand(self.batch.inputs)
-        for key in own.keys() & {*NAMES, "policy"}:
+        for key in own.keys() & {*INPUT_KEYS, "policy"}:
             # Look in --inputs and beside the prompt file, or else keep the value as typed.
             places = (base / expand(own[key]), self.source.folder / expand(own[key]))
             own[key] = str(next(filter(Path.is_file, places), own[key]))
@@ -132,7 +132,7 @@ class BatchPlan:
     def _variant(self, request: Request) -> Variant:
         settings, paths = request.settings, request.inputs.paths
         # Neither a negative prompt's text nor an input's content changes the cost by much.
-        costly = settings.model_dump(exclude={"prompt", "negative", "seed", *NAMES})
+        costly = settings.model_dump(exclude={"prompt", "negative", "seed", *INPUT_KEYS})
         cost_key = repr([costly, [*paths]])
         if cost_key not in self.forecasts:
             report = self.pipeline.forecast(request, alone=False)
@@ -140,7 +140,7 @@ class BatchPlan:
             self.placement = {key: report["settings"][key] for key in ("device", "dtype")}
             self.warnings |= dict.fromkeys(report["warnings"] + self.pipeline.spec.check(settings))
         extra = {"weights": self.weights, "dtype": self.placement["dtype"]}
-        extra |= {name: content_hash(paths[name]) if name in paths else None for name in NAMES}
+        extra |= {name: content_hash(paths[name]) if name in paths else None for name in INPUT_KEYS}
         skipped = self._skipped(settings)
         return Variant(settings, skipped, extra, self.forecasts[cost_key], request.warnings)
 

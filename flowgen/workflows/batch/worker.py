@@ -78,7 +78,7 @@ class Worker:
             writer = held.enter_context(
                 Mp4Writer(video.partial, *shape, settings.lossless, unfinished.preview)
             )
-            with self.pipeline.explaining(), self.pipeline.saving(request, run, unfinished):
+            with self.pipeline.explain_oom(), self.pipeline.saving(request, run, unfinished):
                 self._sample(job, request, run, writer)
             report = self.pipeline.report(request, run, 0, self.folder.shown / job.name)
         except Exception as error:
@@ -105,7 +105,7 @@ class Worker:
 
     def _load(self, settings: Settings) -> Run:
         run = self.pipeline.start(settings, self.listener, planned=True)
-        with self.pipeline.explaining():
+        with self.pipeline.explain_oom():
             self.pipeline.load(run)
         self.device = run.device
         return run

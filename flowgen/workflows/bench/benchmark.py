@@ -141,7 +141,7 @@ class Benchmark:
             self.progress.warning(message)
         runs: dict[str, list[TimedRun]] = {name: [] for name in [*self.rows, *[PEER] * self.peer]}
         rates = []
-        with pipeline.explaining():
+        with pipeline.explain_oom():
             pipeline.load(first_run)
             self._time_run(warm_up(pipeline.spec, self.experiment.reference), None)
             for settings in [*self.rows.values()] * self.untimed_rounds:
@@ -209,10 +209,14 @@ class Benchmark:
         was_reset, passes = machine.reset_host_peak(), []
         run.on_iteration = lambda _, entry: passes.append(len(entry.token_passes))
         compared = self.peer and settings is self.experiment.reference
-        with TemporaryDirectory(dir=self.scratch) as folder, encoder.afresh():
+        with TemporaryDirectory(dir=self.scratch) as folder, encoder.bypass_cache():
             started = time.perf_counter()
             latents = pipeline.render(
-                request, run, UnfinishedVideo(Path(folder)), compared, self.job.mp4
+                request,
+                run,
+                UnfinishedVideo(Path(folder)),
+                keeps_latents=compared,
+                mp4=self.job.mp4,
             )
             report = pipeline.report(request, run, time.perf_counter() - started, None)
         if compared:
@@ -220,8 +224,8 @@ class Benchmark:
         self.progress.done += listener is not None
 
         peaks = report["peak_memory_gb"] | {"device_forecast": None}
-        if run.plan and not run.plan.on_cpu:
-            peaks["device_forecast"] = run.plan.device / GIGA
+        if run.memory_plan and not run.memory_plan.on_cpu:
+            peaks["device_forecast"] = run.memory_plan.device / GIGA
         return TimedRun(
             seconds={k: v for k, v in report["latency_s"].items() if k != "load"},
             peak_memory_gb=peaks if was_reset else peaks | {"host": None},

@@ -94,7 +94,7 @@ class Calibration:
                 self.progress.warning(message)
         with (
             TemporaryDirectory(".partial", "frames.", self.file.unfinished.parent) as scratch,
-            self.pipeline.explaining(),
+            self.pipeline.explain_oom(),
         ):
             self.scratch = Path(scratch)  # holds the reference videos' frames
             preset = self._fit(start)

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from flowgen.caching.auto import AutoSettings
-from flowgen.caching.costs import NEAR
+from flowgen.caching.costs import COST_TOLERANCE
 from flowgen.caching.motioncache import MotionCacheSettings
 from flowgen.caching.policy import ReuseSettings, ThresholdSettings
 from flowgen.config.schema import Settings
@@ -68,7 +68,7 @@ class Trial(NamedTuple):
     @property
     def meets_speedup(self) -> bool:
         """Return whether the speedup was met. A run that spends more has an unfair PSNR lead."""
-        return self.speedup * (1 + NEAR) >= (self.settings.speedup or 0)
+        return self.speedup * (1 + COST_TOLERANCE) >= (self.settings.speedup or 0)
 
 
 class Search:

@@ -11,8 +11,13 @@ from flowgen.io.mp4 import Mp4Writer
 from flowgen.listener import Listener
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.compare.page import PromptResults, render_page
-from flowgen.workflows.compare.results import PLAIN, ComparisonFolder, ComparisonResults, rival_name
-from flowgen.workflows.compare.sheet import Cell, Sheet, prompt_cell, token_cell
+from flowgen.workflows.compare.results import (
+    PLAIN,
+    ComparisonFolder,
+    ComparisonResults,
+    baseline_name,
+)
+from flowgen.workflows.compare.sheet import Cell, VideoGrid, prompt_cell, token_cell
 from flowgen.workflows.experiment import CombinedProgress, Experiment, FewerSteps, warm_up
 from flowgen.workflows.recording import Metrics, Recording, record
 
@@ -53,10 +58,10 @@ class Comparison:
         self.results = ComparisonResults(problem, self.progress.warnings)
 
         # Each policy stands beside its baseline, and the reference video beside the prompt.
-        sheet = Sheet(2 + 2 * len(experiment.policies), plain.width, plain.height, VIDEO_WIDTH)
+        sheet = VideoGrid(2 + 2 * len(experiment.policies), plain.width, plain.height, VIDEO_WIDTH)
         with (
             Mp4Writer(folder.video.partial, *sheet.size, plain.fps, plain.lossless) as writer,
-            self.pipeline.explaining(),
+            self.pipeline.explain_oom(),
         ):
             self.pipeline.load(run)
             self.fewer_steps = FewerSteps(self.pipeline.spec, plain, run.dtype)
@@ -73,7 +78,7 @@ class Comparison:
         folder.unfinished.unlink(missing_ok=True)
         return content
 
-    def _run_prompt(self, index: int, scratch: Path, sheet: Sheet, writer: Mp4Writer) -> None:
+    def _run_prompt(self, index: int, scratch: Path, sheet: VideoGrid, writer: Mp4Writer) -> None:
         experiment = self.experiment
         plain = experiment.for_prompt(experiment.reference, index)
 
@@ -98,7 +103,9 @@ class Comparison:
             if baseline.steps not in by_steps:
                 fewer = make(baseline, f"steps {baseline.steps}")
                 by_steps[baseline.steps] = self._measure(fewer, reference)
-            cells.append(self._add_row(rival_name(name), by_steps[baseline.steps], reference, name))
+            cells.append(
+                self._add_row(baseline_name(name), by_steps[baseline.steps], reference, name)
+            )
         self.folder.save_progress(self.results.latest())
 
         for frame in sheet.frames(cells):
@@ -131,7 +138,7 @@ class Comparison:
 
     def _encode(self, cells: Sequence[Cell], scratch: Path) -> bytes:
         plain, file = self.experiment.reference, scratch / "page.mp4"
-        sheet = Sheet(len(cells), plain.width, plain.height, PAGE_WIDTH)
+        sheet = VideoGrid(len(cells), plain.width, plain.height, PAGE_WIDTH)
         with Mp4Writer(file, *sheet.size, plain.fps, lossless=False) as writer:
             for frame in sheet.frames(cells):
                 writer.write(frame)

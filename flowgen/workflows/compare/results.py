@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from flowgen.caching.costs import NEAR
+from flowgen.caching.costs import COST_TOLERANCE
 from flowgen.io.files import FileSet
 from flowgen.paths import PathLike, expand
 from flowgen.version import __version__
@@ -31,7 +31,7 @@ HEADINGS = (
 )
 
 
-def rival_name(policy: str) -> str:
+def baseline_name(policy: str) -> str:
     """Return the row name of a policy's baseline: the uncached sampler at the same FLOPs."""
     return f"fewer-steps@{policy}"
 
@@ -75,7 +75,7 @@ class ComparisonResults:
             ours, theirs = (sum(v["pflops"] for v in self.videos[r]) for r in (policy, baseline))
             if self.videos[PLAIN][0]["steps"] in (v["steps"] for v in self.videos[baseline]):
                 yield f"{policy} saves so little that its rival is the uncached video itself."
-            elif abs(theirs / ours - 1) > NEAR:
+            elif abs(theirs / ours - 1) > COST_TOLERANCE:
                 yield (
                     f"The rival of {policy} has {theirs / ours:.0%} of its FLOPs, since no step "
                     "count comes nearer. Allow for that when you compare them."

@@ -20,7 +20,7 @@ class Cell(NamedTuple):
     frames: Iterable[np.ndarray] | None
 
 
-class Sheet:
+class VideoGrid:
     """A grid of `count` cells, in pairs where there are enough, at most `limit` pixels wide."""
 
     def __init__(self, count: int, width: int, height: int, limit: int) -> None:

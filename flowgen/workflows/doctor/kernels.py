@@ -84,8 +84,8 @@ def _check_attention(name: str, device: torch.device, dtype: torch.dtype, text: 
 def _check_choice(device: torch.device, dtype: torch.dtype) -> str:
     chosen = Kernels("auto", device, dtype, HEAD_DIM)
     return (
-        f"Whole steps take {chosen.name}, token steps {chosen.varying}, and the text the first "
-        f"that fits of {', '.join([*chosen.general, 'math'])}."
+        f"Whole steps take {chosen.name}, token steps {chosen.token_kernel}, and the text the "
+        f"first that fits of {', '.join([*chosen.general, 'math'])}."
     )
 
 
@@ -95,7 +95,7 @@ def _sample(model: str, device: str, dtype: str, engine: dict[str, int]) -> torc
     overrides = video["overrides"] | TOKEN_STEPS | engine
     request = pipeline.request(PROMPT, SHORT | video | {"overrides": overrides})
     run = pipeline.start(request.settings, None)
-    with pipeline.load(run).text_encoder.afresh():
+    with pipeline.load(run).text_encoder.bypass_cache():
         return torch.cat([part.latents for part in pipeline.stream(request, run)], dim=1)
 
 

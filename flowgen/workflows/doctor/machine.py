@@ -130,7 +130,7 @@ def check_memory(device: "torch.device") -> str:
     for name in ("skyreels", "magi") if device.type == "cuda" else ():
         model = Pipeline(name, None, str(device), None)
         try:
-            plan = model.plan(model.request("a fox", {}).settings, (*EXACT, *ROUNDED))
+            plan = model.plan_memory(model.request("a fox", {}).settings, (*EXACT, *ROUNDED))
         except InputError as refusal:
             found += f" {name} does not fit. {refusal}"
             if name == "skyreels":

@@ -18,7 +18,7 @@ from flowgen.models.layouts import from_patches
 from flowgen.models.magi.config import CHUNK, FREQUENCIES, MINI, NULL_ROWS, PROMPTED, stored_name
 from flowgen.models.magi.transformer import Transformer, rotary_table
 from flowgen.models.toy import WORDS
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 from scripts.mini.magi.batches import CHUNKS, CLEAN, Batch, Clip, draw_batch
 from scripts.mini.optimiser import Optimiser, update_average
 from scripts.mini.precision import mixed_precision
@@ -63,7 +63,7 @@ class Networks(nn.Module):
         return padded, torch.arange(padded.shape[1]) < torch.tensor([[len(t)] for t in texts])
 
     def save(self, folder: Path) -> None:
-        halved = {stored_name(n): t.half() for n, t in stored_apart(self.transformer).items()}
+        halved = {stored_name(n): t.half() for n, t in unfused_state_dict(self.transformer).items()}
         weights = folder / "transformer" / "inference_weight.distill"
         weights.mkdir(parents=True, exist_ok=True)
         save_file(halved, weights / "model.safetensors")

@@ -16,7 +16,7 @@ from flowgen.models.skyreels.synthetic import save_transformer, slow_frequencies
 from flowgen.models.toy import WORDS
 from flowgen.models.wan.config import MINI
 from flowgen.models.wan.transformer import TextKeys, Transformer, rotary_table
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 from scripts.mini.optimiser import Optimiser, update_average
 from scripts.mini.precision import mixed_precision
 from scripts.mini.progress import Progress, as_loss
@@ -174,5 +174,5 @@ def train_transformer(
         update_average(average, networks, step)
         if (step + 1) % 500 == 0 or step + 1 == steps:
             halved: Any = copy.deepcopy(average).half()
-            save_transformer(MINI, stored_apart(halved[0]).items(), folder / "transformer")
+            save_transformer(MINI, unfused_state_dict(halved[0]).items(), folder / "transformer")
             halved[1].save_pretrained(folder / "text_encoder")

@@ -12,7 +12,7 @@ from flowgen.models.base import MODELS
 from flowgen.models.magi.checkpoint import weights_folder
 from flowgen.models.magi.config import stored_name
 from flowgen.models.magi.special_tokens import ARRAYS
-from flowgen.optim.operations import stored_apart
+from flowgen.optim.operations import unfused_state_dict
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
 
@@ -52,7 +52,7 @@ def test_loading_at_full_size(magi, tmp_path, monkeypatch, name):
     assert spec.parameters == dit["parameter_count"]
     assert spec.config.rescale == dit["model_config"]["x_rescale_factor"]
     model = spec.load(torch.device("meta"), torch.bfloat16)
-    for key, tensor in stored_apart(model.transformer).items():
+    for key, tensor in unfused_state_dict(model.transformer).items():
         shape, dtype = dit["tensors"][stored_name(key)]
         # The text attention's two norms are float32 here, and bfloat16 in the reference.
         wanted = torch.float32 if "layernorm_xattn" in stored_name(key) else DTYPES[dtype]
