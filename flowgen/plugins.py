@@ -1,9 +1,10 @@
 """The public names for a package that adds a policy or a model. See docs/extending.md."""
 
-from flowgen.attention.layout import CacheAccess, CacheShape
-from flowgen.caching.costs import Iteration, IterationCost
+from flowgen.attention.layout import CacheAccess, CacheShape, Eviction
+from flowgen.caching.costs import Iteration, IterationCost, WindowCosts
 from flowgen.caching.policy import (
     Accumulator,
+    BudgetPlanner,
     Decisions,
     Policy,
     PolicySettings,
@@ -11,8 +12,11 @@ from flowgen.caching.policy import (
     Signals,
     ThresholdSettings,
 )
+from flowgen.caching.predictors import ChunkStepper, Predictor
 from flowgen.config.resolve import Constraint
 from flowgen.config.schema import Settings
+from flowgen.config.validation import Section
+from flowgen.io.inputs import InputFrames
 from flowgen.models.base import (
     MODELS,
     ChunkScheduler,
@@ -31,13 +35,17 @@ from flowgen.state import Stateful
 __all__ = [
     "MODELS",
     "Accumulator",
+    "BudgetPlanner",
     "CacheAccess",
     "CacheShape",
     "ChunkScheduler",
+    "ChunkStepper",
     "Constraint",
     "Decisions",
+    "Eviction",
     "Footprint",
     "Generation",
+    "InputFrames",
     "Iteration",
     "IterationCost",
     "MemorySavings",
@@ -46,12 +54,15 @@ __all__ = [
     "ModelSpec",
     "Policy",
     "PolicySettings",
+    "Predictor",
     "ReuseSettings",
     "RunContext",
+    "Section",
     "Segment",
     "Settings",
     "Signals",
     "Stateful",
     "ThresholdSettings",
     "VideoPlan",
+    "WindowCosts",
 ]

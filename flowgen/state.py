@@ -12,7 +12,8 @@ class Stateful:
 
     `saved` lists the attributes to save. Their names are part of the stored format, so where an
     attribute is called otherwise, `saved` maps the stored name to it. The values may be numbers,
-    text, tensors, other stateful objects, and lists, tuples and dicts of those.
+    text and tensors, or lists, tuples and dicts of those. A value may also be another stateful
+    object, or a `defaultdict` that creates such objects, but no other container of them.
     """
 
     saved: ClassVar[tuple[str, ...] | Mapping[str, str]] = ()

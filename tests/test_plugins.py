@@ -5,11 +5,15 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import yaml
 
 from flowgen import Generator, InputError
-from flowgen.caching.policy import POLICIES
+from flowgen.caching.policy import POLICIES, NoCache, ThresholdSettings
+from flowgen.config import DEFAULT_POLICY
+from flowgen.config.presets import BASE, find_preset
 from flowgen.models.base import MODELS
 from tests.released.write import Cut
 from tests.support import PROMPT, ROOT, flowgen, settings_for
@@ -103,3 +107,44 @@ def test_a_policy_that_reads_a_signal_must_declare_it(monkeypatch):
     monkeypatch.setattr("flowgen_stride.Stride.decide", lambda _, __, signals: signals.change(0))
     with pytest.raises(InputError, match=r"calls signals\.change.*`signal_source`"):
         Generator("magi-mini").dry_run(PROMPT, policy="stride")
+
+
+@pytest.mark.parametrize("chosen", [np.True_, torch.tensor(True), torch.arange(3), None], ids=repr)
+def test_a_first_decision_that_is_no_bool_is_refused(monkeypatch, chosen):
+    def decide(self, iteration, signals):
+        return dict.fromkeys(iteration.pairs(), chosen)
+
+    monkeypatch.setattr("flowgen_stride.Stride.decide", decide)
+    with pytest.raises(InputError, match=r"for step 0 of chunk 0.*must return True, False"):
+        Generator("magi-mini").dry_run(PROMPT, policy="stride")
+
+
+def test_a_signal_that_the_model_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr("flowgen_stride.StrideSettings.signal_source", "embedding")
+    assert settings_for("magi", policy="stride").cache.signal_source == "embedding"
+    with pytest.raises(InputError, match="signal 'embedding', and skyreels has modulation or"):
+        settings_for("skyreels", policy="stride")
+
+
+def test_a_built_in_policy_without_presets_keeps_its_own_defaults(monkeypatch):
+    monkeypatch.setitem(POLICIES.built_in, "own", f"{__name__}:OwnSettings")
+    cache = settings_for("magi", policy="own").cache
+    assert (cache.signal, cache.residual) == ("latent", "velocity")
+    changed = settings_for("magi", policy="own", overrides={"cache.signal": "embedding"})
+    assert changed.cache.signal == "embedding"
+    assert settings_for("skyreels", policy="own").cache.residual == "hidden"  # its only kind
+
+
+class OwnSettings(ThresholdSettings):
+    method: str = "own"
+    threshold: float = 1
+    signal: str = "latent"
+    residual: str = "velocity"
+
+    def start(self):
+        return NoCache()
+
+
+def test_a_model_without_presets_asks_for_a_policy():
+    with pytest.raises(InputError, match=r"no preset for the default.*auto, none, stride"):
+        find_preset(BASE, POLICIES, DEFAULT_POLICY)

@@ -60,9 +60,9 @@ class WindowCosts:
     change: Callable[[Iteration, int | None], float]  # the model's estimate of `Signals.change`
     frames: int  # latent frames in a chunk
     sigmas: Sequence[float]  # before each step, and after the last
-    anchors: Container[int] = ()  # iterations, besides the first, that a plan must compute
-    independent: bool = True  # whether the oldest chunks can compute without the others
-    repeats: bool = False  # whether a reused step repeats the last computed step's change
+    anchors: Container[int]  # iterations, besides the first, that a plan must compute
+    independent: bool  # whether the oldest chunks can compute without the others
+    repeats_increment: bool  # whether a reused step repeats the last computed step's change
 
 
 def linear_path_change(before: float, now: float) -> float:

@@ -44,7 +44,7 @@ class MotionCacheSettings(FlowCacheSettings):
         return MotionCache(self)
 
     @property
-    def motion_map(self) -> str | None:
+    def motion_signal(self) -> str | None:
         return self.motion_source if self.reuses else None
 
 

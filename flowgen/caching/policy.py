@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # True computes the whole chunk, False skips it, and a tensor computes the tokens at its indices.
 Selection: TypeAlias = "bool | Tensor"
-# A selection for each (chunk, CFG branch). Branch 0 reads the prompt.
+# A selection for each (chunk, CFG branch). MAGI's branches share one decision, under branch 0.
 Decisions: TypeAlias = dict[tuple[int, int], Selection]
 S = TypeVar("S", bound=Settings)
 
@@ -31,7 +31,10 @@ class Signals(Protocol):
     """What a policy can measure of the model at the start of an iteration."""
 
     def change(self, chunk: int | None) -> float:
-        """Return `mean|now - before| / mean|before|` of a chunk's signal, or of the window's."""
+        """Return `mean|now - before| / mean|before|` of a chunk's signal, or of the window's.
+
+        A chunk has no change at its first step, nor a window in its first iteration.
+        """
 
     def motion(self, chunk: int, branch: int) -> "Tensor":
         """Return how much each token moves, `[frames, tokens of a frame]`, from 0 to 1."""
@@ -42,7 +45,11 @@ class Policy(Stateful, ABC):
 
     @abstractmethod
     def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
-        """Return a selection for each pair in `iteration.pairs()`."""
+        """Return a selection for each pair in `iteration.pairs()`.
+
+        Forecasts call it too, on copies of the policy and with estimated signals of another shape.
+        It must therefore change nothing outside the policy.
+        """
 
 
 class BudgetPlanner(Hashable, Protocol):
@@ -102,7 +109,7 @@ class ThresholdSettings(PolicySettings):
         return self.threshold > 0
 
     @property
-    def repeats(self) -> str | None:
+    def residual_kind(self) -> str | None:
         return self.residual if self.reuses else None
 
     def forces(self, step: int, last_step: int) -> bool:

@@ -59,7 +59,7 @@ class Lookahead(Stateful):
         return self.scale * self.guess(self.iteration, chunk)
 
     def guess(self, iteration: Iteration, chunk: int | None) -> float:
-        if self.window_costs.repeats:
+        if self.window_costs.repeats_increment:
             steps = {each: round(self.fresh.get(each, 0)) for each in iteration.steps}
             iteration = replace(iteration, steps=steps)
         return self.window_costs.change(iteration, chunk)

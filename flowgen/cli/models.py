@@ -17,7 +17,7 @@ def presets(
     import yaml
 
     from flowgen.caching.policy import POLICIES
-    from flowgen.config.presets import preset_names
+    from flowgen.config.presets import preset_names, without_presets
     from flowgen.models.base import MODELS, find_model
 
     specs = list(map(find_model, MODELS if model is None else [model]))
@@ -31,7 +31,7 @@ def presets(
     console = Console(highlight=False)
     for spec in specs:
         table = Table.grid(padding=(0, 2), pad_edge=True)
-        for name in (*preset_names(spec.presets), *POLICIES.installed):
+        for name in (*preset_names(spec.presets), *without_presets(POLICIES)):
             table.add_row(name, spec.preset(name)[1].description)
         console.print(f"[bold]{spec.name}[/]: {spec.description}", table, "")
 

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 from yaml import SafeDumper, YAMLError, dump, safe_load
 from yaml.reader import ReaderError
 
+from flowgen.config import DEFAULT_POLICY
 from flowgen.config.validation import Section, explain
 from flowgen.errors import InputError, did_you_mean
 from flowgen.paths import expand
@@ -58,17 +59,28 @@ def preset_names(model: str | Path) -> list[str]:
     return sorted({"none", "auto", *sections})
 
 
+def without_presets(policies: Registry[Any]) -> list[str]:
+    """Return the policies that policies.yaml does not cover. They run on their own defaults."""
+    covered = {section.partition("-")[0] for section in _model_files(BASE)[0]}
+    return [name for name in policies if name not in covered]
+
+
 def find_preset(model: str | Path, policies: Registry[Any], policy: str) -> tuple[str, Preset]:
     """Return the full name and the content of a preset, or of the file that `policy` names."""
     if name := _full_name(model, policy):
         return name, Preset.model_validate(_bundled(model, name))
-    if (name := policy.lower()) in policies.installed:  # a plugin brings its own defaults
+    if (name := policy.lower()) in without_presets(policies):
         summary = (policies[name].__doc__ or "").partition("\n")[0]
         return name, Preset(description=summary, cache={"method": name})
     path = expand(policy)
     if path.suffix.lower() in (".yaml", ".yml") or len(path.parts) > 1 or path.is_file():
         return policy, _read_preset(path, model)
-    names = [*preset_names(model), *policies.installed]
+    names = [*preset_names(model), *without_presets(policies)]
+    if policy == DEFAULT_POLICY:
+        raise InputError(
+            f"This model has no preset for the default, {policy}. Give --policy with one of "
+            f"{', '.join(names)} or a YAML file's path."
+        )
     raise InputError(
         f"There is no policy {policy!r}.{did_you_mean(policy, names)} Use {', '.join(names)} or a "
         "YAML file's path."

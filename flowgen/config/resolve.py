@@ -120,8 +120,12 @@ def resolve(
     if method not in policies:
         raise InputError(f"cache.method must be one of {', '.join(policies)}, not {method!r}.")
     keys = _dotted_keys(spec.settings_type, policies[method])
-    choices = {key: own for key, own in spec.cache_choices.items() if f"cache.{key}" in keys}
-    tuned = {key: own[0] for key, own in choices.items()} | preset.cache | {"method": method}
+    fields = policies[method].model_fields
+    choices = {key: own for key, own in spec.cache_choices.items() if key in fields}
+    # The policy's own default holds where the model has it, and otherwise the model's first choice.
+    usual = {key: fields[key].default for key in choices}
+    tuned = {key: usual[key] if usual[key] in own else own[0] for key, own in choices.items()}
+    tuned |= preset.cache | {"method": method}
     sections = {"sampler": dict(spec.defaults.get("sampler", {})), "engine": {}}
     sections |= {"cache": dict(tuned), "kv": dict(preset.kv)}
     for key, value in overrides.items():
@@ -143,6 +147,7 @@ def resolve(
         cache = policies[method].model_validate(sections["cache"])
     except ValidationError as error:
         raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
+    _check_declarations(cache, spec)
     if cache.predicts and "speedup" not in given:
         raise InputError(f"Policy {policy} plans for a cost. Give one, such as --speedup 3.")
     named = {"model": spec.name, "policy": policy, "prompt": prompt, "cache": cache}
@@ -196,12 +201,27 @@ def _explain_bad_key(key: str, method: str, keys: list[str], policies: Registry[
     return unknown_key(key, [*keys, *FLAGS])
 
 
+def _check_declarations(cache: CacheSettings, spec: ModelSchema) -> None:
+    """Refuse a policy whose properties ask for something that the model cannot give."""
+    declared = {
+        "signal": cache.signal_source,
+        "motion_source": cache.motion_signal,
+        "residual": cache.residual_kind,
+    }
+    for key, value in declared.items():
+        if value is not None and value not in (own := spec.cache_choices.get(key, ())):
+            raise InputError(
+                f"The policy {cache.method} needs the {key} {value!r}, and {spec.name} has "
+                f"{' or '.join(own) or 'none'}. Use another policy or model."
+            )
+
+
 def _check_signal(tuned: dict[str, Any], cache: dict[str, Any], user_set: set[str]) -> list[str]:
     """If the signal was changed, drop the preset's polynomial and warn about its threshold."""
     if cache.get("signal") == tuned.get("signal"):
         return []
     if "cache.polynomial" not in user_set:
-        cache["polynomial"] = None
+        cache.pop("polynomial", None)
     if user_set & {"cache.threshold", "speedup"}:
         return []
     return [

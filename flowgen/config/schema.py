@@ -93,12 +93,12 @@ class CacheSettings(Section):
         return None
 
     @property
-    def repeats(self) -> str | None:
+    def residual_kind(self) -> str | None:
         """The kind of residual that a skipped step repeats, if the policy repeats residuals."""
         return None
 
     @property
-    def motion_map(self) -> str | None:
+    def motion_signal(self) -> str | None:
         """The source of `Signals.motion`, if the policy calls it."""
         return None
 

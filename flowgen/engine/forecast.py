@@ -53,7 +53,7 @@ class CountingRunner(ModelRunner):
     def motion(self, chunk: int, branch: int) -> "Tensor":
         import torch
 
-        self._require("motion", "motion_map")
+        self._require("motion", "motion_signal")
         self.guessed = True
         return torch.full((1, 1), 0.5)
 
@@ -101,13 +101,13 @@ def forecast(plan: VideoPlan[Any]) -> Forecast:
     expected = RunStats(plan.setup_flops())
     for number, window in enumerate(plan.windows):
         # Steering on guessed motion would take time and still be a guess.
-        if known and budget and not cache_settings.motion_map:
+        if known and budget and not cache_settings.motion_signal:
             counted = count(plan, window, budget.policy(number, expected, expected.flops))
         else:
             counted = iter((unsteered if known else computing_all)(window))
         for cost in counted:
             expected.add(number, cost)
-    guessed = any(runner.guessed for runner in runners) or (budget and cache_settings.motion_map)
+    guessed = any(runner.guessed for runner in runners) or (budget and cache_settings.motion_signal)
     changes = [change for runner in runners for change in runner.changes]
     return Forecast(
         expected=expected,
@@ -128,9 +128,9 @@ def _window_costs(
         iterations=list(map(scheduler.iteration, range(scheduler.iterations))),
         full_costs=costs,
         change=plan.signal(window),
-        frames=scheduler.chunk_frames,
+        frames=scheduler.latent_frames_per_chunk,
         sigmas=scheduler.sigmas,
         anchors=scheduler.anchors,
         independent=scheduler.independent,
-        repeats=plan.settings.cache.repeats == "increment",
+        repeats_increment=plan.settings.cache.residual_kind == "increment",
     )

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from flowgen.caching.costs import Iteration
-from flowgen.caching.policy import Policy
+from flowgen.caching.policy import Decisions, Policy
 from flowgen.caching.predictors import Predictor
+from flowgen.errors import InputError
 from flowgen.models.base import ChunkScheduler, ModelRunner
 from flowgen.state import Stateful
 
@@ -28,9 +29,21 @@ class SamplingLoop(Stateful):
             iteration = self.scheduler.iteration(self.index)
             self.runner.observe(iteration)
             decisions = self.policy.decide(iteration, self.runner)
+            _check(decisions, iteration)
             passes = self.scheduler.passes(iteration, decisions)
             self.runner.execute(iteration, passes)
             for chunk, step in iteration.steps.items():
                 self.predictor.step(chunk, step)
             self.index += 1
             yield iteration, passes
+
+
+def _check(decisions: Decisions, iteration: Iteration) -> None:
+    """Refuse a plugin's decision that would be misread, or would read keys never written."""
+    for chunk, branch in iteration.pairs():
+        chosen, step = decisions.get((chunk, branch)), iteration.steps[chunk]
+        if not isinstance(chosen, bool) and not (step and getattr(chosen, "ndim", 0) == 1):
+            raise InputError(
+                f"The policy chose {chosen!r} for step {step} of chunk {chunk}, branch {branch}. "
+                "It must return True, False or, after step 0, a 1-D tensor of token indices."
+            )

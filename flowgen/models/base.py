@@ -83,7 +83,7 @@ class Segment(NamedTuple):
 
 
 class Dimensions(Protocol):
-    """The sizes that every model's transformer config provides."""
+    """The sizes that every DiT's config provides. A resumed run compares all its `vars`."""
 
     @property
     def parameters(self) -> int: ...
@@ -104,7 +104,7 @@ class ChunkScheduler(Stateful, ABC):
     """
 
     iterations: int
-    chunk_frames: int  # latent frames
+    latent_frames_per_chunk: int
     sigmas: Sequence[float]  # the noise level before each step, and after the last
     outputs: int = 1  # how many times `ModelRunner.finished` returns latents
     anchors: Container[int] = ()  # iterations, besides the first, that `auto` must compute
@@ -160,8 +160,10 @@ class VideoPlan(ABC, Generic[S]):
 class ModelRunner(Stateful, ABC):
     """Executes one window's passes, and holds its latents, residuals and KV cache.
 
-    It is also the `Signals` that the policy reads and the `ChunkStepper` that the predictor moves.
-    The runner that only counts has no latents, and so leaves out the methods that are not abstract.
+    It is also the `Signals` that the policy reads and the `ChunkStepper` that the predictor moves,
+    and those two protocols document their methods. Only the runner that counts may leave out
+    `latents_of` and `finished`. `auto` also needs `set_latents`, `velocity` and `solver`, and
+    `calibrate` needs `residual`.
     """
 
     @abstractmethod
@@ -295,7 +297,7 @@ class ModelSpec(ABC, Generic[S]):
 
     @property
     def presets(self) -> str | Path:
-        """Return the name of its file under presets/, or the path of a file in that format."""
+        """Return the name of its file under presets/, or the `Path` of a file in that format."""
         return BASE
 
     def preset(self, policy: str) -> tuple[str, Preset]:

@@ -31,7 +31,7 @@ from flowgen.models.skyreels.spec import NEGATIVE_PROMPT
 from flowgen.models.synthetic import WEIGHTS, RandomWeights
 from flowgen.models.wan.names import Rules, rename
 from flowgen.models.wan.tokenizer import clean
-from flowgen.models.wan.vae import Wan
+from flowgen.models.wan.vae import WanVae
 from flowgen.optim.operations import unfused_state_dict
 
 Tensors = Mapping[str, Tensor]
@@ -77,7 +77,7 @@ def write_skyreels(folder: Path, size: skyreels.Size = skyreels.FULL) -> None:
     random_weights, config = RandomWeights(torch.device("cpu")), size.transformer
     with torch.device("meta"):
         encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
-        vae = Wan(size.vae)
+        vae = WanVae(size.vae)
 
     described = {"_class_name": "WanModel", "inject_sample_info": config.fps_branch}
     described |= {"dim": config.dim, "num_heads": config.heads, "num_layers": config.layers}

@@ -102,8 +102,10 @@ def test_whole_run(data, device, name):
 def test_distances(data):
     settings = settings_of("flowcache")
     times, window = TimeTable(data.transformer, settings), plan_windows(settings)[0]
-    assert list(window.levels) == data.traces["timesteps"].tolist()
-    assert_close(times.modulation(window.levels)[0].flatten(1), data.traces["modulation"], 2e-5)
+    assert list(window.step_timesteps) == data.traces["timesteps"].tolist()
+    assert_close(
+        times.modulation(window.step_timesteps)[0].flatten(1), data.traces["modulation"], 2e-5
+    )
     distances = [settings.cache.distance(times.change(window, 0, step)) for step in range(1, 50)]
     assert_close(torch.tensor(distances), data.traces["distance"][1:].float(), 2e-5)
 

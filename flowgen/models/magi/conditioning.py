@@ -66,9 +66,9 @@ class Conditioning:
         return keys
 
     def _keys(self, chunk: int) -> Tensor:
-        sampler, span = self.schedule.sampler, self.schedule.span(chunk)
+        sampler, span = self.schedule.sampler, self.schedule.prompt_index(chunk)
         if span not in self.keys:
-            oldest = self.schedule.span(chunk + 1 - sampler.window_size)
+            oldest = self.schedule.prompt_index(chunk + 1 - sampler.window_size)
             self.keys = {other: keys for other, keys in self.keys.items() if other >= oldest}
             rows = torch.cat([self.style, self.prompts[span].to(self.style)])
             rows = rows[: self.transformer.config.text_len - sampler.pad_duration]

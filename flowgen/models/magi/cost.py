@@ -100,7 +100,7 @@ class MagiPlan(VideoPlan[MagiSettings]):
                     yield whole + twice * (linear + pair)
 
     def _token_flops(self, current: Pass) -> int:
-        config, prompt = self.config, self.schedule.span(current.chunk)
+        config, prompt = self.config, self.schedule.prompt_index(current.chunk)
         text = self.text_rows[prompt] if current.reads_prompt else NULL_ROWS
         keys = len(current.slots) * self.tokens + text
         layer = 2 * config.token_weights + 4 * config.dim * keys
@@ -152,7 +152,9 @@ def footprint(
     pixels = 3 * frames * settings.width * settings.height
     last = schedule.chunks - 2  # the last chunk after which a snapshot is saved
     middle = range(max(last - schedule.sampler.window_size, schedule.first), last + 1)
-    saved = max((min(len(schedule.alive(chunk)), schedule.capacity) for chunk in middle), default=0)
+    saved = max(
+        (min(len(schedule.live_chunks(chunk)), schedule.capacity) for chunk in middle), default=0
+    )
     return Footprint(
         layer=layer * itemsize,
         fixed=4 * (config.parameters - config.layers * layer) + round(halves * coder * itemsize),

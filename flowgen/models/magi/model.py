@@ -43,7 +43,7 @@ class Magi:
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
     ) -> "Magi":
         """Load the small parts first, so that a fault in them shows before the long read."""
-        assert checkpoint.special_tokens is not None, "call ModelSpec.completed first"
+        assert checkpoint.special_tokens is not None, "call with_extra_files first"
         config = checkpoint.config
         tokenizer = Tokenizer(checkpoint.tokenizer, config.text_len)
         special = load_special_tokens(checkpoint.special_tokens, config.text_dim).to(device)
@@ -96,7 +96,7 @@ class MagiGeneration(Generation):
         self.plan = MagiPlan(settings=settings, config=model.transformer.config, prompt_rows=rows)
         self.size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
         self.prefix = torch.empty(LATENT_CHANNELS, 0, *self.size, device=run.device)
-        self.frames_left, self.position = settings.frames, self.plan.schedule.hidden
+        self.frames_left, self.position = settings.frames, self.plan.schedule.clip_latents
 
     def encode_inputs(self, window: int) -> None:
         frames = self.inputs.image if self.inputs.video is None else self.inputs.video

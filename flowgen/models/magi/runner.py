@@ -143,7 +143,7 @@ class MagiRunner(ModelRunner):
     def advance(self, chunk: int, step: int) -> None:
         """Take Euler's step. The published caches repeat an increment although the steps grow."""
         size = self.schedule.times[step + 1] - self.schedule.times[step]
-        keeps_velocity = self.settings.cache.repeats == "velocity"
+        keeps_velocity = self.settings.cache.residual_kind == "velocity"
         if step == 0:
             self.residuals[chunk] = self._zero_residual()
         if chunk in self.velocities:
@@ -171,7 +171,7 @@ class MagiRunner(ModelRunner):
 
     def solver(self, chunk: int) -> tuple[Euler, Sequence[float], Sequence[Hashable]]:
         schedule = self.schedule
-        return Euler(schedule.times, self._given(chunk)), schedule.levels, schedule.regimes(chunk)
+        return Euler(schedule.times, self._given(chunk)), schedule.sigmas, schedule.regimes(chunk)
 
     def residual(self, chunk: int) -> Tensor:
         return self.residuals[chunk].predict(ALL, ALL)
@@ -179,7 +179,9 @@ class MagiRunner(ModelRunner):
     def finished(self, iteration: Iteration) -> Tensor | None:
         if iteration.steps[self.oldest] != iteration.last_step:
             return None
-        return self.latents[self.oldest][:, max(self.schedule.hidden - CHUNK * self.oldest, 0) :]
+        return self.latents[self.oldest][
+            :, max(self.schedule.clip_latents - CHUNK * self.oldest, 0) :
+        ]
 
     def state(self) -> State:
         """Return the state just after a chunk has finished."""
@@ -205,7 +207,7 @@ class MagiRunner(ModelRunner):
 
     def _live_rows(self) -> list[Tensor]:
         """Return the rows of the KV cache that will be read again before they are written."""
-        chunks = self.schedule.alive(self.oldest)
+        chunks = self.schedule.live_chunks(self.oldest)
         first, stop = (max(end - self.scheduler.evicted, 0) for end in (chunks.start, chunks.stop))
         return self.attention.cache.slots(range(first, stop))
 

@@ -151,12 +151,12 @@ class Schedule:
     def __init__(self, settings: MagiSettings) -> None:
         self.settings, self.sampler = settings, settings.sampler
         self.times = time_grid(settings.steps, self.sampler.shortcut_mode)
-        self.levels = [1 - time for time in self.times]  # the sigmas
+        self.sigmas = [1 - time for time in self.times]
         self.lag = settings.steps // self.sampler.window_size  # steps between two chunks' starts
         # A clip's latent frames, which are left out of the video. An image's one frame is not.
-        self.hidden = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
-        self.first = self.hidden // CHUNK  # the first chunk that is denoised
-        opening, whole = decoded_frames(CHUNK - self.hidden % CHUNK), decoded_frames(CHUNK)
+        self.clip_latents = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
+        self.first = self.clip_latents // CHUNK  # the first chunk that is denoised
+        opening, whole = decoded_frames(CHUNK - self.clip_latents % CHUNK), decoded_frames(CHUNK)
         others = -((opening - settings.frames) // whole)
         self.chunks = self.first + 1 + others
         self.frames = opening + others * whole  # at least those asked for
@@ -172,14 +172,14 @@ class Schedule:
 
     def frames_of(self, chunk: int) -> range:
         """Return the video frames that a chunk covers. An input clip's are negative."""
-        start = TIME_STRIDE * (CHUNK * chunk - self.hidden)
+        start = TIME_STRIDE * (CHUNK * chunk - self.clip_latents)
         return range(start, start + TIME_STRIDE * CHUNK)
 
-    def span(self, chunk: int) -> int:
+    def prompt_index(self, chunk: int) -> int:
         """Return the index of the prompt that a chunk reads."""
         return self.settings.span_of(self.frames_of(chunk))
 
-    def alive(self, finished: int) -> range:
+    def live_chunks(self, finished: int) -> range:
         """Return the chunks whose KV will be read before it is rewritten, once `finished` ends."""
         cache, steps = self.settings.cache, self.settings.steps
         coming = self.iteration((finished - self.first) * self.lag + steps).steps
@@ -188,7 +188,7 @@ class Schedule:
             first = min(first, self.visible(finished, None).start)
             first += first == finished
         entered = min(finished + self.sampler.window_size, self.chunks)
-        return range(first, entered if cache.repeats else finished + (not cleans))
+        return range(first, entered if cache.residual_kind else finished + (not cleans))
 
     def typical_change(self, iteration: Iteration, chunk: int | None) -> float:
         """Estimate the caches' signal in advance, for a chunk or for the whole window."""

@@ -55,8 +55,8 @@ class MagiScheduler(ChunkScheduler):
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.settings = schedule, schedule.settings
-        self.iterations, self.chunk_frames = schedule.iterations, CHUNK
-        self.sigmas = schedule.levels
+        self.iterations, self.latent_frames_per_chunk = schedule.iterations, CHUNK
+        self.sigmas = schedule.sigmas
         self.outputs = schedule.chunks - schedule.first
         # Every `lag` iterations a chunk enters, and what the others see of the history changes.
         self.anchors = range(0, schedule.iterations, schedule.lag)
@@ -127,7 +127,7 @@ class MagiScheduler(ChunkScheduler):
         if self.settings.branches == 1:
             return False
         steps = [step for other, step in iteration.steps.items() if other >= chunk]
-        if self.settings.cache.repeats:  # these keys may stand in on any later step
+        if self.settings.cache.residual_kind:  # these keys may stand in on any later step
             followed = self.schedule.sampler.window_size > 1 and chunk < self.schedule.chunks - 1
             steps = list(range(0 if followed else steps[0], self.settings.steps))
         return any(self.schedule.guidance(step)[1] for step in steps)

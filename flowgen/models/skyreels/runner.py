@@ -109,7 +109,7 @@ class SkyReelsRunner(ModelRunner):
         frames = range(max(span.start - 1, 0), span.stop)  # with the neighbour, if there is one
         if len(frames) == 1:
             return self.latents.new_ones(1, self.settings.frame_tokens)
-        if self.settings.cache.motion_map == "hidden":
+        if self.settings.cache.motion_signal == "hidden":
             motion = hidden_motion(self.hidden(frames, slice(branch, branch + 1))[0])
         else:
             motion = latent_motion(self.latents[:, as_slice(frames)], PATCH)

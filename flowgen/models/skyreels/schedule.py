@@ -90,8 +90,8 @@ def flow_sigmas(steps: int, shift: float) -> tuple[tuple[float, ...], tuple[int,
 
 
 def distinct_timesteps(settings: SkyReelsSettings) -> list[int]:
-    levels = flow_sigmas(settings.steps, settings.sampler.shift)[1]
-    return sorted({*levels, WAITING, FINISHED, settings.sampler.addnoise_condition})
+    step_timesteps = flow_sigmas(settings.steps, settings.sampler.shift)[1]
+    return sorted({*step_timesteps, WAITING, FINISHED, settings.sampler.addnoise_condition})
 
 
 def latent_frames(frames: int) -> int:
@@ -110,7 +110,7 @@ class Window:
     prefix: int
     block: int  # latent frames in a chunk
     lag: int  # steps by which a chunk trails the one before
-    levels: tuple[int, ...]  # the timestep of each step
+    step_timesteps: tuple[int, ...]
     prefix_noise: int  # in thousandths, and so also the prefix's timestep
     suffix: int = 0  # 1 for an end image, which is held clean and never decoded
 
@@ -125,7 +125,7 @@ class Window:
 
     @property
     def iterations(self) -> int:
-        return len(self.levels) + (len(self.sampled) - 1) * self.lag
+        return len(self.step_timesteps) + (len(self.sampled) - 1) * self.lag
 
     def capacity(self, budget: int | None) -> int:
         """Return the KV cache's peak size in chunks, which it reaches when a chunk starts."""
@@ -153,22 +153,24 @@ class Window:
         step = self.step(chunk, index)
         if step < 0:
             return WAITING
-        return self.levels[step] if step < len(self.levels) else FINISHED
+        return self.step_timesteps[step] if step < len(self.step_timesteps) else FINISHED
 
     def timesteps(self, index: int) -> list[int]:
         return [self.timestep(chunk, index) for chunk in range(self.chunks)]
 
     def iteration(self, index: int, branches: int) -> Iteration:
         steps = {chunk: self.step(chunk, index) for chunk in self.sampled}
-        active = {chunk: step for chunk, step in steps.items() if 0 <= step < len(self.levels)}
-        return Iteration(index, self.iterations, active, len(self.levels) - 1, branches)
+        active = {
+            chunk: step for chunk, step in steps.items() if 0 <= step < len(self.step_timesteps)
+        }
+        return Iteration(index, self.iterations, active, len(self.step_timesteps) - 1, branches)
 
 
 def plan_windows(settings: SkyReelsSettings) -> list[Window]:
     """Return the windows that make at least `settings.frames` frames from whole chunks."""
     sampler = settings.sampler
     block = sampler.causal_block_size
-    levels = flow_sigmas(settings.steps, sampler.shift)[1]
+    step_timesteps = flow_sigmas(settings.steps, sampler.shift)[1]
 
     base, overlap = latent_frames(sampler.base_num_frames), latent_frames(sampler.overlap_history)
 
@@ -176,7 +178,7 @@ def plan_windows(settings: SkyReelsSettings) -> list[Window]:
         lag = min(sampler.ar_step, settings.steps)
         noise = sampler.addnoise_condition if prefix else 0
         chunks = max(math.ceil(frames / block), prefix + 1)
-        return Window(chunks, prefix, block, lag, levels, noise)
+        return Window(chunks, prefix, block, lag, step_timesteps, noise)
 
     # A clip's end is the first window's overlap, and an image its first latent frame.
     length = latent_frames(settings.frames + (sampler.overlap_history if settings.video else 0))

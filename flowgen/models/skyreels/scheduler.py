@@ -35,7 +35,7 @@ class SkyReelsScheduler(ChunkScheduler):
 
     def __init__(self, settings: SkyReelsSettings, window: Window) -> None:
         self.settings, self.window = settings, window
-        self.iterations, self.chunk_frames = window.iterations, window.block
+        self.iterations, self.latent_frames_per_chunk = window.iterations, window.block
         self.sigmas = flow_sigmas(settings.steps, settings.sampler.shift)[0]
         self.independent = settings.causal
         self.branches = range(settings.branches)
@@ -63,7 +63,7 @@ class SkyReelsScheduler(ChunkScheduler):
         else:
             per_frame = [timestep for timestep in timesteps for _ in range(window.block)]
         # A chunk may start on a reused iteration, with the residual that it got while waiting.
-        newest = window.sampled[-1] if self.settings.cache.repeats else max(iteration.steps)
+        newest = window.sampled[-1] if self.settings.cache.residual_kind else max(iteration.steps)
         computing = [branch for branch in self.branches if decisions[oldest, branch]]
         if computing:
             yield Pass(
@@ -80,8 +80,8 @@ class SkyReelsScheduler(ChunkScheduler):
         if self._reencodes_context:
             self.settled.clear()
         computing = {branch for (_, branch), chosen in decisions.items() if chosen is not False}
-        owed = self.settings.cache.repeats and decisions.keys() - self.computed
-        if self._excess(finished) and (computing or owed):
+        lacks_residual = self.settings.cache.residual_kind and decisions.keys() - self.computed
+        if self._excess(finished) and (computing or lacks_residual):
             computing = set(self.branches)  # they evict together, so that their rows stay aligned
         for chunk in range(finished):
             yield from self._context_passes(chunk, iteration.index, sorted(computing))
@@ -122,28 +122,28 @@ class SkyReelsScheduler(ChunkScheduler):
             return
         self.settled.update((chunk, branch) for branch in stale)
         # The next chunk's motion is measured against the prefix's last frame.
-        neighbour = chunk == window.prefix - 1 and cache.motion_map == "hidden"
+        neighbour = chunk == window.prefix - 1 and cache.motion_signal == "hidden"
         outputs = window.span(chunk)[-1:] if neighbour else range(0)
         current = self._pass(chunk, window.timestep(chunk, index), stale, outputs, active=False)
         yield replace(current, once=cache.predicts and not self._reencodes_context)
 
     def _active_passes(self, chunk: int, index: int, selections: list[Selection]) -> Iterator[Pass]:
         timestep, frames = self.window.timestep(chunk, index), self.window.span(chunk)
-        whole, late = [], []
+        whole, first_residual = [], []
         for branch, selection in enumerate(selections):
             if selection is True:
                 whole.append(branch)
             elif selection is not False:
                 yield self._pass(chunk, timestep, [branch], frames, tokens=selection)
-            elif self.settings.cache.repeats and (chunk, branch) not in self.computed:
-                late.append(branch)
-        self.computed.update((chunk, branch) for branch in whole + late)
+            elif self.settings.cache.residual_kind and (chunk, branch) not in self.computed:
+                first_residual.append(branch)
+        self.computed.update((chunk, branch) for branch in whole + first_residual)
         if whole:
             yield self._pass(chunk, timestep, whole, frames)
-        if late:
+        if first_residual:
             # The chunk starts on a reused iteration, and is owed the residual of a waiting chunk
             # on the last computed one. The KV cache still holds that iteration's keys and values.
-            yield self._pass(chunk, WAITING, late, frames)
+            yield self._pass(chunk, WAITING, first_residual, frames)
 
     def _pass(
         self,

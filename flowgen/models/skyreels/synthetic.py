@@ -23,7 +23,7 @@ from flowgen.models.synthetic import (
 from flowgen.models.wan.config import MINI_WEIGHTS, SCALE, SMALL, TransformerConfig, VaeConfig
 from flowgen.models.wan.names import transformer_name
 from flowgen.models.wan.transformer import TIME_NETWORKS, Transformer
-from flowgen.models.wan.vae import Wan
+from flowgen.models.wan.vae import WanVae
 from flowgen.optim.operations import unfused_state_dict
 
 
@@ -43,7 +43,7 @@ def write_random(folder: Path, size: Size, device: torch.device, dtype: torch.dt
     random_weights, config = RandomWeights(device), size.transformer
     with torch.device("meta"):
         encoder = UMT5EncoderModel(UMT5Config(d_model=config.text_dim, **size.text_encoder))
-        vae = Wan(size.vae)
+        vae = WanVae(size.vae)
 
     tensors = random_transformer(config, random_weights, dtype)
     save_transformer(config, tensors, folder / "transformer")

@@ -66,7 +66,7 @@ class Decoder(nn.Module):
         self.norm_out, self.conv_out = Norm(widths[-1]), Convolution(widths[-1], 3, 3)
 
 
-class Wan(nn.Module):
+class WanVae(nn.Module):
     """The VAE's network. Each half is two lists of layers: for whole frames, and for tiles."""
 
     def __init__(self, config: VaeConfig) -> None:
@@ -108,7 +108,7 @@ class Vae:
         files = TensorFiles(paths, vae_name if config is None else str)
         config = config or VaeConfig(base_dim=files.shape("encoder.conv_in.weight", rank=5)[0])
         with torch.device("meta"):
-            self.network = Wan(config).requires_grad_(False)
+            self.network = WanVae(config).requires_grad_(False)
         files.check({name: tensor.shape for name, tensor in self.network.state_dict().items()})
         # Upstream's convolutions are bfloat16 on a GPU. A CPU's would be slower.
         self.dtype = torch.float32 if device.type == "cpu" else dtype
