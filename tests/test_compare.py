@@ -74,7 +74,7 @@ def test_every_row_can_be_repeated_with_generate(model):
     assert read_video("out/compare.mp4").shape[:3] == (34, *VideoGrid(6, 32, 32, 3840).size[::-1])
     page = Path("out/compare.html").read_text("utf-8")
     assert "a &lt;b&gt;blue&lt;/b&gt; &amp; square" in page
-    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    sources = re.findall(r'(?:src|href)="([^"#][^"]*)"', page)  # all but links within a chart
     assert [source.partition(",")[0] for source in sources] == [
         "data:",
         *["data:video/mp4;base64"] * 4,

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 def encode(folder, texts=(PROMPT, "blue"), dtype=torch.float32):
     """The rows, and whether the encoder ran."""
     model = MODELS["skyreels-mini"].with_weights(folder).load(CPU, dtype)
-    return torch.cat(model.encode(texts)), "stack" in vars(model.text_encoder)
+    return torch.cat(model.encode_text(texts)), "stack" in vars(model.text_encoder)
 
 
 def stored():
