@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from huggingface_hub import constants
@@ -57,6 +58,13 @@ def generator():
 def mini_copy(tmp_path):
     """A checkpoint that a test may damage."""
     return shutil.copytree(MINI, tmp_path / "copy")
+
+
+@pytest.fixture
+def ample_memory(monkeypatch):
+    """For a test that plans a full-size model, and never loads it."""
+    real = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: real._replace(available=64 * 10**9))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -116,7 +116,7 @@ def test_a_peer_without_memory_does_not_lose_the_rest(generator, monkeypatch):
         ("skyreels", {"random_weights": True, "width": 32, "height": 32}, "take 15 GB"),
     ],
 )
-def test_refusals_write_nothing(model, options, message, monkeypatch):
+def test_refusals_write_nothing(model, options, message, monkeypatch, ample_memory):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(10**9))
     with pytest.raises(InputError, match=message):
         Generator(model, device="cpu").bench(["auto"], **options)

@@ -140,7 +140,7 @@ def test_an_interruption_keeps_the_old_preset_and_the_best_so_far(generator):
         ([PROMPT] * 257, "mine.yaml", {}, "at most 256"),
     ],
 )
-def test_refusals_come_before_any_download(prompts, output, options, message):
+def test_refusals_come_before_any_download(prompts, output, options, message, ample_memory):
     with pytest.raises(InputError, match=message):
         Generator("skyreels", device="cpu").calibrate(prompts, output, **SMALL, **options)
     assert files_under(Path()) == []

@@ -18,7 +18,8 @@ CPU = torch.device("cpu")
 def encode(folder, texts=(PROMPT, "blue"), dtype=torch.float32):
     """The rows, and whether the encoder ran."""
     model = MODELS["skyreels-mini"].with_weights(folder).load(CPU, dtype)
-    return torch.cat(model.encode_text(texts)), "stack" in vars(model.text_encoder)
+    rows = model.text_encoder.encode(list(map(model.tokenizer.ids, texts)))
+    return torch.cat(rows), "stack" in vars(model.text_encoder)
 
 
 def stored():

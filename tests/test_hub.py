@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -110,6 +111,7 @@ def go_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
+@pytest.mark.skipif(psutil.virtual_memory().available < 11e9, reason="it plans for the real size")
 def test_the_full_size_script_makes_a_video_from_an_empty_cache(repositories, tmp_path, capfd):
     scenario, size = full_size.SCENARIOS["skyreels"], ["--width=64", "--height=48"]
     report = full_size.generate(

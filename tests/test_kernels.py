@@ -266,7 +266,7 @@ def test_a_run_goes_on_where_torch_cannot_compile(generator, backend):
     assert torch.equal(made, latents(generator, **QUICK)[0])
 
 
-def test_a_missing_compiler_shows_before_the_download(backend):
+def test_a_missing_compiler_shows_before_the_download(backend, ample_memory):
     backend(lambda *_: 1 / 0)
     listener, options = Mock(Listener), QUICK | {"overrides": {"engine.compile": True}}
     with pytest.raises(RunError, match="Could not download"):
@@ -299,6 +299,8 @@ def test_fp8_through_torchao_on_a_cpu(monkeypatch, backend, model, matrices):
     pytest.importorskip("torchao")
     monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda _: None)
     monkeypatch.setattr(fp8, "check", lambda *_: None)
+    if "only supports per-tensor" in (fp8.trial(CPU).failure or ""):
+        pytest.skip("this torch has no FP8 with a scale per row on a CPU")
     assert 0 < fp8.trial(CPU).error < trials.TOLERANCE / 2
     generator = Generator(model, device="cpu", dtype="bfloat16")
     options = QUICK | {"frames": 37}

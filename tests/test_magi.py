@@ -75,8 +75,12 @@ def short(policy, overrides=None, base=False, **options):
     return spec.resolve(PROMPT, {"policy": policy, "overrides": overrides, **options})[0]
 
 
+def start(model):
+    return Run(model.special.device, model.transformer.dtype, model.transformer.config.head_dim)
+
+
 def sample(model, settings, prompt=None):
-    run = Run(model.special.device, model.transformer.dtype, model.transformer.config.head_dim)
+    run = start(model)
     return torch.cat(sample_latents(model, settings, run, prompt)[0], dim=1), run
 
 
@@ -85,9 +89,9 @@ def test_reported_flops_are_the_executed_ones(model, spec, name):
     policy, overrides, options = CASES[name]
     frames = {} if overrides or options else {"frames": 72}  # a preset as it is
     settings = short(policy, overrides, **options, **frames)
-    prompt = model.encode_text(settings)
+    prompt, run = model.encode_text(settings), start(model)  # which tries the kernels
     with count_flops() as counter:
-        _, run = sample(model, settings, prompt)
+        sample_latents(model, settings, run, prompt)
     assert run.stats.flops == counter.get_total_flops()
     assert run.kv_bytes == 4 * spec.kv_cache_elements(settings)
 

@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
+from torch.utils._triton import has_triton
 
 from tests.cuda_sim import streams, tensors
 from tests.cuda_sim.findings import take_findings
@@ -23,6 +24,8 @@ MEMORY = 80 * 10**9
 
 
 def install():
+    # Its answer is cached. Asked later, it would query the simulated card for Triton's sake.
+    has_triton()
     # A CPU build has no device guard for CUDA, in slot 1, so it gets the CPU's, which does nothing.
     c10 = ctypes.CDLL(f"{torch.__path__[0]}/lib/libc10.so")
     guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
