@@ -94,7 +94,7 @@ def test_a_negative_signal_cannot_hold_a_small_speedup_up(mini):
 
 
 @pytest.mark.parametrize(("model", "speedup"), [("skyreels", 20), ("magi", 20), ("magi", 1)])
-def test_out_of_reach_is_refused_before_any_download(model, speedup):
+def test_out_of_reach_is_refused_before_any_download(model, speedup, ample_memory):
     with pytest.raises(InputError, match=r"gives from 1\.\d\d, reusing nothing, to \d"):
         Generator(model, device="cpu").generate(PROMPT, speedup=speedup, **SMALL)
     assert files_under(Path()) == []
