@@ -22,9 +22,15 @@ from flowgen.workflows import measuring
 NEW_DRIVER = "Update the NVIDIA driver, and reinstall torch."
 HEAD_DIM = 128  # of every full-size model
 PROMPT = "a red circle moves left over grass"
-# Two chunks, each of which computes whole steps, reuses one and takes token steps.
+# Two chunks, each of which computes whole steps, reuses one and takes token steps. Rounding must
+# not change which tokens are chosen, so motion is measured on the float32 latents, and CFG, which
+# multiplies any difference between its branches, is weak.
 VIDEOS: dict[str, Any] = {
-    "skyreels-mini": {"frames": 37, "overrides": {"sampler.ar_step": 2}},
+    "skyreels-mini": {
+        "frames": 37,
+        "guidance": 1.5,
+        "overrides": {"sampler.ar_step": 2, "cache.motion_source": "latent"},
+    },
     "magi-mini": {"frames": 48, "overrides": {}},
 }
 SHORT: Any = {"policy": "motioncache", "width": 64, "height": 64, "steps": 8}
