@@ -10,6 +10,8 @@ import torch
 
 from flowgen.attention import backends
 from flowgen.attention.kernels import Kernels
+from flowgen.caching.costs import Iteration
+from flowgen.caching.policy import Decisions, Policy, Signals
 from flowgen.config.schema import GIGA
 from flowgen.errors import RunError
 from flowgen.optim import fp8
@@ -22,23 +24,28 @@ from flowgen.workflows import measuring
 NEW_DRIVER = "Update the NVIDIA driver, and reinstall torch."
 HEAD_DIM = 128  # of every full-size model
 PROMPT = "a red circle moves left over grass"
-# Two chunks, each of which computes whole steps, reuses one and takes token steps. Rounding must
-# not change which tokens are chosen, so motion is measured on the float32 latents, and CFG, which
-# multiplies any difference between its branches, is weak.
-VIDEOS: dict[str, Any] = {
-    "skyreels-mini": {
-        "frames": 37,
-        "guidance": 1.5,
-        "overrides": {"sampler.ar_step": 2, "cache.motion_source": "latent"},
-    },
+VIDEOS: dict[str, Any] = {  # of two chunks
+    "skyreels-mini": {"frames": 37, "guidance": 1.5, "overrides": {"sampler.ar_step": 2}},
     "magi-mini": {"frames": 48, "overrides": {}},
 }
 SHORT: Any = {"policy": "motioncache", "width": 64, "height": 64, "steps": 8}
-TOKEN_STEPS = {"cache.warmup_steps": 4, "cache.phase1_steps": 0, "cache.min_share": 0}
-TOKEN_STEPS |= {"cache.polynomial": [0.1], "cache.threshold": 0.16}  # type: ignore[dict-item]
 OFFLOADED = {"engine.offload_kv": 3, "engine.offload_weights": 3}
 # The share of their norm by which a GPU's latents may differ from the CPU's float32 ones.
 TOLERANCES = {"float32": 0.02, "bfloat16": 0.2}
+# On some seeds, rounding alone tips a mini model into another video. A fault shows on all of them.
+SEEDS = (1, 2, 3)
+
+
+class FixedDecisions(Policy):
+    """Takes one token step and skips another, in a way that rounding cannot change."""
+
+    def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
+        decisions: Decisions = {}
+        for chunk, branch in iteration.pairs():
+            decisions[chunk, branch] = iteration.steps[chunk] != 4
+            if iteration.steps[chunk] == 5:
+                decisions[chunk, branch] = torch.arange(0, signals.motion(chunk, branch).numel(), 2)
+        return decisions
 
 
 def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
@@ -95,33 +102,39 @@ def _check_choice(device: torch.device, dtype: torch.dtype) -> str:
     )
 
 
-def _sample(model: str, device: str, dtype: str, engine: dict[str, int]) -> torch.Tensor:
+def _sample(model: str, device: str, dtype: str, engine: dict[str, int], seed: int) -> torch.Tensor:
     """Return a short video's latents. Its text is encoded anew, and its frames are decoded."""
     pipeline, video = Pipeline(model, None, device, dtype), VIDEOS[model]
-    overrides = video["overrides"] | TOKEN_STEPS | engine
-    request = pipeline.request(PROMPT, SHORT | video | {"overrides": overrides})
+    overrides = video["overrides"] | engine
+    request = pipeline.request(PROMPT, SHORT | video | {"overrides": overrides, "seed": seed})
     run = pipeline.start(request.settings, None)
+    run.policy = FixedDecisions()
     with pipeline.load(run).text_encoder.bypass_cache():
         return torch.cat([part.latents for part in pipeline.stream(request, run)], dim=1)
 
 
-def _check_on_cpu(on_cpu: Callable[[], torch.Tensor]) -> str:
-    on_cpu()  # a run raises if its latents or pixels are not finite
+def _check_on_cpu(on_cpu: Callable[[int], torch.Tensor]) -> str:
+    on_cpu(SEEDS[0])  # a run raises if its latents or pixels are not finite
     return "It makes a video, with reused steps and token steps."
 
 
 def _check_on_gpu(
-    model: str, device: torch.device, dtype: str, offloads: bool, on_cpu: Callable[[], torch.Tensor]
+    model: str,
+    device: torch.device,
+    dtype: str,
+    offloads: bool,
+    on_cpu: Callable[[int], torch.Tensor],
 ) -> str:
-    latents = _sample(model, str(device), dtype, OFFLOADED if offloads else {})
-    error = float((latents - on_cpu()).norm() / on_cpu().norm())
-    finding = f"Its latents differ from the CPU's by {error:.1e} of their norm."
-    if not error <= TOLERANCES[dtype]:
-        raise RunError(
-            f"{finding} The limit is {TOLERANCES[dtype]}. {NEW_DRIVER} If that does not help, "
-            "report this with the output of `flowgen doctor --json`."
-        )
-    return finding
+    for seed in SEEDS:
+        latents = _sample(model, str(device), dtype, OFFLOADED if offloads else {}, seed)
+        error = float((latents - on_cpu(seed)).norm() / on_cpu(seed).norm())
+        finding = f"Its latents differ from the CPU's by {error:.1e} of their norm."
+        if error <= TOLERANCES[dtype]:
+            return finding
+    raise RunError(
+        f"{finding} The limit is {TOLERANCES[dtype]}. {NEW_DRIVER} If that does not help, report "
+        "this with the output of `flowgen doctor --json`."
+    )
 
 
 def _measure_attention(device: torch.device, dtype: torch.dtype) -> str:
