@@ -108,4 +108,7 @@ def test_a_small_disk_fails_only_where_a_download_would_follow(monkeypatch):
 def test_latents_that_differ_on_the_gpu_fail(monkeypatch):
     monkeypatch.setattr(kernels, "_sample", lambda *_: torch.full((4,), 1.1))
     with pytest.raises(RunError, match=r"differ from the CPU's by 1\.0e-01.*driver"):
-        kernels._check_on_gpu("magi-mini", GPU, "float32", True, lambda: torch.ones(4))
+        kernels._check_on_gpu("magi-mini", GPU, "float32", True, lambda _: torch.ones(4))
+    # A difference on one seed alone is rounding.
+    monkeypatch.setattr(kernels, "_sample", lambda *given: torch.ones(4) + (given[-1] == 1))
+    assert kernels._check_on_gpu("magi-mini", GPU, "float32", True, lambda _: torch.ones(4))
