@@ -49,7 +49,7 @@ class Scenario(NamedTuple):
     reuses: bool = True  # whether it must have a reused step, a token step and a second chunk
 
 
-# The frames are the largest that fit an hour and 24 GB, on two cores in float32.
+# These sizes come close to filling 24 GB of memory in float32.
 SCENARIOS = {
     "skyreels": Scenario(
         "skyreels",
