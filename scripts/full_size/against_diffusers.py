@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from flowgen.config.resolve import Options
 from flowgen.engine.generate import sample
 from flowgen.engine.run import Run
 from flowgen.models.base import MODELS, ModelSpec
+from flowgen.models.skyreels.model import load_text
+from flowgen.models.text_encoder import TextEncoder
 from scripts.full_size.run import PROMPT, repository
 
 CPU, TOLERANCE = torch.device("cpu"), 1e-4
@@ -37,8 +40,7 @@ class Result(NamedTuple):
 def sample_flowgen(spec: ModelSpec[Any], settings: Any, dtype: torch.dtype) -> Result:
     """The clock covers what a report counts as `denoise`."""
     model = spec.load(CPU, dtype)
-    with model.text_encoder.bypass_cache():
-        texts = model.encode_text(settings)
+    texts = model.encode_text(settings)
     run = Run(CPU, dtype, spec.head_dim)
     started = time.perf_counter()
     _, latents = next(sample(model.begin(settings, texts, run), run))
@@ -53,6 +55,13 @@ def sample_diffusers(spec: ModelSpec[Any], settings: Any, dtype: torch.dtype) ->
     return Result(latents, time.perf_counter() - started)
 
 
+@torch.inference_mode()
+def encode_text(spec: Any, settings: Any) -> list[Tensor]:
+    tokenizer, encoder = load_text(spec.checkpoint, CPU, torch.float32)
+    with encoder.bypass_cache():
+        return encoder.encode(list(map(tokenizer.ids, settings.texts.values())))
+
+
 def compare(weights: Path, options: Options, dtypes: Sequence[torch.dtype]) -> bool:
     """Print a row for each dtype, and return whether the targets are met."""
     spec = MODELS["skyreels"].with_weights(weights)
@@ -60,11 +69,15 @@ def compare(weights: Path, options: Options, dtypes: Sequence[torch.dtype]) -> b
     settings, reference, met = spec.resolve(PROMPT, lag | options)[0], None, True
     print("| dtype | flowgen s | diffusers s | Faster | flowgen's error | diffusers' error |")
     print("|---|--:|--:|--:|--:|--:|", flush=True)
+    # All samplers get one embedding. Otherwise the random text encoder's own error in bfloat16,
+    # which both would share, hides theirs.
+    texts = encode_text(spec, settings)
     for dtype in dtypes:
-        ours = sample_flowgen(spec, settings, dtype)
-        gc.collect()
-        theirs = sample_diffusers(spec, settings, dtype)
-        gc.collect()
+        with patch.object(TextEncoder, "encode", return_value=[t.to(dtype) for t in texts]):
+            ours = sample_flowgen(spec, settings, dtype)
+            gc.collect()
+            theirs = sample_diffusers(spec, settings, dtype)
+            gc.collect()
         reference = theirs.latents if reference is None else reference
         own, other = ((r.latents - reference).norm() / reference.norm() for r in (ours, theirs))
         met &= bool(own <= (TOLERANCE if dtype == torch.float32 else other))
