@@ -56,7 +56,7 @@ SCENARIOS = {
         ["--width=832", "--height=480", "--frames=37", "--set=sampler.ar_step=1", *FOUR_STEPS],
     ),
     "skyreels-540p": Scenario("skyreels", ["--frames=17", "--steps=1"], reuses=False),
-    "magi": Scenario("magi", ["--width=256", "--height=256", "--frames=48", *FOUR_STEPS]),
+    "magi": Scenario("magi", ["--width=352", "--height=352", "--frames=48", *FOUR_STEPS]),
 }
 
 
