@@ -1,6 +1,7 @@
 """The pipeline checks a request, loads the weights once, streams the frames, and reports."""
 
 import gc
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgen.caching.costs import COST_TOLERANCE, RunStats
 from flowgen.config.resolve import Options
-from flowgen.config.schema import Settings
+from flowgen.config.schema import GIGA, Settings
 from flowgen.config.timed_prompts import first_frames
 from flowgen.engine.fingerprint import PLANNER_CHOSE_BITS, latents_fingerprint
 from flowgen.engine.forecast import Forecast, forecast
@@ -57,6 +58,12 @@ class Request(NamedTuple):
     def kept_frames(self) -> int:
         return (self.settings.keep_clip and self.inputs.clip_length(self.settings.fps)) or 0
 
+    def writer(self, unfinished: UnfinishedVideo) -> Mp4Writer:
+        """Start the writer of the video's MP4 and of its preview."""
+        settings = self.settings
+        shape = (settings.width, settings.height, settings.fps, settings.lossless)
+        return Mp4Writer(unfinished.video, *shape, unfinished.preview, self.inputs.sound)
+
 
 class Pipeline:
     """Runs one model on one device. It delays torch's slow import until `start` or `forecast`."""
@@ -82,11 +89,18 @@ class Pipeline:
     def request(self, prompt: str, options: Options) -> Request:
         """Build a request. Its settings are checked before the inputs are read, and again after."""
         settings, warnings = self.spec.resolve(prompt, options)
-        inputs = Inputs(options)
+        inputs = Inputs(options, self.host_limit(settings))
         if inputs.paths:
             settings, warnings = self.spec.resolve(prompt, options, inputs)
         given, described, cropped = inputs.read(settings)
         return Request(settings, inputs, given, described, warnings + cropped)
+
+    def host_limit(self, settings: Settings) -> float:
+        """Return the bytes of host memory that the user allows, as far as is known without torch."""
+        bundled = isinstance(self.spec.source, Path)  # a toy, which most often runs on a CPU
+        on_cpu = self.device == "cpu" or (self.device is None and bundled)
+        limits = (settings.engine.host_memory, settings.max_memory if on_cpu else None)
+        return GIGA * min(filter(None, limits), default=math.inf)
 
     def start(
         self,
@@ -189,16 +203,11 @@ class Pipeline:
         """Make the video in its unfinished folder, and return each window's latents if asked to."""
         import torch
 
-        settings, announced = request.settings, not mp4
-        shape = (settings.width, settings.height, settings.fps, settings.lossless)
+        announced = not mp4
         latents: dict[str, list[torch.Tensor]] = defaultdict(list)
         with ExitStack() as held:
             held.enter_context(self.saving(request, run, unfinished))
-            writer = (
-                held.enter_context(Mp4Writer(unfinished.video, *shape, unfinished.preview))
-                if mp4
-                else None
-            )
+            writer = held.enter_context(request.writer(unfinished)) if mp4 else None
             for segment in (
                 self.write(request, run, writer) if writer else self.stream(request, run)
             ):

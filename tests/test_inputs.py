@@ -12,7 +12,7 @@ from pillow_heif import register_heif_opener
 from flowgen import Generator, InputError
 from flowgen.io import clips
 from flowgen.io.clips import Clip
-from flowgen.io.pictures import fit, read_picture
+from flowgen.io.pictures import read_picture
 from tests.support import PROMPT, flowgen
 
 register_heif_opener()
@@ -23,7 +23,7 @@ PICTURE = Image.fromarray(QUARTERS.repeat(32, 0).repeat(48, 1))
 
 
 def seen(name, size=SIZE):
-    return fit(read_picture(Path(name), "--image"), size)
+    return read_picture(Path(name), "--image").fit(size)
 
 
 def assert_alike(actual, expected, levels):

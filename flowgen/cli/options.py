@@ -83,7 +83,7 @@ def _shared(
     end_image: Annotated[Path | None, _inputs("End on this picture (SkyReels).")] = None,
     video: Annotated[Path | None, _inputs("Continue this clip from its end.")] = None,
     keep_clip: Annotated[
-        bool, _inputs("Put the clip, without sound, before the new frames.", "--keep-clip")
+        bool, _inputs("Put the clip, with its sound, before the new frames.", "--keep-clip")
     ] = False,
     lossless: Annotated[
         bool, files("Keep the exact RGB frames. Few players can show them.", "--lossless")

@@ -5,27 +5,27 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
-from typing import Any
+from subprocess import DEVNULL, PIPE
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from flowgen.errors import InputError
-from flowgen.io.mp4 import start_ffmpeg
-from flowgen.io.pictures import Size, fit
+from flowgen.io import colours
+from flowgen.io.ffmpeg import ACCURATE, Result, run_ffmpeg, start_ffmpeg
+from flowgen.io.mp4 import Sound
+from flowgen.io.pictures import Picture, Size
 
 MAX_CLIP_FRAMES = 250_000  # over an hour at 60 fps
 # Without this whitelist, ffmpeg follows playlists to other files and renders text files as video.
-CONTAINERS = "mov,matroska,avi,gif,apng,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,yuv4mpegpipe"
-# Converts a phone's HDR to SDR, where 203 nits is white (ITU-R BT.2408).
-TONE_MAP = (
-    "setparams=color_primaries=bt2020:colorspace=bt2020nc,zscale=t=linear:npl=203,"
-    "format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.7:desat=0,"
-    "zscale=t=bt709,"
+# Raw streams such as .h264 are left out, since ffmpeg guesses their frame rate.
+CONTAINERS = (
+    "mov,matroska,avi,gif,apng,webp_anim,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,nut,rm,yuv4mpegpipe"
 )
+FRAME_LINE = r"(?m)^0, *-?\d+, *(-?\d+), *(\d+)"  # a frame's start and duration, in `framecrc`
 
 
 class Clip:
@@ -34,61 +34,87 @@ class Clip:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.decoder: tuple[str, ...] = ()
-        listing = ("-frames:v", f"{MAX_CLIP_FRAMES + 1}", "-enc_time_base", "demux")
-        process = self._decode(*listing, "-c:v", "wrapped_avframe", "-f", "framecrc", stderr=PIPE)
-        table, log = (stream.decode(errors="replace") for stream in process.communicate())
-        header = dict(re.findall(r"(?m)^#(\w+) 0: (.*)$", table))
-        stamps = re.findall(r"(?m)^0, *-?\d+, *(-?\d+), *(\d+)", table)  # start and duration
-        # The log names each line's level. A file that is cut short may still end with status 0.
-        errors = re.findall(r"\[(?:error|fatal)\] (.*)", log)
-        if process.returncode or not stamps or any("prematurely" in line for line in errors):
-            raise self._unreadable(errors[0].strip() if errors else "it has no frames")
-        if len(stamps) > MAX_CLIP_FRAMES:
+        self.stream = "0:V:0"  # "V" leaves out cover art
+        probe = self._run(*colours.PROBE)
+        self.colours, about = colours.ColourTags.probed(probe), "\n".join(probe.logged("info"))
+        self.has_sound = bool(re.search(r"(?m)^  Stream #0:\S+ Audio: ", about))
+        if re.search(r"(?im)^ +alpha_mode *: 1$", about):  # ffmpeg's own decoders drop this alpha
+            vp8 = re.search(r"(?m)^  Stream #0:\S+ Video: vp8", about)
+            self.decoder = ("-c:v", "libvpx" if vp8 else "libvpx-vp9")
+        if re.search(r"(?m)^ +major_brand *: avis$", about):  # its first stream is a still
+            self.stream = f"0:V:{len(re.findall(r'(?m)^  Stream .* Video: av1', about)) // 2}"
+
+        listing = ("-frames:v", f"{MAX_CLIP_FRAMES + 1}", "-f", "framecrc")
+        # Counting packets is quick, where decoding too many frames could take an hour.
+        if len(re.findall(FRAME_LINE, self._run("-c", "copy", *listing).text)) > MAX_CLIP_FRAMES:
             raise InputError(
-                f"--video {path} has over {MAX_CLIP_FRAMES:,} frames. Cut its end out."
+                f"--video {path} has over {MAX_CLIP_FRAMES:,} frames. Cut its end out, as with "
+                "`ffmpeg -sseof -10 -i long.mp4 end.mp4`."
             )
+        table = self._run("-enc_time_base", "demux", "-c:v", "wrapped_avframe", *listing).text
+        header = dict(re.findall(r"(?m)^#(\w+) 0: (.*)$", table))
+        if not (stamps := re.findall(FRAME_LINE, table)):
+            raise self._unreadable("it has no frames")
         unit = Fraction(header["tb"])
         self.times = [float(int(start) * unit) for start, _ in stamps]  # seconds
         self.last_duration = float(int(stamps[-1][1]) * unit)
         width, height = map(int, header["dimensions"].split("x"))  # already turned upright
         self.size = round(width * (Fraction(header["sar"]) or 1)), height
-        self.hdr = bool(re.search(r"Video: wrapped_avframe.*(arib-std-b67|smpte2084)", log))
-        if re.search(r"(?i)alpha_mode *: 1", log):  # ffmpeg's own decoders drop a WebM's alpha
-            self.decoder = ("-c:v", "libvpx" if "Video: vp8" in log else "libvpx-vp9")
 
-    def frame_indices(self, fps: float) -> list[int]:
-        """Return the clip's frame index at each tick of `fps`, aligned to its last frame."""
-        first, last = self.times[0], self.times[-1]
-        # Half a frame at the faster of the two rates, so that rounded times do not miss a tick.
-        slack = 0.499 * min(1 / fps, (last - first) / max(len(self.times) - 1, 1))
-        end = last + max(self.last_duration - 1 / fps, 0) + slack
-        ticks = range(int((end - first) * fps), -1, -1)
+    def length(self, fps: float) -> int:
+        """Return how many frames the clip has at `fps`."""
+        return int((self._end(fps) - self.times[0]) * fps) + 1
+
+    def frame_indices(self, fps: float, count: int | None = None) -> list[int]:
+        """Return the clip's frame index at each tick of `fps`, or at the last `count` ticks."""
+        end, length = self._end(fps), self.length(fps)
+        ticks = reversed(range(length if count is None else min(count, length)))
         return [max(bisect_right(self.times, end - n / fps) - 1, 0) for n in ticks]
+
+    def longest_frame(self) -> tuple[float, int]:
+        """Return the most seconds for which a frame is shown, and that frame's index."""
+        durations = [*(after - before for before, after in pairwise(self.times)), self.last_duration]
+        return max((seconds, index) for index, seconds in enumerate(durations))
 
     def frames(self, picks: Sequence[int], frame: Size) -> Iterator[NDArray[np.uint8]]:
         """Yield the frames at the ascending indices `picks`, each fitted to the size `frame`."""
-        (width, height), repeats = self.size, Counter(picks)
+        (width, height), repeats, tags = self.size, Counter(picks), self.colours
+        converter = None if tags.filters else colours.from_profile(tags.profile, "RGB")
         filters = (
-            f"select=gte(n\\,{picks[0]}),{TONE_MAP if self.hdr else ''}"
-            f"scale={width}:{height}:flags=bicubic+accurate_rnd+full_chroma_int,format=rgba"
+            f"select=gte(n\\,{picks[0]}),{tags.filters or 'null'},"
+            f"scale={width}:{height}:flags=bicubic+{ACCURATE},format=rgba"
         )
-        with self._decode("-vf", filters, "-f", "rawvideo", stderr=DEVNULL) as process:
+        arguments = (*self._source(), "-vf", filters, "-f", "rawvideo", "-")
+        with start_ffmpeg(*arguments, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL) as process:
             assert process.stdout is not None
             for index in range(picks[0], picks[-1] + 1):
                 if len(data := process.stdout.read(4 * width * height)) < 4 * width * height:
                     raise self._unreadable(f"frame {index} could not be converted")
                 if repeats[index]:
-                    fitted = fit(Image.frombytes("RGBA", self.size, data), frame)
-                    yield from [fitted] * repeats[index]
+                    picture = Picture(Image.frombytes("RGBA", self.size, data), 1, converter)
+                    yield from [picture.fit(frame)] * repeats[index]
 
-    def _decode(self, *output: str, **streams: Any) -> "Popen[bytes]":
+    def sound(self, fps: float) -> Sound | None:
+        """Return the stretch of sound that goes with the clip's frames at `fps`."""
+        return Sound(self.path, self.times[0], self.length(fps) / fps) if self.has_sound else None
+
+    def _end(self, fps: float) -> float:
+        """Return the time of the last tick of `fps`, from which the others are counted back."""
+        first, last = self.times[0], self.times[-1]
+        # Half a frame at the faster of the two rates, so that rounded times do not miss a tick.
+        slack = 0.499 * min(1 / fps, (last - first) / max(len(self.times) - 1, 1))
+        return last + max(self.last_duration - 1 / fps, 0) + slack
+
+    def _source(self) -> tuple[str, ...]:
         # Where the size changes midway, new filters would count the frames from 0 again.
-        source: tuple[str, ...] = ("-reinit_filter", "0", "-format_whitelist", CONTAINERS)
-        source += (*self.decoder, "-i", f"file:{self.path}")
-        # "V" leaves out cover art.
-        picture = ("-map", "0:V:0", "-fps_mode", "passthrough")
-        arguments = ("-v", "level+info", "-nostats", *source, *picture, *output, "-")
-        return start_ffmpeg(*arguments, stdin=DEVNULL, stdout=PIPE, **streams)
+        options = ("-reinit_filter", "0", "-format_whitelist", CONTAINERS, *self.decoder)
+        return (*options, "-i", f"file:{self.path}", "-map", self.stream, "-fps_mode", "passthrough")
+
+    def _run(self, *output: str) -> Result:
+        result = run_ffmpeg(*self._source(), *output)
+        if result.failure:
+            raise self._unreadable(result.failure)
+        return result
 
     def _unreadable(self, cause: str) -> InputError:
         if "whitelist" in cause:
@@ -96,6 +122,6 @@ class Clip:
         elif "matches no streams" in cause:
             cause = "it has no picture"
         return InputError(
-            f"Cannot read --video {self.path}: {cause.rstrip('.')}. Give a complete MP4, MOV, "
-            "WebM, MKV, AVI or GIF file; for a picture, use --image."
+            f"Cannot read --video {self.path}: {cause}. Give a complete MP4, MOV, WebM, MKV, AVI, "
+            "GIF or animated WebP file; for a picture, use --image."
         )

@@ -1,22 +1,26 @@
 """Opens and decodes the pictures and the clip that a video starts from or ends on."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flowgen.config.schema import INPUT_KEYS, Settings
+from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, Settings
 from flowgen.config.validation import flag
-from flowgen.errors import InputError
+from flowgen.errors import InputError, RunError
 from flowgen.paths import expand
 
 if TYPE_CHECKING:
     from numpy import ndarray
-    from PIL.Image import Image
 
     from flowgen.io.clips import Clip
+    from flowgen.io.mp4 import Sound
+    from flowgen.io.pictures import Picture
 
 MAX_SILENT_CROP = 0.05  # a crop of more than this share gets a warning
+MAX_SILENT_JUMP = 10  # seconds for which a kept clip may show one frame without a warning
 
 
 class InputFrames(NamedTuple):
@@ -31,42 +35,61 @@ NO_INPUTS = InputFrames()
 
 
 class Inputs:
-    """The opened input files that `options` names. Without any, no decoder is imported."""
+    """The opened input files that `options` names. Without any, no decoder is imported.
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    Decoding a picture may take `memory` bytes, and `read` frees them.
+    """
+
+    def __init__(self, options: Mapping[str, Any], memory: float = math.inf) -> None:
         named = {name: options[name] for name in INPUT_KEYS if options.get(name) is not None}
         if {"image", "video"} <= named.keys():
             raise InputError("--image and --video both give the start. Use one of them.")
         self.paths = {name: _existing(expand(path), flag(name)) for name, path in named.items()}
-        self.pictures: dict[str, Image] = {}
+        self.pictures: dict[str, Picture] = {}
         self.clip: Clip | None = None
+        self.sound: Sound | None = None  # what `--keep-clip` keeps, once `read` has checked it
         for name, path in self.paths.items():
             from flowgen.io import clips, pictures
 
-            if name == "video":
-                self.clip = clips.Clip(path)
-            else:
-                self.pictures[name] = pictures.read_picture(path, flag(name))
-
-    @property
-    def sizes(self) -> dict[str, tuple[int, int]]:
-        """Return each input's displayed width and height, with the starting input first."""
-        sizes = {"video": self.clip.size} if self.clip else {}
-        return sizes | {name: picture.size for name, picture in self.pictures.items()}
+            with _explain_memory(name, path):
+                if name == "video":
+                    self.clip = clips.Clip(path)
+                else:
+                    self.pictures[name] = pictures.read_picture(path, flag(name), memory)
+        # Each input's displayed width and height, with the starting input first.
+        self.sizes = {"video": self.clip.size} if self.clip else {}
+        self.sizes |= {name: picture.size for name, picture in self.pictures.items()}
 
     def clip_length(self, fps: float) -> int | None:
-        return len(self.clip.frame_indices(fps)) if self.clip else None
+        return self.clip.length(fps) if self.clip else None
+
+    def check_kept(self, settings: Settings) -> list[str]:
+        """Refuse a clip that is too long to keep, and warn about a jump in its timestamps."""
+        if not (self.clip and settings.keep_clip):
+            return []
+        from flowgen.io.clips import MAX_CLIP_FRAMES
+
+        seconds, index = self.clip.longest_frame()
+        jump = f"The timestamps of --video jump by {seconds:,.0f} s after its frame {index}."
+        jumps, length = seconds > MAX_SILENT_JUMP, self.clip.length(settings.fps)
+        if length > (limit := MAX_FRAMES if jumps else MAX_CLIP_FRAMES):
+            raise InputError(
+                f"--keep-clip would keep {length:,} frames at {settings.fps:g} fps, over the limit "
+                f"of {limit:,}. {f'{jump} Export it again' if jumps else 'Cut the clip'}, or leave "
+                "out --keep-clip."
+            )
+        return [f"{jump} --keep-clip holds that frame for as long."] * jumps
 
     def read(self, settings: Settings) -> tuple[InputFrames, dict[str, Any], list[str]]:
-        """Return the conditioning frames, their description for the report, and crop warnings."""
+        """Return the conditioning frames, their description for the report, and warnings."""
         described: dict[str, Any] = dict.fromkeys(INPUT_KEYS)
         if not self.paths:
             return InputFrames(), described, []
         import numpy as np
 
-        from flowgen.io.pictures import centre_crop, fit
+        from flowgen.io.pictures import centre_crop
 
-        frame, warnings = (settings.width, settings.height), []
+        frame, warnings = (settings.width, settings.height), self.check_kept(settings)
         for name, (width, height) in self.sizes.items():
             left, top, right, bottom = box = centre_crop((width, height), frame)
             path = str(self.paths[name])
@@ -76,15 +99,28 @@ class Inputs:
                     f"{flag(name)} is {width}x{height}, and {lost:.0%} of it is cropped to fill "
                     f"{frame[0]}x{frame[1]}. A --width and --height in its proportions keep it all."
                 )
-        pixels = {name: fit(picture, frame)[None] for name, picture in self.pictures.items()}
+        pixels = {}
+        for name in list(self.pictures):
+            if self.pictures[name].animated:
+                warnings.append(
+                    f"{flag(name)} is an animation, and only its first frame is used. To continue "
+                    "it, use --video."
+                )
+            with _explain_memory(name, self.paths[name]):
+                pixels[name] = self.pictures.pop(name).fit(frame)[None]
         if self.clip:
-            picks = self.clip.frame_indices(settings.fps)[-settings.clip_frames :]
-            pixels["video"] = np.stack(list(self.clip.frames(picks, frame)))
+            picks = self.clip.frame_indices(settings.fps, settings.clip_frames)
+            with _explain_memory("video", self.clip.path):
+                pixels["video"] = np.stack(list(self.clip.frames(picks, frame)))
             described["video"] |= {
                 "frames": len(self.clip.times),
                 "frames_used": picks,
                 "seconds_used": [self.clip.times[picks[0]], self.clip.times[picks[-1]]],
             }
+            self.sound = self.clip.sound(settings.fps) if settings.keep_clip else None
+        if self.sound and (problem := self.sound.problem()):
+            warnings.append(f"The sound of --video cannot be read, and is left out: {problem}.")
+            self.sound = None
         return InputFrames(**pixels), described, warnings
 
     def kept_frames(self, settings: Settings) -> Iterator[memoryview]:
@@ -93,6 +129,17 @@ class Inputs:
             picks = self.clip.frame_indices(settings.fps)
             for frame in self.clip.frames(picks, (settings.width, settings.height)):
                 yield frame.data
+
+
+@contextmanager
+def _explain_memory(name: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RunError(
+            f"There is not enough memory to decode {flag(name)} {path}. Scale it down, or close "
+            "other programs."
+        ) from error
 
 
 def _existing(path: Path, option: str) -> Path:

@@ -6,9 +6,10 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 from flowgen.errors import RunError
+from flowgen.io.ffmpeg import ACCURATE, run_ffmpeg, start_ffmpeg
 
 BACKLOG = 2**28  # bytes of frames that may wait for ffmpeg: a SkyReels window at 720p
 
@@ -16,7 +17,7 @@ BACKLOG = 2**28  # bytes of frames that may wait for ffmpeg: a SkyReels window a
 # then read as BT.709. So both the conversion and the tags are spelled out.
 PLAYABLE = (
     "-vf",
-    "scale=out_color_matrix=bt709:out_range=tv:flags=accurate_rnd+full_chroma_int,format=yuv420p,"
+    f"scale=out_color_matrix=bt709:out_range=tv:flags={ACCURATE},format=yuv420p,"
     "setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709:range=tv",
     *("-c:v", "libx264", "-crf", "17"),
 )
@@ -27,6 +28,27 @@ PREVIEW = (
     *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
     *("-movflags", "+empty_moov+default_base_moof+frag_every_frame"),
 )
+
+
+class Sound(NamedTuple):
+    """A stretch of a file's first audio track, with which a video begins. Times are in seconds."""
+
+    path: Path
+    start: float
+    duration: float
+
+    def options(self, number: int) -> tuple[str, ...]:
+        """Return the options that encode the sound, if its file is ffmpeg's input `number`."""
+        # Filling gaps with silence keeps a track that starts late in step with the frames.
+        trim = f"atrim=start={self.start:f}:duration={self.duration:f},asetpts=PTS-STARTPTS"
+        track = ("-map", f"{number}:a:0", "-af", f"aresample=async=1:first_pts=0,{trim}")
+        # The clip's own tags, such as where it was filmed, stay out of the video.
+        untagged = ("-map_metadata", "-1", "-map_chapters", "-1")
+        return (*track, *untagged, "-c:a", "aac", "-b:a", "192k")
+
+    def problem(self) -> str | None:
+        """Return why the sound cannot be encoded, which would otherwise fail the whole video."""
+        return run_ffmpeg("-i", f"file:{self.path}", *self.options(0), "-f", "null").failure
 
 
 class Mp4Writer:
@@ -43,17 +65,19 @@ class Mp4Writer:
         fps: float,
         lossless: bool,
         preview: Path | None = None,
+        sound: Sound | None = None,
     ) -> None:
         source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{fps}"]
         # "file:" keeps a name with a colon or a leading dash from being read as anything else.
         target = ["-movflags", "+faststart", "-f", "mp4", "-y", f"file:{path}"]
         if preview:
             preview.unlink(missing_ok=True)  # a killed run's ffmpeg may still write to the old one
-            target += [*PREVIEW, "-f", "mp4", "-y", f"file:{preview}"]
+            target += ["-map", "0:v", *PREVIEW, "-f", "mp4", "-y", f"file:{preview}"]
         codec = LOSSLESS if lossless else PLAYABLE
+        tracks = ("-i", f"file:{sound.path}", "-map", "0:v", *sound.options(1)) if sound else ()
         self.folder = path.parent
         self.process = start_ffmpeg(
-            *("-v", "error", "-probesize", "32", *source, "-i", "-", *codec, *target),
+            *("-v", "error", "-probesize", "32", *source, "-i", "-", *tracks, *codec, *target),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -114,15 +138,3 @@ class Mp4Writer:
             f"ffmpeg could not write the video in {self.folder}: {cause}. Check the free space "
             "there, or choose another --output."
         )
-
-
-def start_ffmpeg(*arguments: str, **streams: Any) -> "subprocess.Popen[bytes]":
-    from imageio_ffmpeg import get_ffmpeg_exe
-
-    try:
-        return subprocess.Popen([get_ffmpeg_exe(), "-xerror", *arguments], **streams)
-    except (OSError, RuntimeError) as error:
-        raise RunError(
-            f"Cannot start ffmpeg ({error}). Reinstall imageio-ffmpeg, or set "
-            "IMAGEIO_FFMPEG_EXE to an ffmpeg with libx264."
-        ) from error

@@ -74,10 +74,7 @@ class Worker:
             held.callback(unfinished.close, complete=False)
             unfinished.prepare()
             video = PendingFile(self.folder.videos / job.name, unfinished.video)
-            shape = (settings.width, settings.height, settings.fps)
-            writer = held.enter_context(
-                Mp4Writer(video.partial, *shape, settings.lossless, unfinished.preview)
-            )
+            writer = held.enter_context(request.writer(unfinished))
             with self.pipeline.explain_oom(), self.pipeline.saving(request, run, unfinished):
                 self._sample(job, request, run, writer)
             report = self.pipeline.report(request, run, 0, self.folder.shown / job.name)
