@@ -7,11 +7,12 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from flowgen.config.resolve import Options
-from flowgen.engine.fingerprint import latents_fingerprint
+from flowgen.config.schema import GIGA
+from flowgen.engine.fingerprint import Fingerprint, latents_fingerprint
 from flowgen.engine.memory import EXACT, ROUNDED
 from flowgen.engine.outputs import Destination, default_stem
 from flowgen.engine.report import Report, to_json
-from flowgen.errors import InputError
+from flowgen.errors import DiskError, InputError
 from flowgen.listener import Listener
 from flowgen.paths import PathLike
 from flowgen.pipeline import Pipeline, Request
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
     from flowgen.engine.run import Run
+    from flowgen.workflows.experiment import Prompts
 
 
 class Frames(NamedTuple):
@@ -102,9 +104,8 @@ class Generator:
         """Write one video and its report, and return the report."""
         started, pipeline = time.perf_counter(), self._pipeline
         request = pipeline.request(prompt, options)
-        stem, inputs = default_stem(prompt, request.settings.seed), request.inputs.paths.values()
         fingerprint = latents_fingerprint(request.settings, request.input_frames)
-        with Destination(stem, fingerprint, output, report, save_latents, inputs) as destination:
+        with self._destination(request, fingerprint, output, report, save_latents) as destination:
             precisions = destination.unfinished.precisions(fingerprint) or (*EXACT, *ROUNDED)
             run = pipeline.start(request.settings, listener, precisions=precisions)
             run.warn(request.warnings)
@@ -117,7 +118,7 @@ class Generator:
                 destination.report.write(to_json(result))
                 destination.publish()
             except BaseException:
-                if run.saver and run.saver.done:
+                if run.saver and run.saver.resumable:
                     run.listener.kept(destination.unfinished.path)
                 raise
         return result
@@ -132,13 +133,35 @@ class Generator:
         run.warn(request.warnings)
         return VideoStream(self._pipeline, request._replace(settings=settings), run)
 
-    def dry_run(self, prompt: str, **options: Unpack[Options]) -> Report:
-        """Return the report as far as it can be forecast. This needs no weights, network or GPU."""
-        return self._pipeline.forecast(self._pipeline.request(prompt, options))
+    def dry_run(
+        self,
+        prompt: str,
+        *,
+        output: PathLike | None = None,
+        report: PathLike | None = None,
+        save_latents: PathLike | None = None,
+        **options: Unpack[Options],
+    ) -> Report:
+        """Make the checks of `generate`, and return the report as far as it can be forecast.
+
+        This needs no weights, network or GPU, and writes none of the files.
+        """
+        pipeline = self._pipeline
+        request = pipeline.request(prompt, options)
+        fingerprint = latents_fingerprint(request.settings, request.input_frames)
+        files = self._destination(request, fingerprint, output, report, save_latents, dry_run=True)
+        if pipeline.checkpoint:
+            pipeline.spec.check_weights()
+        result = pipeline.forecast(request)
+        try:
+            files.unfinished.check_space(result["memory_plan"]["disk_gb"] * GIGA, fingerprint)
+        except DiskError as refusal:
+            result["warnings"].append(f"It would be refused here and now. {refusal}")
+        return result
 
     def compare(
         self,
-        prompts: str | Sequence[str],
+        prompts: "Prompts",
         policies: Sequence[str],
         output_dir: PathLike,
         *,
@@ -150,19 +173,17 @@ class Generator:
         from flowgen.workflows.compare.results import ComparisonFolder
         from flowgen.workflows.experiment import Experiment
 
-        experiment = Experiment(
-            self._pipeline, [prompts] if isinstance(prompts, str) else prompts, policies, options
-        )
+        experiment = Experiment(self._pipeline, prompts, policies, options)
         if not experiment.policies:
             raise InputError("Every comparison runs `none`. Name another policy to set against it.")
-        with ComparisonFolder(output_dir, experiment.request.inputs.paths.values()) as folder:
+        with ComparisonFolder(output_dir, experiment.files) as folder:
             from flowgen.workflows.compare.comparison import Comparison
 
             return Comparison(self._pipeline, experiment, folder, listener or Listener()).run(lpips)
 
     def calibrate(
         self,
-        prompts: str | Sequence[str] | None,
+        prompts: "Prompts | None",
         output: PathLike,
         *,
         listener: Listener | None = None,
@@ -171,10 +192,8 @@ class Generator:
         """Fit `policy` on the prompts, or on four of our own. Write the preset and return it."""
         from flowgen.workflows.calibrate.job import CalibrationJob, PresetFile
 
-        job = CalibrationJob(
-            self._pipeline, [prompts] if isinstance(prompts, str) else prompts, options
-        )
-        with PresetFile(output, job.experiment.request.inputs.paths.values()) as file:
+        job = CalibrationJob(self._pipeline, prompts, options)
+        with PresetFile(output, job.experiment.files) as file:
             from flowgen.workflows.calibrate.calibration import Calibration
 
             return Calibration(self._pipeline, job, file, listener or Listener()).run()
@@ -252,7 +271,7 @@ class Generator:
             options=options,
         )
         pipeline, experiment = self._pipeline, job.check(self._pipeline)
-        with BenchFolder(report, pipeline.spec.name) as folder:
+        with BenchFolder(report, pipeline.spec.name, experiment.files) as folder:
             from flowgen.workflows.bench.benchmark import Benchmark
 
             assert folder.scratch is not None
@@ -263,6 +282,20 @@ class Generator:
             folder.report.write(to_json(result))
             folder.publish()
         return result
+
+    def _destination(
+        self,
+        request: Request,
+        fingerprint: Fingerprint,
+        video: PathLike | None,
+        report: PathLike | None,
+        latents: PathLike | None,
+        dry_run: bool = False,
+    ) -> Destination:
+        settings = request.settings
+        stem = default_stem(settings.prompt, settings.seed)
+        inputs = self._pipeline.files_read(request.inputs.paths.values(), [settings.policy])
+        return Destination(stem, fingerprint, video, report, latents, inputs, dry_run)
 
     def _render(self, request: Request, run: "Run", destination: Destination) -> None:
         from safetensors.torch import save

@@ -14,6 +14,9 @@ class Listener:
         A benchmark on random weights begins with `weights`.
         """
 
+    def planning(self, fraction: float) -> None:
+        """This share of a batch's rows has been checked and forecast."""
+
     def download(self, repository: str, size: int, folder: Path, free: int) -> None:
         """`size` bytes are about to be downloaded into a folder that has room for `free`."""
 

@@ -4,16 +4,22 @@ import gc
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgen.caching.costs import COST_TOLERANCE, RunStats
+from flowgen.config.presets import preset_file
 from flowgen.config.resolve import Options
 from flowgen.config.schema import GIGA, Settings
 from flowgen.config.timed_prompts import first_frames
-from flowgen.engine.fingerprint import PLANNER_CHOSE_BITS, latents_fingerprint
+from flowgen.engine.fingerprint import (
+    PLANNER_CHOSE_BITS,
+    Fingerprint,
+    checkpoint_fingerprint,
+    latents_fingerprint,
+)
 from flowgen.engine.forecast import Forecast, forecast
 from flowgen.engine.memory import (
     EXACT,
@@ -22,6 +28,7 @@ from flowgen.engine.memory import (
     MemoryPlanner,
     Precisions,
     explain_out_of_memory,
+    free_host_memory,
     real_limits,
     stated_limits,
 )
@@ -33,7 +40,7 @@ from flowgen.io.files import weights_hash
 from flowgen.io.inputs import InputFrames, Inputs
 from flowgen.io.mp4 import Mp4Writer
 from flowgen.listener import Listener
-from flowgen.models.base import Model, Segment, find_model
+from flowgen.models.base import Model, Segment, find_model, model_from
 from flowgen.paths import PathLike, expand
 
 if TYPE_CHECKING:
@@ -73,7 +80,9 @@ class Pipeline:
     ) -> None:
         check_device_name(device)
         if dtype is not None and dtype not in DTYPES:
-            raise InputError(f"--dtype cannot be {dtype!r}: use {' or '.join(DTYPES)}.")
+            fp8 = " For FP8, add --set engine.fp8=true." * ("8" in str(dtype))
+            names = "the text " * (not isinstance(dtype, str)) + " or ".join(DTYPES)
+            raise InputError(f"--dtype cannot be {dtype!r}: use {names}.{fp8}")
         self.device, self.dtype = device, dtype
         self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
         self.spec = find_model(model)
@@ -82,6 +91,9 @@ class Pipeline:
         # The plan that the model was loaded for, and the latest run's.
         self._loaded: MemoryPlan | None = None
         self._planned: MemoryPlan | None = None
+        self._loaded_checkpoint: Fingerprint = {}
+        if checkpoint and not expand(checkpoint).exists() and (own := model_from(str(checkpoint))):
+            raise InputError(f"{checkpoint} is not on this machine. --model {own} downloads it.")
         source = self.checkpoint or self.spec.source
         if isinstance(source, Path):
             self._use_weights(source)
@@ -95,8 +107,14 @@ class Pipeline:
         given, described, cropped = inputs.read(settings)
         return Request(settings, inputs, given, described, warnings + cropped)
 
+    def files_read(self, inputs: Iterable[Path], policies: Iterable[str]) -> list[Path]:
+        """Return the files that runs with these inputs and policies read, the model's included."""
+        spec = self.spec
+        presets = (path for policy in policies for path in preset_file(spec.presets, policy))
+        return [*inputs, *presets, *spec.weight_files, *spec.other_files]
+
     def host_limit(self, settings: Settings) -> float:
-        """Return the bytes of host memory that the user allows, as far as is known without torch."""
+        """Return the bytes of host memory that the user allows. This does not import torch."""
         bundled = isinstance(self.spec.source, Path)  # a toy, which most often runs on a CPU
         on_cpu = self.device == "cpu" or (self.device is None and bundled)
         limits = (settings.engine.host_memory, settings.max_memory if on_cpu else None)
@@ -160,6 +178,7 @@ class Pipeline:
                 self.weights_hash = weights_hash(
                     self.spec.weight_files, dated=bool(self.checkpoint)
                 )
+                self._loaded_checkpoint = checkpoint_fingerprint(self.spec)
                 self._model = self.spec.load(run.device, run.dtype, offloaded)
                 if run.fp8:
                     fp8.quantise(self._model.blocks)
@@ -233,6 +252,7 @@ class Pipeline:
         unfinished.check_space(run.memory_plan.disk, fingerprint)
         self.load(run)
         fingerprint |= {"weights": self.weights_hash, **vars(self.spec.config)}
+        fingerprint |= self._loaded_checkpoint
         fingerprint["dtype"] = str(run.dtype).removeprefix("torch.")
         with ExitStack() as stack:
             stack.callback(run.buffers.held.clear)  # pinned memory must not wait for the collector
@@ -268,7 +288,7 @@ class Pipeline:
             kept_frames=request.kept_frames,
             kv_bytes=run.kv_bytes,
             plan=run.memory_plan,
-            first_frames=self._first_frames(request.settings),
+            first_frames=self.first_frames(request.settings),
             resumed=run.resumed,
             warnings=run.warnings,
             path=None if path is None else str(path),
@@ -280,15 +300,18 @@ class Pipeline:
         )
 
     def forecast(self, request: Request, alone: bool = True) -> Report:
-        """Return a dry run's report. A video made `alone` is also fitted to the memory free now."""
+        """Return a dry run's report. A video made `alone` is also fitted to the memory free now.
+
+        It refuses what no machine could run, and warns of what this one could not, since the
+        forecast may be meant for another machine or time.
+        """
         from flowgen.optim import device as machine
-        from flowgen.optim import fp8
 
         if not self._has_weights and (folder := hub.local_folder(self.spec)):
             self._use_weights(folder)
         device, dtype = self._device_and_dtype(dry_run=True)
-        if request.settings.engine.fp8 and device.type == "cpu":  # a GPU may be another machine's
-            fp8.check(device, dtype)
+        if device.type == "cpu":  # a GPU may be another machine's
+            self._check_kernels(request.settings, device, dtype)
         predicted = forecast(self.spec.plan(request.settings, dtype))
         stats = predicted.expected if predicted.certain else None
         settings, planner = request.settings, self._planner(device, dtype)
@@ -297,11 +320,19 @@ class Pipeline:
         )
         bits = (*EXACT, *ROUNDED) if alone else EXACT
         plan = planner.choose(settings, stated_limits(settings, device), bits)
-        if alone and not settings.max_memory and machine.is_present(device):
-            try:
-                plan = self.plan_memory(settings, bits)
-            except InputError as refusal:  # the forecast may be meant for another machine or time
-                warnings.append(f"It would be refused here and now. {refusal}")
+        try:
+            if alone and machine.is_present(device):
+                here = self.plan_memory(settings, bits)
+                plan = plan if settings.max_memory else here
+                self._check_kernels(settings, device, dtype)
+            elif plan.whole_host > (free := free_host_memory()):
+                raise InputError(
+                    f"This run needs {plan.whole_host / GIGA:.0f} GB of host memory, and this "
+                    f"machine has {free / GIGA:.0f} GB free. Add --set engine.host_memory="
+                    f"{free / GIGA:.0f} to see what would fit."
+                )
+        except InputError as refusal:
+            warnings.append(f"It would be refused here and now. {refusal}")
         return build_report(
             request.settings,
             predicted,
@@ -309,13 +340,24 @@ class Pipeline:
             placement=self._placement(device, dtype),
             kv_bytes=plan.kv,
             plan=plan,
-            first_frames=self._first_frames(settings),
+            first_frames=self.first_frames(settings),
             device_bytes=None if plan.on_cpu else plan.device,
             host_bytes=plan.whole_host,
             inputs=request.input_report,
             kept_frames=request.kept_frames,
             warnings=warnings + _check_rounding(settings, plan, {settings.engine.attention}),
         )
+
+    def _check_kernels(
+        self, settings: Settings, device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        from flowgen.attention.kernels import Kernels
+        from flowgen.optim import fp8
+
+        if settings.engine.fp8:
+            fp8.check(device, dtype)
+        if settings.engine.attention not in ("auto", "fastest"):
+            Kernels(settings.engine.attention, device, dtype, self.spec.head_dim)
 
     @property
     def _resident(self) -> int:
@@ -335,7 +377,7 @@ class Pipeline:
     def _planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
         return MemoryPlanner(self.spec, dtype.itemsize, device.type == "cpu", self._offloaded)
 
-    def _first_frames(self, settings: Settings) -> list[int]:
+    def first_frames(self, settings: Settings) -> list[int]:
         return (
             first_frames(settings, self.spec.chunk_frames(settings)) if settings.prompt_at else [0]
         )
@@ -352,6 +394,8 @@ class Pipeline:
 
 
 def check_device_name(device: str | None) -> None:
+    if device is not None and not isinstance(device, str):
+        raise InputError(f'device must be text, such as "cuda:0", not {device!r}.')
     if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
         raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
 

@@ -18,7 +18,7 @@ from flowgen import Generator
 from flowgen.caching.costs import COST_TOLERANCE
 from flowgen.cli.console import ProgressDisplay
 from flowgen.config.presets import SCHEMA
-from flowgen.io.prompts.file import read_prompts
+from flowgen.io.prompts.file import PromptFile
 from flowgen.workflows.calibrate.job import PROMPTS, TOY_PROMPTS
 from flowgen.workflows.compare.results import baseline_name
 from scripts.mini.check import balanced_subjects
@@ -50,7 +50,7 @@ def run(generator: Generator, toy: bool, arguments: argparse.Namespace) -> None:
         drawn = (subject.prompt for subject in balanced_subjects(2 * COUNT, FIRST_SEED))
         prompts = [prompt for prompt in drawn if prompt not in fitting][:COUNT]
     else:
-        prompts = read_prompts(Path(__file__).with_name("contest_prompts.txt"))
+        prompts = PromptFile(Path(__file__).with_name("contest_prompts.txt")).only_prompts()
     options: Any = shape | {"seed": FIRST_SEED}
     with ProgressDisplay() as display:
         generator.compare(prompts, list(map(str, presets)), folder, listener=display, **options)

@@ -75,6 +75,13 @@ def flowgen(*arguments, env=None, **kwargs):
     return result
 
 
+def ffmpeg(*arguments, **options):
+    from imageio_ffmpeg import get_ffmpeg_exe
+
+    command = [get_ffmpeg_exe(), "-v", "error", "-y", *arguments]
+    return subprocess.run(command, check=True, **options).stdout
+
+
 def files_under(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 

@@ -3,11 +3,13 @@
 import csv
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
 from flowgen import Generator, InputError
+from flowgen.io import pictures
 from tests.support import files_under, flowgen
 
 
@@ -133,3 +135,14 @@ def test_the_dry_run_reads_standard_input():
     summary = json.loads(result.stdout)
     assert [(job["prompt"], job["seed"]) for job in summary["jobs"]] == [("a", 0), ("b", 0)]
     assert summary["pflops"]["remaining"]["executed"] == 2 * summary["jobs"][0]["pflops"]
+
+
+def test_rows_that_differ_only_in_text_share_one_forecast_and_one_decoding(generator, monkeypatch):
+    Image.new("RGB", (32, 32)).save("a.png")
+    rows = (f"a,a.png,{2 + n / 1000}=take {n}" for n in range(20))
+    Path("p.csv").write_text("\n".join(["prompt,image,prompt_at", *rows]))
+    forecast, read = Mock(wraps=generator._pipeline.forecast), Mock(wraps=pictures.read_picture)
+    monkeypatch.setattr(generator._pipeline, "forecast", forecast)
+    monkeypatch.setattr(pictures, "read_picture", read)
+    assert generator.batch("p.csv", "v", steps=4, dry_run=True)["counts"]["jobs"] == 20
+    assert (forecast.call_count, read.call_count) == (1, 1)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import queue
 import resource
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from flowgen.cli import console
 from tests.support import PROMPT, QUICK_FLAGS, ROOT, files_under, flowgen, read_video
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -115,3 +118,24 @@ def test_an_interrupted_run_leaves_only_what_it_can_resume_from(tmp_path, number
     assert all(
         ".mp4.unfinished/" in name and "partial" not in name for name in files_under(tmp_path)
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_log_that_cannot_be_written_does_not_end_the_run():
+    run = shlex.join([sys.executable, "-m", "flowgen", "generate", *QUICK_FLAGS, PROMPT])
+    script = f"set -eo pipefail; {run} --output a.mp4 2>&1 | true; {run} --output b.mp4 2>/dev/full"
+    script += f"; {run} --seed -1 2>&- || echo $?"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output(["bash", "-c", script], env=environment, text=True)
+    assert printed.split() == ["b.mp4", "2"]
+    assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
+
+
+def test_slow_planning_says_so(monkeypatch):
+    lines = queue.Queue()
+    monkeypatch.setattr(console, "PLANNING_EVERY", 0.01)
+    monkeypatch.setattr(console, "say", lines.put)
+    display = console.ProgressDisplay()
+    display.planning(0.25)
+    with display:
+        assert lines.get(timeout=30) == "Checking the inputs and planning: 25%"

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from imageio_ffmpeg import get_ffmpeg_exe
 from PIL import Image, ImageCms, ImageOps
 from pillow_heif import register_heif_opener
 
-from flowgen import Generator, InputError
-from flowgen.io import clips
+from flowgen import Generator, InputError, RunError
+from flowgen.io import clips, pictures
 from flowgen.io.clips import Clip
 from flowgen.io.pictures import read_picture
-from tests.support import PROMPT, flowgen
+from tests.support import PROMPT, QUICK, ffmpeg, flowgen
 
 register_heif_opener()
 SIZE = (96, 64)
@@ -96,10 +95,6 @@ def test_another_shape_is_cropped_around_the_centre():
     assert_alike(seen("a.png"), PICTURE, 1)
 
 
-def ffmpeg(*arguments, **options):
-    subprocess.run([get_ffmpeg_exe(), "-v", "error", "-y", *arguments], check=True, **options)
-
-
 def save_clip(name, *arguments, count=40, fps=24):
     """PICTURE, with a corner whose grey is five times the frame's number."""
     frames = np.stack([np.asarray(PICTURE)] * count)
@@ -125,6 +120,8 @@ SAVED = {
     "sound.mov": ("-f", "lavfi", "-i", "sine=duration=5", *H264),
     "-a b: 'c' %d é.mp4": H264,
     "web.webm": ("-lossless", "1"),
+    "comfy.webp": ("-c:v", "libwebp_anim", "-quality", "95"),
+    "moving.avif": ("-crf", "4", "-cpu-used", "8", "-pix_fmt", "yuv420p"),
     "old.avi": ("-c:v", "mpeg4", "-q:v", "1", "-bf", "2"),
     "camera.ts": ("-c:v", "libx264", *H264),
     "editor.mov": ("-c:v", "prores"),
@@ -230,6 +227,72 @@ def test_the_limits_on_size(monkeypatch):
     Path("a.ppm").write_bytes(b"P6 20000 20000 255 ")
     with pytest.raises(InputError, match="over 250,000,000 pixels"):
         seen("a.ppm")
+
+
+def test_converting_in_strips_changes_no_pixel(monkeypatch):
+    monkeypatch.setattr(pictures, "STRIP", 500)
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 131, 3), np.uint8))
+    for tag in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = tag
+        noise.save("a.png", exif=exif)
+        with Image.open("a.png") as file:
+            whole = ImageOps.exif_transpose(file)
+        for frame in ((32, 48), (208, 64)):
+            cropped = whole.crop(pictures.centre_crop(whole.size, frame))
+            assert_alike(seen("a.png", frame), cropped.resize(frame, Image.Resampling.BICUBIC), 0)
+
+
+def test_a_huge_picture_is_decoded_small_or_refused_before_decoding(monkeypatch, generator):
+    monkeypatch.setattr(pictures, "MAX_WHOLE_JPEG", 1000)
+    PICTURE.resize((384, 256), Image.Resampling.NEAREST).save("a.jpg", quality=95)
+    picture = read_picture(Path("a.jpg"), "--image")
+    assert (picture.size, picture.pixels.size) == ((384, 256), (192, 128))
+    assert_alike(picture.fit(SIZE), PICTURE, 4)
+    Path("a.ppm").write_bytes(b"P6 16000 12500 255 ")
+    with pytest.raises(InputError, match=r"takes 0\.8 GB of the 0\.7 GB"):
+        generator.generate(PROMPT, image="a.ppm", max_memory=0.7)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError("out of memory when reading image file")])
+def test_running_out_of_memory_is_not_called_damage(monkeypatch, generator, error):
+    def fail(*_):
+        raise error
+
+    PICTURE.save("a.png")
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", fail)
+    with pytest.raises(RunError, match="not enough memory to decode --image"):
+        generator.generate(PROMPT, image="a.png")
+
+
+def test_a_jump_in_the_timestamps_is_named(generator):
+    for seconds in (30, 90_000):
+        late = rf"setpts=PTS+gte(N\,20)*{seconds}/TB"
+        save_clip(f"{seconds}.mkv", "-vf", late, "-fps_mode", "passthrough", *H264)
+    kept = generator.dry_run(PROMPT, video="30.mkv", keep_clip=True, **QUICK)
+    assert "jump by 30 s after its frame 19" in " ".join(kept["warnings"])
+    with pytest.raises(InputError, match=r"2,160,0\d\d frames .* jump by 90,000 s"):
+        generator.dry_run(PROMPT, video="90000.mkv", keep_clip=True, **QUICK)
+    report = generator.dry_run(PROMPT, video="90000.mkv", **QUICK)
+    assert report["inputs"]["video"]["frames_used"] == list(range(23, 40))
+
+
+@pytest.mark.parametrize("name", ["a.mov", "a.ts"])
+def test_a_kept_clip_keeps_its_sound_in_step(generator, name):
+    def loud(path):
+        """Return the times at which a file's sound starts and ends."""
+        options = ("-af", "aresample=async=1:first_pts=0", "-ac", "1", "-ar", "8000", "-f", "s16le")
+        samples = np.frombuffer(ffmpeg("-i", path, *options, "-", stdout=subprocess.PIPE), "<i2")
+        return (np.flatnonzero(abs(samples) > 1000)[[0, -1]] / 8000).tolist()
+
+    # The sound starts half a second after the picture, and outlasts it.
+    sound = ("-itsoffset", "0.5", "-f", "lavfi", "-i", "sine=duration=3")
+    save_clip(name, *sound, "-c:v", "libx264", *H264, count=24)
+    generator.generate(PROMPT, video=name, keep_clip=True, output="kept.mp4", **QUICK)
+    assert loud("kept.mp4") == pytest.approx([0.5, 1], abs=0.05)
+    assert len(Clip(Path("kept.mp4")).times) == 24 + QUICK["frames"]
+    generator.generate(PROMPT, video=name, output="new.mp4", **QUICK)
+    assert not Clip(Path("new.mp4")).has_sound
 
 
 def test_a_refusal_does_not_wait_for_torch():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from flowgen import InputError
-from flowgen.io.prompts.file import PromptFile, read_prompts
+from flowgen.io.prompts.file import PromptFile
 
 ROWS = [
     {"prompt": 'a café; "open", at night', "seed": 1234, "seconds": 2.5},
@@ -89,7 +89,7 @@ def test_keys_beside_the_list_are_defaults_and_yaml_keeps_text():
 )  # fmt: skip
 def test_prompts_alone(name, text, prompts):
     Path(name).write_bytes(text.encode())
-    assert read_prompts(name) == prompts
+    assert PromptFile(name).only_prompts() == prompts
 
 
 @pytest.mark.parametrize(
@@ -161,4 +161,4 @@ def test_refusals_name_the_line(name, content, message):
 def test_commands_that_take_prompts_alone_refuse_a_rows_settings():
     read("prompt,seed\na,1")
     with pytest.raises(InputError, match="line 2: only `batch` takes a row's own seed"):
-        read_prompts("p.csv")
+        PromptFile("p.csv").only_prompts()

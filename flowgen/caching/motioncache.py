@@ -1,6 +1,7 @@
 """MotionCache (arXiv 2605.01725) decides for each chunk at first, and then for each token."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
@@ -42,6 +43,13 @@ class MotionCacheSettings(FlowCacheSettings):
 
     def start(self) -> Policy:
         return MotionCache(self)
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        if self.phase1_steps is not None:
+            yield "phase1_computes", "while cache.phase1_steps is set; set that to null"
+        if not self.vote:
+            yield "vote_rule", "without cache.vote=true"
+        yield from super().unused()
 
     @property
     def motion_signal(self) -> str | None:

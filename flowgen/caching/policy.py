@@ -6,7 +6,7 @@ torch, so that settings can be checked before torch loads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar, cast
 
 from pydantic import Field
@@ -111,6 +111,11 @@ class ThresholdSettings(PolicySettings):
     @property
     def residual_kind(self) -> str | None:
         return self.residual if self.reuses else None
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        if not self.reuses:
+            others = type(self).model_fields.keys() - {*CacheSettings.model_fields, "threshold"}
+            yield from ((name, "at cache.threshold=0") for name in sorted(others))
 
     def forces(self, step: int, last_step: int) -> bool:
         """Return whether a step must be computed whatever has accumulated."""

@@ -15,12 +15,16 @@ from flowgen.cli.console import say
 from flowgen.cli.doctor import doctor
 from flowgen.cli.generate import generate
 from flowgen.cli.models import download, presets
+from flowgen.cli.streams import protect_streams
+from flowgen.cli.usage import Command, Commands
 from flowgen.errors import FlowgenError
 from flowgen.version import __version__
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
 for command in (generate, batch, compare, calibrate, bench, presets, download, doctor):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -39,6 +43,7 @@ def _root(
 
 
 def main() -> None:
+    protect_streams()
     # A scheduler's SIGTERM or a closed terminal then unwinds like Ctrl-C, and saves what it can.
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
@@ -51,6 +56,9 @@ def main() -> None:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     try:
         app(prog_name="flowgen")
+    except MemoryError:
+        say("Error: The machine ran out of memory. Close other programs.", style="red")
+        sys.exit(1)
     except (FlowgenError, OSError) as error:
         say(f"Error: {error}", style="red")
         sys.exit(error.exit_status if isinstance(error, FlowgenError) else 1)

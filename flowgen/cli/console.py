@@ -1,5 +1,6 @@
 """Prints messages, tables and progress on standard error."""
 
+import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # Without markup, so that brackets in a prompt or a path are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+PLANNING_EVERY = 8  # seconds; an ordinary run, which must import torch, has begun by then
 LABELS = {
     "weights": "Making random weights",
     "load": "Loading the model",
@@ -44,6 +46,8 @@ class ProgressDisplay(Listener):
     def __init__(self) -> None:
         self.started: float | None = None  # when denoising did
         self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
+        self.planned: float | None = None
+        self.running = threading.Event()  # set once the checks and forecasts are over
 
     @cached_property
     def bar(self) -> "Progress":
@@ -60,13 +64,25 @@ class ProgressDisplay(Listener):
         return self.bar.task_ids[0]
 
     def __enter__(self) -> Self:
+        threading.Thread(target=self._report_planning, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.running.set()
         if "bar" in vars(self) and self.bar.live.is_started:
             self.bar.stop()
 
+    def _report_planning(self) -> None:
+        """Say that the command is at work, if a long clip or a large job is slow to check."""
+        while not self.running.wait(PLANNING_EVERY):
+            share = "" if self.planned is None else f": {self.planned:.0%}"
+            say(f"Checking the inputs and planning{share}")
+
+    def planning(self, fraction: float) -> None:
+        self.planned = fraction
+
     def stage(self, name: str) -> None:
+        self.running.set()
         if name not in LABELS:  # a download draws its own bars
             return
         if name == "denoise" and self.started is None:
@@ -120,6 +136,7 @@ class BatchDisplay(ProgressDisplay):
     log_every = 60
 
     def batch(self, remaining: int, total: int) -> None:
+        self.running.set()
         self.done, self.before, self.total = total - remaining, total - remaining, total
         self.begun = time.monotonic()
         say(f"{total:,} videos, of which {self.done:,} are done.")

@@ -34,7 +34,9 @@ def generate(
     generator, options = generator_and_options(**shared)
     with ProgressDisplay() as display:
         if dry_run:
-            result = generator.dry_run(prompt, **options)
+            result = generator.dry_run(
+                prompt, output=output, report=report, save_latents=save_latents, **options
+            )
             for message in result["warnings"]:
                 display.warning(message)
         else:

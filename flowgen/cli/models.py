@@ -38,13 +38,10 @@ def presets(
 
 def download(model: Annotated[str, Argument(help="As for `generate --model`.")]) -> None:
     """Fetch a model's weights ahead of time, and print their folder."""
-    import torch
-
     from flowgen.io import hub
     from flowgen.models.base import find_model
 
     spec = find_model(model)
     folder = hub.download(spec, ProgressDisplay())
-    spec = spec.with_weights(folder).with_extra_files()
-    spec.load(torch.device("meta"), torch.float32)  # checks, and reads no weights
+    spec.with_weights(folder).with_extra_files().check_weights()
     print(folder)

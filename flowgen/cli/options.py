@@ -121,14 +121,12 @@ def policy_list(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def prompt_list(given: list[str], file: Path | None) -> list[str]:
-    from flowgen.io.prompts.file import read_prompts
-
+def prompt_list(given: list[str], file: Path | None) -> list[str] | Path:
     if bool(given) == (file is not None):
         raise InputError("Give either a prompt or --prompts FILE.")
     if named := [prompt for prompt in given if prompt.lower().endswith(".txt")]:
         raise InputError(f"For a file of prompts, write --prompts {named[0]}.")
-    return given if file is None else read_prompts(file)
+    return file or given
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:

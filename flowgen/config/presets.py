@@ -81,10 +81,17 @@ def find_preset(model: str | Path, policies: Registry[Any], policy: str) -> tupl
             f"This model has no preset for the default, {policy}. Give --policy with one of "
             f"{', '.join(names)} or a YAML file's path."
         )
+    number = re.fullmatch(r"[\d.]+", policy)
+    advice = f" For a threshold, add --set cache.threshold={policy}." if number else None
     raise InputError(
-        f"There is no policy {policy!r}.{did_you_mean(policy, names)} Use {', '.join(names)} or a "
-        "YAML file's path."
+        f"There is no policy {policy!r}.{advice or did_you_mean(policy, names)} Use "
+        f"{', '.join(names)} or a YAML file's path."
     )
+
+
+def preset_file(model: str | Path, policy: str) -> list[Path]:
+    """Return the path that `policy` may name, unless it names a bundled preset."""
+    return [] if _full_name(model, policy) else [expand(policy)]
 
 
 def _full_name(model: str | Path, policy: str) -> str | None:

@@ -3,15 +3,18 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence, Set
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypedDict
 
 from pydantic import BaseModel, ValidationError
 
 from flowgen.config import DEFAULT_POLICY
+from flowgen.config.other_tools import advice_for_keyword
 from flowgen.config.presets import Preset, find_preset
 from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, CacheSettings, Settings
 from flowgen.config.timed_prompts import first_frames, parse_spans
+from flowgen.config.unused import check_unused, unused_settings
 from flowgen.config.validation import explain, flag, unknown_key
 from flowgen.errors import InputError
 from flowgen.paths import PathLike, expand
@@ -46,7 +49,8 @@ class ModelSchema(Protocol):
     def constraints(
         self, settings: Any, chosen: Set[str], clip_length: int | None
     ) -> Iterator[Constraint]: ...
-    def check(self, settings: Any) -> list[str]: ...
+    def warnings(self, settings: Any) -> list[str]: ...
+    def unused(self, settings: Any) -> Iterator[tuple[str, str]]: ...
     def chunk_frames(self, settings: Any) -> list[range]: ...
 
 
@@ -102,7 +106,13 @@ def resolve(
     """Return a run's settings and warnings. Some settings depend on the opened `inputs`."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if unknown := given.keys() - Options.__annotations__.keys():
-        raise InputError(unknown_key(min(unknown), Options.__annotations__))
+        raise InputError(" ".join(map(_explain_bad_keyword, sorted(unknown))))
+    for name in given.keys() & {"overrides", *SECTIONS}:
+        if not isinstance(given[name], Mapping):
+            example = 'overrides={"sampler.shift": 5}'
+            raise InputError(
+                f"{name} takes a dict of settings, not {given[name]!r:.40}: {example}."
+            )
     overrides = {f"{s}.{key}": value for s in SECTIONS for key, value in given.pop(s, {}).items()}
     overrides |= given.pop("overrides", {})
     for key in ("kv.budget", "kv.bits"):
@@ -167,7 +177,9 @@ def resolve(
     if settings.speedup is not None and threshold not in (None, tuned.get("threshold")):
         raise InputError("--speedup chooses cache.threshold. Give one of them.")
     settings, adjusted = _apply_constraints(spec, settings, {*given, *overrides}, inputs)
-    warnings = adjusted + spec.check(settings) + warnings
+    warnings = adjusted + spec.warnings(settings) + warnings
+    unused = [*unused_settings(settings), *spec.unused(settings)]
+    warnings += check_unused(unused, flatten(settings), _usual(spec, settings, tuned, preset))
     if settings.prompt_at:
         first_frames(settings, spec.chunk_frames(settings))
     return settings, warnings + _check_tuning(preset, settings, spec)
@@ -191,6 +203,14 @@ def _dotted_keys(settings: type[Settings], cache: type[CacheSettings]) -> list[s
         if isinstance(kind, type) and issubclass(kind, BaseModel)
         for name in kind.model_fields
     ]
+
+
+def _explain_bad_keyword(name: str) -> str:
+    if advice := advice_for_keyword(name):
+        return f"There is no setting {name}. {advice}"
+    if name in ("model", "checkpoint", "device", "dtype"):
+        return f"Give {name} to the Generator itself, as in Generator({name}=...)."
+    return unknown_key(name, Options.__annotations__)
 
 
 def _explain_bad_key(key: str, method: str, keys: list[str], policies: Registry[Any]) -> str:
@@ -231,6 +251,8 @@ def _check_signal(tuned: dict[str, Any], cache: dict[str, Any], user_set: set[st
 
 
 def _frames(seconds: float, fps: float) -> int:
+    if not isinstance(seconds, Real):
+        raise InputError(f"--seconds cannot be {seconds!r:.40}: it should be a number.")
     frames = math.floor(seconds * fps + 0.5) if math.isfinite(seconds * fps) else 0
     if not 1 <= frames <= MAX_FRAMES:
         raise InputError(
@@ -238,6 +260,18 @@ def _frames(seconds: float, fps: float) -> int:
             f"{1 / fps:.3g} and {MAX_FRAMES / fps:.0f}."
         )
     return frames
+
+
+def _usual(
+    spec: ModelSchema, settings: Settings, cache: Mapping[str, Any], preset: Preset
+) -> dict[str, Any]:
+    """Return the values that the settings have if the user gives none, by their dotted keys."""
+    usual = dict(spec.defaults)
+    chosen = {"sampler": usual.get("sampler", {}), "cache": cache, "kv": preset.kv, "engine": {}}
+    for section, values in chosen.items():
+        for name, field in type(getattr(settings, section)).model_fields.items():
+            usual[f"{section}.{name}"] = values.get(name, field.default)
+    return usual
 
 
 def _check_tuning(preset: Preset, settings: Settings, spec: ModelSchema) -> list[str]:

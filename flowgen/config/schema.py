@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
@@ -101,6 +102,10 @@ class CacheSettings(Section):
     def motion_signal(self) -> str | None:
         """The source of `Signals.motion`, if the policy calls it."""
         return None
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Yield the fields that the others leave without effect, each with a sentence's end."""
+        return iter(())
 
 
 def _refuse_blank(prompt: str) -> str:

@@ -1,7 +1,7 @@
 """Parses `--prompt-at`, which changes the prompt during a video, and maps its times to frames."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flowgen.errors import InputError
@@ -18,7 +18,8 @@ def parse_spans(given: Any) -> list[dict[str, Any]]:
     """Parse and sort `{time: prompt}`, a list of pairs, `TIME=PROMPT` texts or a report's list."""
     if isinstance(given, Mapping):
         given = list(given.items())
-    spans = sorted(map(_span, [given] if isinstance(given, str) else given), key=lambda s: s[0])
+    listed = isinstance(given, Iterable) and not isinstance(given, str)
+    spans = sorted(map(_span, given if listed else [given]), key=lambda s: s[0])
     if len(spans) > MAX_SPANS:
         raise InputError(f"--prompt-at takes up to {MAX_SPANS} prompts, not {len(spans)}.")
     return [{"seconds": seconds, "prompt": prompt} for seconds, prompt in spans]

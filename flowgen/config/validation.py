@@ -7,6 +7,11 @@ from difflib import get_close_matches
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+
+from flowgen.config.other_tools import advice_for
+
+EARLIER = "earlier"
 
 
 class Section(BaseModel):
@@ -24,6 +29,18 @@ class Section(BaseModel):
         return value
 
 
+def value_before_added(field: FieldInfo) -> Any:
+    """Return the value that stands for a setting in work that was stored before it existed.
+
+    That is its default, unless `json_schema_extra` has another under the key `earlier`.
+    """
+    if isinstance(extra := field.json_schema_extra, dict) and EARLIER in extra:
+        return extra[EARLIER]
+    if field.is_required():
+        raise KeyError("the setting has no default")
+    return field.get_default(call_default_factory=True)
+
+
 def flag(key: str) -> str:
     """Return a setting's key spelled as a command-line option."""
     return "--" + re.sub("[._]", "-", key)
@@ -32,6 +49,8 @@ def flag(key: str) -> str:
 def unknown_key(key: str, known: Collection[str]) -> str:
     """Return an error message that suggests the nearest known key, by last part or as a whole."""
     leaves = {name.rpartition(".")[2].lstrip("-"): name for name in known}
+    if key.rpartition(".")[2] not in leaves and (advice := advice_for(key.rpartition(".")[2])):
+        return f"There is no setting {key}. {advice}"
     by_leaf = [leaves[leaf] for leaf in get_close_matches(key.rpartition(".")[2], leaves, 1)]
     if nearest := by_leaf or get_close_matches(key, known, 1, cutoff=0.8):
         return f"There is no setting {key}. Did you mean {nearest[0]}?"
@@ -53,4 +72,8 @@ def explain(error: ValidationError, known: Collection[str], section: str = "") -
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if problem["type"] == "string_unicode":
         reason = "it is not valid UTF-8"
+    elif key == "--seed" and problem["input"] == -1:
+        reason = "a seed is never random here. Give 0 or more, such as --seed $RANDOM"
+    elif key == "prompt" and isinstance(problem["input"], list | tuple):
+        reason = "it must be one text. For several, use `batch`, or `prompt_at` within one video"
     return f"{key} cannot be {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."

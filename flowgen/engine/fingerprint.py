@@ -1,20 +1,28 @@
 """A fingerprint identifies a video, so that finished or saved work is never used for another."""
 
 import hashlib
+import json
 from typing import Any
 
+from flowgen.caching.policy import POLICIES
 from flowgen.config.resolve import flatten
-from flowgen.config.schema import Settings
+from flowgen.config.schema import EngineSettings, Settings
+from flowgen.config.validation import value_before_added
 from flowgen.io.inputs import InputFrames
+from flowgen.models.base import MODELS, ModelSpec
 
 Fingerprint = dict[str, Any]
 
 # These may differ between two machines that make the same video.
 LOCAL_KEYS = ("policy", "image", "end_image", "video", "max_memory", "engine")
 OUTPUT_KEYS = ("lossless", "keep_clip")  # they do not change the latents
-PLANNER_CHOSE_BITS = (
-    "rounded_to_fit"  # notes that the planner chose `kv.bits`; it is never compared
-)
+# Notes that the planner chose `kv.bits`. It is never compared.
+PLANNER_CHOSE_BITS = "rounded_to_fit"
+# What a checkpoint's small files say. These keys are compared only where both sides have them,
+# since the first release has none, and nor has a batch that began before its download.
+CHECKPOINT = "checkpoint."
+DIGESTS = {"weights": "other weights", "image": "another --image", "video": "another --video"}
+DIGESTS |= {"end_image": "another --end-image", f"{CHECKPOINT}tokenizer": "another tokenizer"}
 
 
 def settings_fingerprint(settings: Settings) -> Fingerprint:
@@ -35,9 +43,44 @@ def latents_fingerprint(settings: Settings, given: InputFrames) -> Fingerprint:
     return {key: value for key, value in values.items() if key not in OUTPUT_KEYS} | inputs
 
 
+def checkpoint_fingerprint(spec: ModelSpec[Any]) -> Fingerprint:
+    """Return all that a checkpoint's configs and tokenizer determine, in the types of JSON."""
+    values = json.loads(json.dumps(spec.checkpoint_values()))
+    return {CHECKPOINT + name: value for name, value in values.items()}
+
+
 def difference(wanted: Fingerprint, found: Fingerprint) -> str | None:
-    """Describe the first mismatch, ignoring keys that only another release or policy has."""
-    for key, value in wanted.items():
-        if key != PLANNER_CHOSE_BITS and found.get(key, value) != value:
-            return f"it was made with {key}={found[key]!r:.60}, not {value!r:.60}"
+    """Describe the first way in which stored work differs from the video that is wanted.
+
+    A setting that `found` lacks has the value that the releases without it behaved as. Until
+    `wanted` has its `weights`, the keys that describe the model are passed over.
+    """
+    for key in wanted | found:
+        one_sided = (key in wanted) != (key in found)
+        if key == PLANNER_CHOSE_BITS or (one_sided and key.startswith(CHECKPOINT)):
+            continue
+        if key not in wanted:
+            if "weights" in wanted or "." in key:
+                return f"it was made with {key}={found[key]!r:.60}, which this run does not have"
+            continue
+        try:
+            value = found[key] if key in found else _assumed(key, wanted)
+        except KeyError:
+            return f"it does not record its {key}"
+        if value != wanted[key]:
+            other = DIGESTS.get(key, f"{key}={value!r:.60}, not {wanted[key]!r:.60}")
+            return f"it was made with {other}"
     return None
+
+
+def _assumed(key: str, wanted: Fingerprint) -> Any:
+    """Return the value of a setting in work that does not record it, or raise `KeyError`."""
+    if key in (lossy := EngineSettings().lossy_options):
+        return lossy[key]
+    section, _, name = key.rpartition(".")
+    owner: Any = MODELS[wanted["model"]].settings_type
+    if section == "cache":
+        owner = POLICIES[wanted["cache.method"]]
+    elif section:
+        owner = owner.model_fields[section].annotation
+    return value_before_added(owner.model_fields[name])

@@ -211,18 +211,24 @@ def stated_limits(settings: Settings, device: "torch.device") -> Limits:
 
 def real_limits(settings: Settings, device: "torch.device", loaded: int) -> Limits:
     """Return the stated limits, capped by free memory. The model's `loaded` bytes count as free."""
-    import psutil
     import torch
 
-    own, stated = psutil.Process().memory_info(), stated_limits(settings, device)
-    # Mapped files count as available already.
-    host = float(psutil.virtual_memory().available) + own.rss - getattr(own, "shared", 0)
-    host = min(host, _container_limit())
+    host, stated = free_host_memory(), stated_limits(settings, device)
     if device.type == "cpu":
         return Limits(min(stated.device, host), stated=min(stated.stated, host))
     spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + spare + loaded
     return Limits(*map(min, stated, (USABLE * free, host, free + CUDA_CONTEXT)))
+
+
+def free_host_memory() -> float:
+    """Return the bytes that this process could hold, including those that it holds already."""
+    import psutil
+
+    own = psutil.Process().memory_info()
+    # Mapped files count as available already.
+    free = float(psutil.virtual_memory().available) + own.rss - getattr(own, "shared", 0)
+    return min(free, _container_limit())
 
 
 def _container_limit() -> float:

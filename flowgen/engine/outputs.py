@@ -14,12 +14,13 @@ from pathlib import Path
 from flowgen.engine.fingerprint import PLANNER_CHOSE_BITS, Fingerprint, difference
 from flowgen.engine.memory import EXACT, ROUNDED, Precisions
 from flowgen.errors import DiskError, InputError
-from flowgen.io.files import FileSet, Lock, PendingFile, can_lock
-from flowgen.paths import PathLike
+from flowgen.io.files import FileSet, Lock, PendingFile, can_lock, check_writable
+from flowgen.paths import PathLike, expand
 
 SUFFIX = ".unfinished"
 
 DEFAULT_FOLDER = Path("outputs")
+OTHER_VIDEOS = (".gif", ".webp", ".webm", ".mov", ".mkv", ".avi", ".png")
 
 
 def folder_of(video: Path) -> Path:
@@ -87,7 +88,8 @@ class UnfinishedVideo:
         self._remove("*.partial", "state-*/*.partial")
 
     def check_space(self, needed: int, fingerprint: Fingerprint) -> None:
-        free, own = shutil.disk_usage(self.path).free, self.find(fingerprint)
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        free, own = shutil.disk_usage(nearest).free, self.find(fingerprint)
         if needed > free + sum(path.stat().st_size for path in (own.iterdir() if own else ())):
             raise DiskError(
                 f"Saving this run's state takes {needed / 1e9:.3g} GB in {self.path.parent}, which "
@@ -140,13 +142,15 @@ class Destination(FileSet):
         report: PathLike | None,
         latents: PathLike | None,
         inputs: Iterable[Path] = (),
+        dry_run: bool = False,
     ) -> None:
-        super().__init__(inputs)
+        super().__init__(inputs, dry_run)
         self.lock: Lock | None = None
         self.complete = False
         with self.claiming():
             self.video = self._numbered(stem, fingerprint) if video is None else self._named(video)
-            self.unfinished.prepare()
+            if not dry_run:
+                self.unfinished.prepare()
             self.video.partial = self.unfinished.video
             self._begin(self.video)
             self.report = self._companion(self._default_report() if report is None else report)
@@ -167,17 +171,21 @@ class Destination(FileSet):
         file, video = self._checked(path), os.fsencode(self.video.target)
         token = f"{hashlib.sha256(video).hexdigest()[:8]}{len(self.files)}"
         file.partial = file.target.with_name(f"{file.path.name[:40]}.{token}.partial")
-        file.partial.unlink(missing_ok=True)
+        if not self.dry_run:
+            file.partial.unlink(missing_ok=True)
         return self._begin(file)
 
     def _named(self, path: PathLike) -> PendingFile:
-        if Path(path).suffix.lower() != ".mp4":
-            example = Path(path) / "video.mp4" if Path(path).is_dir() else f"{path}.mp4"
+        if (given := expand(path)).suffix.lower() != ".mp4":
+            example = f"{path}.mp4"
+            if given.is_dir() or given.suffix.lower() in OTHER_VIDEOS:
+                example = str(given / "video.mp4" if given.is_dir() else given.with_suffix(".mp4"))
             raise InputError(f"--output must name an .mp4 file, such as {example}.")
         file = self._checked(path)
-        folder = UnfinishedVideo(folder_of(file.target))
-        if any(given.resolve() == folder.preview for given in self.inputs):
-            raise InputError(f"{folder.preview} is an input and would be lost. Copy it elsewhere.")
+        self.unfinished = folder = UnfinishedVideo(folder_of(file.target))
+        self.inputs.protect_folder(folder.path)  # before the lock, whose release tidies the folder
+        if self.dry_run:
+            return file
         folder.path.mkdir(exist_ok=True)
         if not self._try_lock(folder):
             raise InputError(f"Another run is making {path}. Wait for it, or use another --output.")
@@ -185,7 +193,7 @@ class Destination(FileSet):
 
     def _numbered(self, stem: str, fingerprint: Fingerprint) -> PendingFile:
         """Lock the default name under which this video was begun, or else the first free one."""
-        DEFAULT_FOLDER.mkdir(exist_ok=True)
+        check_writable(DEFAULT_FOLDER)
         begun = [
             DEFAULT_FOLDER / folder.name.removesuffix(SUFFIX)
             for folder in sorted(DEFAULT_FOLDER.glob(f"{stem}*.mp4{SUFFIX}"))
@@ -196,6 +204,12 @@ class Destination(FileSet):
             folder = UnfinishedVideo(folder_of(path.resolve()))
             if path.exists() or (path not in begun and path.with_suffix(".json").exists()):
                 continue
+            if path in begun or not folder.has_state:
+                self.inputs.protect_folder(folder.path)
+            if self.dry_run:
+                self.unfinished = folder
+                break
+            DEFAULT_FOLDER.mkdir(exist_ok=True)
             with suppress(FileNotFoundError):  # a run in parallel has just ended
                 if self._is_free(folder, path in begun) and self._try_lock(folder):
                     if not path.exists():

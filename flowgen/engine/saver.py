@@ -38,6 +38,7 @@ class StateSaver:
         self.buffers, self.thread = HostBuffers(device), ThreadPoolExecutor(1, "save")
         self.writing: Future[None] | None = None
         self.done, self.state = self._find()  # `Run.resume` clears `state` to free its memory
+        self.resumable = self.done > 0  # pieces are of no use without a state to go on from
 
     def __enter__(self) -> Self:
         return self
@@ -59,13 +60,13 @@ class StateSaver:
         flat = state_files.flatten({"latents": latents, "state": None if large else state}, tensors)
         with self._explained():
             self.folder.mkdir(exist_ok=True)
-            self._write_piece(number, flat, [tensor.cpu() for tensor in tensors])
+            self._write_piece(number, flat, [tensor.cpu() for tensor in tensors], not large)
             self._snapshot(number - 2).unlink(missing_ok=True)
         self.done += 1
         if large:
             flat = state_files.flatten(state, tensors := [])
-            arguments = (self._snapshot(number), self.fingerprint, flat, self._on_host(tensors))
-            self.writing = self.thread.submit(state_files.write, *arguments)
+            arguments = (self._snapshot(number), flat, self._on_host(tensors))
+            self.writing = self.thread.submit(self._write, *arguments, with_state=True)
 
     def check(self) -> None:
         """Raise if a background write has failed, so that the run stops at once."""
@@ -86,17 +87,21 @@ class StateSaver:
         wait_for(self.device)
         return copies
 
-    def _write_piece(self, number: int, flat: Any, tensors: list[Tensor]) -> None:
+    def _write_piece(self, number: int, flat: Any, tensors: list[Tensor], with_state: bool) -> None:
         first, second = self._copies(number)
         try:
-            state_files.write(first, self.fingerprint, flat, tensors)
+            self._write(first, flat, tensors, with_state)
         except OSError:  # on a full disk, the spare copies make room for what is finished
             for earlier in range(number):
                 if all(path.exists() for path in self._copies(earlier)):
                     self._copies(earlier)[1].unlink()
-            state_files.write(first, self.fingerprint, flat, tensors)
+            self._write(first, flat, tensors, with_state)
             raise
-        state_files.write(second, self.fingerprint, flat, tensors)
+        self._write(second, flat, tensors, with_state)
+
+    def _write(self, path: Path, flat: Any, tensors: list[Tensor], with_state: bool) -> None:
+        state_files.write(path, self.fingerprint, flat, tensors)
+        self.resumable |= with_state
 
     def _find(self) -> tuple[int, State | None]:
         """Return the number of usable pieces, and the latest state that has all of its pieces."""
@@ -123,8 +128,8 @@ class StateSaver:
             try:
                 if not difference(self.fingerprint, state_files.read_fingerprint(path)):
                     return state_files.read(path)
-            except state_files.DamagedState:
-                self.warn(f"{path} is damaged. {remedy}")
+            except state_files.DamagedState as problem:
+                self.warn(f"{path} {problem}. {remedy}")
                 path.replace(path.with_suffix(".damaged"))
         return None
 
@@ -141,5 +146,5 @@ class StateSaver:
         except OSError as error:
             raise DiskError(
                 f"Could not save the run's state in {self.folder}: {error.strerror}. Check the "
-                "free space there."
+                "free space there, or do without: --set engine.resume=false."
             ) from error

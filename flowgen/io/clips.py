@@ -35,8 +35,10 @@ class Clip:
         self.path = path
         self.decoder: tuple[str, ...] = ()
         self.stream = "0:V:0"  # "V" leaves out cover art
-        probe = self._run(*colours.PROBE)
+        probe = self._run("-copyts", *colours.PROBE)
         self.colours, about = colours.ColourTags.probed(probe), "\n".join(probe.logged("info"))
+        first = re.search(r"(?m)^n: *0 pts: *\S+ pts_time:(-?[\d.]+) ", about)
+        self.start = float(first[1]) if first else 0.0  # the first frame's time as stored
         self.has_sound = bool(re.search(r"(?m)^  Stream #0:\S+ Audio: ", about))
         if re.search(r"(?im)^ +alpha_mode *: 1$", about):  # ffmpeg's own decoders drop this alpha
             vp8 = re.search(r"(?m)^  Stream #0:\S+ Video: vp8", about)
@@ -73,7 +75,10 @@ class Clip:
 
     def longest_frame(self) -> tuple[float, int]:
         """Return the most seconds for which a frame is shown, and that frame's index."""
-        durations = [*(after - before for before, after in pairwise(self.times)), self.last_duration]
+        durations = [
+            *(after - before for before, after in pairwise(self.times)),
+            self.last_duration,
+        ]
         return max((seconds, index) for index, seconds in enumerate(durations))
 
     def frames(self, picks: Sequence[int], frame: Size) -> Iterator[NDArray[np.uint8]]:
@@ -96,7 +101,7 @@ class Clip:
 
     def sound(self, fps: float) -> Sound | None:
         """Return the stretch of sound that goes with the clip's frames at `fps`."""
-        return Sound(self.path, self.times[0], self.length(fps) / fps) if self.has_sound else None
+        return Sound(self.path, self.start, self.length(fps) / fps) if self.has_sound else None
 
     def _end(self, fps: float) -> float:
         """Return the time of the last tick of `fps`, from which the others are counted back."""
@@ -108,7 +113,15 @@ class Clip:
     def _source(self) -> tuple[str, ...]:
         # Where the size changes midway, new filters would count the frames from 0 again.
         options = ("-reinit_filter", "0", "-format_whitelist", CONTAINERS, *self.decoder)
-        return (*options, "-i", f"file:{self.path}", "-map", self.stream, "-fps_mode", "passthrough")
+        return (
+            *options,
+            "-i",
+            f"file:{self.path}",
+            "-map",
+            self.stream,
+            "-fps_mode",
+            "passthrough",
+        )
 
     def _run(self, *output: str) -> Result:
         result = run_ffmpeg(*self._source(), *output)

@@ -41,7 +41,9 @@ PROBE = (
 SRGB = (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
 ADOBE_RGB = (0.3127, 0.329, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06)
 USUAL_GAMMA = 1 / 2.2
-BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
+BRADFORD = np.array(
+    [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
+)
 
 
 class ColourTags(NamedTuple):
@@ -92,7 +94,9 @@ def from_profile(profile: bytes, mode: str) -> Converter | None:
         space = source.profile.xcolor_space.strip()
         if space == "RGB" or (space, mode) in (("CMYK", "CMYK"), ("GRAY", "L")):
             stored = "RGB" if space == "RGB" else mode
-            transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), stored, "RGB")
+            transform = ImageCms.buildTransform(
+                source, ImageCms.createProfile("sRGB"), stored, "RGB"
+            )
             return lambda picture: transform.apply(picture.convert(stored))
     return None
 

@@ -16,6 +16,7 @@ from flowgen.paths import PathLike, expand
 
 MAX_FULL_HASH = 100_000_000  # bytes; hashing all of a larger weight file would take minutes
 SAMPLED_BLOCKS, BLOCK_BYTES = 64, 4096
+MAX_NAME = 255  # characters at most, on every common file system
 MIN_FREE = 1_000_000  # bytes; with less free disk, the video could surely not be written
 
 
@@ -52,6 +53,8 @@ class PendingFile:
         self.partial = partial or self.target.with_name(f"{path.name[:40]}.{token}.partial")
 
     def check(self) -> None:
+        if len(self.target.name) > MAX_NAME:  # in a folder yet to be made, nothing else would tell
+            raise InputError(f"Cannot write to {self.path}: File name too long. Shorten it.")
         if self.target.exists() and not self.target.is_file():
             raise InputError(f"{self.path} is not a regular file. Give the name of one.")
         if self.target.exists() and not os.access(self.target, os.W_OK):
@@ -81,14 +84,50 @@ class PendingFile:
             ) from error
 
 
+class ReadFiles:
+    """The files that a command reads, which nothing that it writes may replace."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.paths = {_identity(path): path for path in set(paths)}
+        self.paths.pop(None, None)
+
+    def protect(self, output: Path, remedy: str = "Use another name.") -> None:
+        """Refuse an output that is one of the files, under any name or link."""
+        if _identity(output) in self.paths:
+            raise InputError(f"{output} is an input of this run and would be lost. {remedy}")
+
+    def protect_folder(self, folder: Path) -> None:
+        """Refuse a file in a folder of flowgen's own, whose content a run replaces."""
+        for path in self.paths.values() if folder.is_dir() else ():
+            if path.resolve().is_relative_to(folder.resolve()):
+                raise InputError(f"{path} is an input and would be lost. Copy it elsewhere.")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_dev, stat.st_ino
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that could not be made or written to, without making it."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        reason = "it is read-only" if nearest.is_dir() else "it is not a folder"
+        raise InputError(f"Cannot write to {nearest}: {reason}. Choose another place.")
+
+
 class FileSet:
     """Output files that are claimed before weights load and published together when complete.
 
-    None may replace one of `inputs`. Leaving the context removes every unpublished file.
+    None may replace one of `inputs`. Leaving the context removes every unpublished file. For a
+    `dry_run` the files are checked in the same way, and nothing is created.
     """
 
-    def __init__(self, inputs: Iterable[Path]) -> None:
-        self.inputs = list(inputs)
+    def __init__(self, inputs: Iterable[Path], dry_run: bool = False) -> None:
+        self.inputs, self.dry_run = ReadFiles(inputs), dry_run
         self.files: list[PendingFile] = []
 
     @contextmanager
@@ -110,7 +149,7 @@ class FileSet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for file in self.files:
+        for file in () if self.dry_run else self.files:
             with suppress(OSError):
                 file.partial.unlink()
 
@@ -129,15 +168,18 @@ class FileSet:
         file = PendingFile(expand(path))
         if any(file.target == other.target for other in self.files):
             raise InputError(f"{path} is named twice. The video, report and latents need one each.")
-        if file.target.exists() and any(map(file.target.samefile, self.inputs)):
-            raise InputError(f"{path} is an input of this run and would be lost. Use another name.")
-        file.target.parent.mkdir(parents=True, exist_ok=True)
+        self.inputs.protect(file.path)
+        check_writable(file.target.parent)
+        if not self.dry_run:
+            file.target.parent.mkdir(parents=True, exist_ok=True)
         file.check()
         return file
 
     def _begin(self, file: PendingFile) -> PendingFile:
-        file.partial.touch(exist_ok=False)
         self.files.append(file)
+        if self.dry_run:
+            return file
+        file.partial.touch(exist_ok=False)
         if shutil.disk_usage(file.partial).free < MIN_FREE:
             raise RunError(f"The disk of {file.path} is full. Free some space, or choose another.")
         return file

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -145,6 +146,8 @@ def _explain_memory(name: str, path: Path) -> Iterator[None]:
 def _existing(path: Path, option: str) -> Path:
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
+        if url := re.search(r"https?:/[^/].*", str(path)):  # a path has lost its second slash
+            path, problem = Path(url[0]), "is a web address, which flowgen does not download"
         raise InputError(f"{option} {path} {problem}. Give the path of a file on this machine.")
     if not os.access(path, os.R_OK):
         raise InputError(f"{option} {path} may not be read. Change its permissions.")

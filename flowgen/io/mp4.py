@@ -34,14 +34,17 @@ class Sound(NamedTuple):
     """A stretch of a file's first audio track, with which a video begins. Times are in seconds."""
 
     path: Path
-    start: float
+    start: float  # on the file's own clock, since ffmpeg's zero depends on the streams in use
     duration: float
 
     def options(self, number: int) -> tuple[str, ...]:
         """Return the options that encode the sound, if its file is ffmpeg's input `number`."""
         # Filling gaps with silence keeps a track that starts late in step with the frames.
-        trim = f"atrim=start={self.start:f}:duration={self.duration:f},asetpts=PTS-STARTPTS"
-        track = ("-map", f"{number}:a:0", "-af", f"aresample=async=1:first_pts=0,{trim}")
+        filters = (
+            f"asetpts=PTS-({self.start:f})/TB,aresample=async=1:first_pts=0,"
+            f"atrim=duration={self.duration:f}"
+        )
+        track = ("-copyts", "-map", f"{number}:a:0", "-af", filters)
         # The clip's own tags, such as where it was filmed, stay out of the video.
         untagged = ("-map_metadata", "-1", "-map_chapters", "-1")
         return (*track, *untagged, "-c:a", "aac", "-b:a", "192k")

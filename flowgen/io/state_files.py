@@ -23,7 +23,7 @@ SCHEMA = 1
 
 
 class DamagedState(Exception):
-    """The state file is corrupt or incomplete."""
+    """The state file is corrupt, incomplete or misnamed. The message follows the file's name."""
 
 
 def flatten(value: Any, tensors: list["Tensor"]) -> Any:
@@ -45,7 +45,8 @@ def write(path: Path, fingerprint: dict[str, Any], flat: Any, tensors: list["Ten
     """Write flattened state atomically. The tensors must be on the CPU."""
     import torch
 
-    texts = {"header": {"schema": SCHEMA, "recipe": fingerprint}, "content": flat}
+    header = {"schema": SCHEMA, "name": _name(path), "recipe": fingerprint}
+    texts = {"header": header, "content": flat}
     arrays = {name: np.frombuffer(json.dumps(v).encode(), np.uint8) for name, v in texts.items()}
     for number, tensor in enumerate(tensors):
         arrays[str(number)] = tensor.contiguous().view(-1).view(torch.uint8).numpy()
@@ -66,7 +67,14 @@ def read_fingerprint(path: Path) -> dict[str, Any]:
         schema, fingerprint = header["schema"], header["recipe"]
     if schema > SCHEMA:
         raise InputError(f"{path} was saved by a later flowgen. Upgrade, or delete its folder.")
+    if (name := header.get("name", _name(path))) != _name(path):  # the first release has no name
+        raise DamagedState(f"is a copy of {name}")
     return fingerprint
+
+
+def _name(path: Path) -> str:
+    """Return the name under which a file is valid, which both copies of a piece share."""
+    return path.stem.rstrip("ab")
 
 
 def read(path: Path) -> Any:
@@ -102,4 +110,4 @@ def _opened(path: Path) -> Iterator[Any]:
             unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
             if unreadable or is_out_of_memory(error):  # the file itself may be intact
                 raise
-            raise DamagedState(path) from error
+            raise DamagedState("is damaged") from error

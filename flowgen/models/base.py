@@ -6,6 +6,7 @@ weights and nothing that belongs to a run. For each video it begins a `Generatio
 `ModelRunner` for each window and decodes the result.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from flowgen.caching.policy import POLICIES, Decisions
 from flowgen.config.presets import BASE, Preset, find_preset
 from flowgen.config.resolve import Constraint, Options, resolve
 from flowgen.config.schema import Settings
+from flowgen.config.unused import check_syntax
 from flowgen.errors import InputError, did_you_mean
 from flowgen.io.inputs import NO_INPUTS, InputFrames, Inputs
 from flowgen.registry import Registry
@@ -320,6 +322,21 @@ class ModelSpec(ABC, Generic[S]):
     def weight_files(self) -> list[Path]:
         """Return the files that hold tensors, or none before the weights are found."""
 
+    @property
+    def other_files(self) -> list[Path]:
+        """Return the checkpoint's configs and tokenizer, which no output may replace."""
+        return []
+
+    def checkpoint_values(self) -> dict[str, Any]:
+        """Return what those files determine. Work is not reused after a change in one of these."""
+        return dict(vars(self.config))
+
+    def check_weights(self) -> None:
+        """Refuse tensors that are missing or misshapen, without reading them or downloading."""
+        import torch
+
+        self.load(torch.device("meta"), torch.float32)
+
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:
         """Return this spec with the dimensions of a checkpoint, reading only its headers."""
@@ -340,6 +357,18 @@ class ModelSpec(ABC, Generic[S]):
     @abstractmethod
     def check(self, settings: S) -> list[str]:
         """Refuse settings that cannot work together, and return warnings about the rest."""
+
+    def warnings(self, settings: S) -> list[str]:
+        """Return the warnings of `check`, and those about the prompts that any model needs."""
+        negative = {"negative prompt": settings.negative}
+        return self.check(settings) + check_syntax(settings.prompts | negative)
+
+    def unused(self, settings: S) -> Iterator[tuple[str, str]]:
+        """Yield the dotted keys that have no effect on this video, each with the reason.
+
+        A reason ends the sentence "It has no effect ...", which a user who set the key is told.
+        """
+        return iter(())
 
     @abstractmethod
     def with_steps(self, settings: S, steps: int) -> S | None:
@@ -404,6 +433,19 @@ MODELS: Registry[ModelSpec[Any]] = Registry(
 
 def find_model(name: str) -> ModelSpec[Any]:
     if name not in MODELS:
-        nearest = did_you_mean(name, MODELS)
-        raise InputError(f"There is no model {name!r}.{nearest} The models: {', '.join(MODELS)}.")
+        advice = _advice(str(name))
+        raise InputError(f"There is no model {name!r}.{advice} The models: {', '.join(MODELS)}.")
     return replace(MODELS[name], name=name)
+
+
+def model_from(repository: str) -> str | None:
+    """Return the first built-in model that is downloaded from a hub repository of this name."""
+    wanted = repository.lower().removesuffix("-diffusers").rpartition("/")[2]
+    sources = {name: str(MODELS[name].source) for name in MODELS.built_in}
+    return next((name for name in sources if sources[name].lower().endswith(f"/{wanted}")), None)
+
+
+def _advice(name: str) -> str:
+    if os.path.exists(name) or name.endswith((".safetensors", ".gguf", ".json")):  # noqa: PTH110
+        return " For weights on this machine, use --checkpoint."
+    return f" Use --model {own}." if (own := model_from(name)) else did_you_mean(name, MODELS)

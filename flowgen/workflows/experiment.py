@@ -1,5 +1,6 @@
 """Holds what compare, bench and calibrate share: the settings to run, baselines and progress."""
 
+import os
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
@@ -11,12 +12,15 @@ from flowgen.config.resolve import SECTIONS, Options
 from flowgen.config.schema import SEEDS, Settings
 from flowgen.engine.forecast import forecast
 from flowgen.errors import InputError
+from flowgen.io.prompts.file import PromptFile
 from flowgen.listener import Listener
 from flowgen.models.base import ModelSpec
 from flowgen.pipeline import Pipeline
 
 if TYPE_CHECKING:
     import torch
+
+Prompts = str | Sequence[str] | os.PathLike[str]  # one prompt, several, or the `Path` of a file
 
 MAX_POLICIES = 16
 MAX_PROMPTS = 10_000
@@ -30,8 +34,11 @@ class Experiment:
     """
 
     def __init__(
-        self, pipeline: Pipeline, prompts: Sequence[str], policies: Sequence[str], options: Options
+        self, pipeline: Pipeline, prompts: Prompts, policies: Sequence[str], options: Options
     ) -> None:
+        source = PromptFile(prompts) if isinstance(prompts, os.PathLike) else None
+        if source or isinstance(prompts, str | os.PathLike):
+            prompts = source.only_prompts() if source else [str(prompts)]
         if not 1 <= len(prompts) <= MAX_PROMPTS:
             raise InputError(f"Give 1 to {MAX_PROMPTS:,} prompts, not {len(prompts):,}.")
         if isinstance(policies, str) or not 1 <= len(policies) <= MAX_POLICIES:
@@ -43,7 +50,9 @@ class Experiment:
         plain: Options = options | {"policy": "none", "overrides": overrides, "speedup": None}
         self.prompts, self.request = prompts, pipeline.request(prompts[0], plain)
         self.reference = uncached(self.request.settings)
-        self.warnings = list(self.request.warnings)
+        self.warnings = [*(source.warnings if source else ()), *self.request.warnings]
+        given = [*self.request.inputs.paths.values(), *([source.path] if source else [])]
+        self.files = pipeline.files_read(given, policies)  # which no output may replace
 
         shared: Options = plain | {"sampler": self.reference.model_dump()["sampler"]}
         self.policies: dict[str, Settings] = {}
@@ -61,12 +70,13 @@ class Experiment:
         if unused:
             raise InputError(f"None of the policies has a setting {min(unused)}.")
 
+        known = set(self.warnings)
         for number, prompt in enumerate(prompts[1:], start=2):
             try:
                 warnings = pipeline.spec.resolve(prompt, plain, self.request.inputs)[1]
             except InputError as error:
                 raise InputError(f"Prompt {number}: {error}") from error
-            self.warnings += [f"Prompt {number}: {w}" for w in warnings if w not in self.warnings]
+            self.warnings += [f"Prompt {number}: {w}" for w in warnings if w not in known]
 
     def for_prompt(self, settings: Settings, index: int) -> Settings:
         seed = (settings.seed + index) % SEEDS

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flowgen.errors import InputError, LineError
 from flowgen.io.prompts import documents, table
-from flowgen.io.prompts.row import SILENTLY_IGNORED, Record, Row, to_row
+from flowgen.io.prompts.row import SILENTLY_IGNORED, Record, Row, key_for, to_row
 from flowgen.paths import PathLike, expand
 
 MAX_BYTES = 500_000_000
@@ -33,6 +33,7 @@ class PromptFile:
         path = None if str(file) == "-" else expand(file)
         self.name = "standard input" if path is None else str(path)
         self.folder = Path() if path is None else path.parent
+        self.path = path or Path("/dev/stdin")  # which leads to the file of `< FILE`
         self.rows: list[Row] = []
         self.warnings: list[str] = []
         self.problems: list[str] = []
@@ -49,7 +50,17 @@ class PromptFile:
         if not self.rows:
             raise InputError(f"{self.name} has no prompts.")
         if names := sorted(ignored - {*SILENTLY_IGNORED})[:MAX_SHOWN]:
-            self.warnings.append(f"Ignoring {', '.join(map(repr, names))} in {self.name}.")
+            keys = (f" For {name}, name it {key}." for name in names if (key := key_for(name)))
+            listed = ", ".join(map(repr, names))
+            self.warnings.append(f"Ignoring {listed} in {self.name}.{''.join(keys)}")
+
+    def only_prompts(self) -> list[str]:
+        """Return the prompts, for a command that takes no settings for each row."""
+        for line, values in self.rows:
+            if others := values.keys() - {"prompt", "dimension", "scenario", "output"}:
+                self.note(line, f"only `batch` takes a row's own {min(others)}.")
+        self.raise_problems()
+        return [row.values["prompt"] for row in self.rows]
 
     def note(self, line: int, problem: object) -> None:
         """Record a problem, so that `raise_problems` can report all of them in one message."""
@@ -111,13 +122,3 @@ class PromptFile:
                 f"Skipping {len(comments)} lines of {self.name} that start with `# `, the first "
                 f"on line {comments[0]}."
             )
-
-
-def read_prompts(file: PathLike) -> list[str]:
-    """Return only the prompts, for commands that take no per-row settings."""
-    source = PromptFile(file)
-    for line, values in source.rows:
-        if others := values.keys() - {"prompt", "dimension", "scenario", "output"}:
-            source.note(line, f"only `batch` takes a row's own {min(others)}.")
-    source.raise_problems()
-    return [row.values["prompt"] for row in source.rows]

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from flowgen.config.other_tools import advice_for
 from flowgen.config.resolve import SECTIONS, parse_value
 from flowgen.config.timed_prompts import parse_spans
 from flowgen.errors import InputError
@@ -62,6 +63,12 @@ def proper_key(spelt: str) -> str | None:
     return KEYS.get(_bare(spelt)) or KEYS.get(_bare(UNITS.sub("", spelt)))
 
 
+def key_for(spelt: str) -> str | None:
+    """Return the key that does what another tool's name for a setting does, if there is one."""
+    option = re.fullmatch(r"Use --(?:set )?([\w.-]+?)(=\w+)?\.", advice_for(spelt) or "")
+    return proper_key(option[1]) if option else None
+
+
 def to_row(record: Record, ignored: set[str]) -> Row:
     """Validate and convert a record. Its unknown keys are added to `ignored`."""
     values: dict[str, Any] = {}
@@ -105,7 +112,8 @@ def _refuse_typo(spelt: str) -> None:
             and KEYS[near] != "caption"
         ):
             raise InputError(
-                f"there is no key {spelt!r}. Did you mean {KEYS[near]}? If not, name it less alike."
+                f"there is no key {spelt!r}. Did you mean {KEYS[near]}? If it holds your own "
+                f"notes, rename it to {f'my_notes_{spelt}'!r}, and it is ignored."
             )
 
 

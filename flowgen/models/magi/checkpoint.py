@@ -86,6 +86,7 @@ class Checkpoint:
     vae_config: VaeConfig
     scale_factor: float
     special_tokens: Path | None  # None until the published file has been fetched
+    configs: list[Path]
     defaults: dict[str, Any]  # the settings that a config file gives
 
 
@@ -137,6 +138,7 @@ def _open_config(file: Path) -> Checkpoint:
     found = _open(folders[0], folders[1], folders[2], engine.distill, [file.parent])
     network = stored.network
     config = replace(found.config, rescale=network.x_rescale_factor, eps=network.layernorm_epsilon)
+    found = replace(found, configs=[file, *found.configs])
     return replace(
         found, config=config, scale_factor=runtime.scale_factor, defaults=stored.defaults()
     )
@@ -164,6 +166,7 @@ def _open(transformer: Path, t5: Path, vae: Path, distilled: bool, near: list[Pa
         vae_config=vae_config,
         scale_factor=SCALE_FACTOR,
         special_tokens=next((path for path in tokens if path.is_file()), None),
+        configs=[vae / "config.json"],
         defaults={},
     )
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from flowgen.config.resolve import Constraint
 from flowgen.config.schema import TIME_STRIDE
 from flowgen.errors import InputError
+from flowgen.io.files import content_hash
 from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, trimming_warning
 from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
 from flowgen.models.magi.config import (
@@ -25,7 +26,7 @@ from flowgen.models.magi.config import (
 )
 from flowgen.models.magi.cost import MagiPlan, footprint
 from flowgen.models.magi.schedule import MagiSettings, Schedule
-from flowgen.models.magi.special_tokens import fetch_special_tokens
+from flowgen.models.magi.special_tokens import SHA256, fetch_special_tokens
 from flowgen.models.toy import check_toy
 
 if TYPE_CHECKING:
@@ -40,6 +41,13 @@ REVISIONS = {
 }
 
 DISTILLED_STEPS = (8, 12, 16, 32, 64)
+BASE_ONLY = ("sampler.cfg_t_range", "sampler.prev_chunk_scales", "sampler.text_scales")
+DISTILLED_ONLY = (
+    "sampler.nearly_clean_threshold",
+    "sampler.prev_chunks_scale",
+    "sampler.nominal_steps",
+    "cache.nearly_clean",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +93,25 @@ class MagiSpec(ModelSpec[MagiSettings]):
         found = self.checkpoint
         return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
 
+    @property
+    def other_files(self) -> list[Path]:
+        found = self.checkpoint
+        files = [*found.configs, found.tokenizer, found.special_tokens] if found else []
+        return list(filter(None, files))
+
+    def checkpoint_values(self) -> dict[str, Any]:
+        found = self.checkpoint
+        assert found is not None, "call with_weights first"
+        vae = dict(found.vae_config) | {"scale_factor": found.scale_factor}
+        special = content_hash(found.special_tokens) if found.special_tokens else SHA256[:16]
+        values = super().checkpoint_values() | {f"vae.{name}": vae[name] for name in vae}
+        values |= {"distilled": found.distilled, "special_tokens": special}
+        return values | {"tokenizer": content_hash(found.tokenizer)}
+
+    def check_weights(self) -> None:
+        if self.checkpoint and self.checkpoint.special_tokens:  # loading would download them
+            super().check_weights()
+
     def with_weights(self, folder: Path) -> Self:
         checkpoint = open_checkpoint(folder, self.variant)
         defaults = {**self.defaults, **checkpoint.defaults, "distilled": checkpoint.distilled}
@@ -120,6 +147,19 @@ class MagiSpec(ModelSpec[MagiSettings]):
         if (held := f"{size}_{'distill' if settings.distilled else 'base'}") != self.variant:
             warnings.append(f"The checkpoint holds {held}, not {self.variant}. Following it.")
         return warnings + (check_toy(settings) if self.config == MINI else [])
+
+    def unused(self, settings: MagiSettings) -> Iterator[tuple[str, str]]:
+        kind, keys = ("distilled", BASE_ONLY) if settings.distilled else ("base", DISTILLED_ONLY)
+        yield from ((key, f"on a {kind} model") for key in keys)
+        if settings.distilled and settings.cache.nearly_clean == "drop":
+            for key in DISTILLED_ONLY[:2]:
+                yield key, "with cache.nearly_clean=drop"
+        if not settings.video:
+            yield "sampler.prefix_frames", "without --video"
+        if settings.steps != 12:
+            yield "sampler.shortcut_mode", "unless --steps is 12"
+        if Schedule(settings).chunks - 1 <= (settings.kv.budget or 0):
+            yield "kv.budget", "on a history that never outgrows it"
 
     def with_steps(self, settings: MagiSettings, steps: int) -> MagiSettings | None:
         """Also tell a distilled model the nearest step count that it knows, or it does worse."""

@@ -38,6 +38,7 @@ class Checkpoint:
     tokenizer: Path
     vae: list[Path]
     vae_config: VaeConfig | None
+    configs: list[Path]
     warnings: list[str]
 
     def stored_name(self, name: str) -> str:
@@ -94,6 +95,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         tokenizer=tokenizer,
         vae=vae,
         vae_config=vae_config,
+        configs=[place / "config.json", index, *[folder / "vae" / "config.json"] * (not original)],
         warnings=warnings,
     )
 

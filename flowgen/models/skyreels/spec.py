@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from flowgen.config.resolve import Constraint
 from flowgen.errors import InputError
+from flowgen.io.files import content_hash
 from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, Peer, trimming_warning
 from flowgen.models.skyreels import checkpoint as layout
 from flowgen.models.skyreels.cost import SkyReelsPlan, footprint
@@ -90,6 +91,16 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         found = self.checkpoint
         return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
 
+    @property
+    def other_files(self) -> list[Path]:
+        return [*self.checkpoint.configs, self.checkpoint.tokenizer] if self.checkpoint else []
+
+    def checkpoint_values(self) -> dict[str, Any]:
+        assert self.checkpoint is not None, "call with_weights first"
+        vae = dict(self.checkpoint.vae_config or VaeConfig())
+        values = super().checkpoint_values() | {f"vae.{name}": vae[name] for name in vae}
+        return values | {"tokenizer": content_hash(self.checkpoint.tokenizer)}
+
     def with_weights(self, folder: Path) -> Self:
         return replace(self, checkpoint=layout.open_checkpoint(folder))
 
@@ -123,6 +134,24 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         if self.config == MINI:
             warnings += check_toy(settings)
         return warnings
+
+    def unused(self, settings: SkyReelsSettings) -> Iterator[tuple[str, str]]:
+        windows = plan_windows(settings)
+        if settings.branches == 1:
+            yield "negative", f"at --guidance {settings.guidance:g}. Give a --guidance above 1"
+        if settings.guidance < 1:
+            yield "guidance", "below 1, where it is the same as 1"
+        if len(windows) == 1 and not settings.video:
+            yield "sampler.overlap_history", "on a video of one window"
+            if not settings.image:
+                yield "sampler.addnoise_condition", "on a video of one window"
+        if all(len(window.sampled) == 1 for window in windows):
+            yield "sampler.ar_step", "on a video of one chunk"
+        if all(window.chunks - 1 <= (settings.kv.budget or 0) for window in windows):
+            yield "kv.budget", "on a history that never outgrows it"
+        if not settings.causal:
+            for key in ("kv.bits", "engine.offload_kv"):
+                yield key, "under full attention, which has no KV cache"
 
     def with_steps(self, settings: SkyReelsSettings, steps: int) -> SkyReelsSettings:
         """Scale `ar_step` with the steps, so that chunks keep their distance in noise."""

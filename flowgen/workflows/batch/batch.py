@@ -36,7 +36,7 @@ class Batch(CombinedProgress):
     ) -> None:
         super().__init__(listener, videos=1)  # progress is reported for each job
         self.pipeline, self.options, self.folder = pipeline, batch_options, folder
-        self.plan = BatchPlan(pipeline, batch_options, options, folder.videos)
+        self.plan = BatchPlan(pipeline, batch_options, options, folder.videos, listener)
         self.jobs: list[Job] = batch_options.select_shard(self.plan.jobs)
         self.finished: dict[str, Status] = {}  # so that each report is read once
         self.errors: dict[str, str] = {}
@@ -45,9 +45,13 @@ class Batch(CombinedProgress):
     def run(self) -> dict[str, Any]:
         for message in self.plan.warnings:
             self.warning(message)
+        self.folder.check_outputs(self.plan.jobs, self.plan.files)
         self.folder.check_owner(self.plan.jobs)
+        self._check_workers()
         statuses = self._statuses(self.jobs)
         if self.options.dry_run:
+            if self.pipeline.checkpoint:
+                self.pipeline.spec.check_weights()
             return summarise(self.jobs, statuses, self.folder, list(self.plan.warnings))
         pairs = list(zip(self.jobs, statuses, strict=True))
         others = [(job, status) for job, status in pairs if status.state == "different"]
@@ -91,12 +95,14 @@ class Batch(CombinedProgress):
             self.errors[name] = error
         self.listener.job_ended(name, error)
 
-    def _check_device(self, jobs: list[Job]) -> None:
-        """Check that each variant fits. With Ray, leave the GPUs alone: a query takes memory."""
+    def _check_workers(self) -> None:
         if self.options.workers and ":" in self.plan.placement["device"]:
             raise InputError("Ray gives each worker a GPU. Choose them with CUDA_VISIBLE_DEVICES.")
+
+    def _check_device(self, jobs: list[Job]) -> None:
+        """Check that each forecast fits. With Ray, leave the GPUs alone: a query takes memory."""
         if not self.options.workers:
-            for variant in {id(job.variant): job.variant for job in jobs}.values():
+            for variant in {id(job.variant.pflops): job.variant for job in jobs}.values():
                 self.pipeline.start(variant.settings, None, planned=True)
 
     def _run_here(self, jobs: list[Job]) -> None:

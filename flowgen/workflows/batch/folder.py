@@ -22,7 +22,15 @@ from flowgen.engine.fingerprint import difference
 from flowgen.engine.outputs import UnfinishedVideo
 from flowgen.engine.report import Report, to_json
 from flowgen.errors import InputError, RunError
-from flowgen.io.files import MIN_FREE, FileSet, Lock, PendingFile, can_lock
+from flowgen.io.files import (
+    MIN_FREE,
+    FileSet,
+    Lock,
+    PendingFile,
+    ReadFiles,
+    can_lock,
+    check_writable,
+)
 from flowgen.paths import PathLike, expand
 from flowgen.version import __version__
 from flowgen.workflows.batch.jobs import Job
@@ -60,6 +68,18 @@ class BatchFolder:
         )
         self.owner, self.has_locks = self.reports / ".state" / "owner.json", True
 
+    def check_outputs(self, jobs: list[Job], read: list[Path]) -> None:
+        """Refuse folders that cannot be written, and outputs that would replace a `read` file."""
+        inputs, remedy = ReadFiles(read), "Name the video otherwise, or use another --output-dir."
+        for folder in (self.videos, self.reports):
+            check_writable(folder)
+        inputs.protect_folder(self.reports / ".state")
+        reports = {*SUMMARIES, *(f"{job.name.removesuffix('.mp4')}.json" for job in jobs)}
+        for folder, names in ((self.videos, {job.name for job in jobs}), (self.reports, reports)):
+            for name in names if folder.is_dir() else ():
+                inputs.protect(folder / name, remedy)
+            remedy = "Copy it elsewhere, or use another --report-dir."
+
     def check_owner(self, jobs: list[Job]) -> None:
         """Refuse a report folder that serves other videos, since reports are found by name."""
         names = {path.name for path in self.reports.iterdir()} if self.reports.is_dir() else set()
@@ -78,8 +98,7 @@ class BatchFolder:
         with FileSet(()).claiming():
             for path in (self.videos, self.locks, self.partials, self.failures, self.saved):
                 path.mkdir(parents=True, exist_ok=True)
-                if not os.access(path, os.W_OK):
-                    raise InputError(f"Cannot write to {path}. Choose another place.")
+                check_writable(path)
             owner = {"schema": SCHEMA, "videos": os.path.relpath(self.videos, self.reports)}
             if _read(self.owner) != owner:
                 self.owner.write_bytes(to_json(owner))

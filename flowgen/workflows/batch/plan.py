@@ -1,17 +1,22 @@
 """Turns a prompt file into a batch's jobs, each checked before any weights load."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
 from flowgen.config.resolve import Options
 from flowgen.config.schema import INPUT_KEYS, MAX_PROMPT, SEEDS, Settings
+from flowgen.config.unused import check_syntax
+from flowgen.engine.fingerprint import checkpoint_fingerprint
 from flowgen.errors import InputError
 from flowgen.io.files import content_hash, weights_hash
 from flowgen.io.inputs import NO_INPUTS, Inputs
 from flowgen.io.prompts.file import PromptFile
+from flowgen.listener import Listener
 from flowgen.paths import expand
 from flowgen.pipeline import Pipeline, Request
 from flowgen.workflows.batch.jobs import BatchOptions, Job, Variant
@@ -26,7 +31,12 @@ class BatchPlan:
     """A batch's jobs. Of rows that differ only in prompts and seeds, the longest is checked."""
 
     def __init__(
-        self, pipeline: Pipeline, batch: BatchOptions, options: Options, folder: Path
+        self,
+        pipeline: Pipeline,
+        batch: BatchOptions,
+        options: Options,
+        folder: Path,
+        listener: Listener,
     ) -> None:
         self.pipeline, self.batch, self.options = pipeline, batch, options
         self.source = source = PromptFile(batch.file)
@@ -41,22 +51,48 @@ class BatchPlan:
         for video in named.values():
             groups[_variant_key(video.row.values)].append(video)
         self.groups, requests = groups, {}
-        for kind, group in groups.items():
+        # Many rows may share an input, which is then decoded and hashed once.
+        self._open, self._hash = cache(self._open_inputs), cache(content_hash)
+        for number, (kind, group) in enumerate(groups.items()):
+            listener.planning(number / len(groups) / 2)
             with self._noting(kind):
                 requests[kind] = self._request(max(group, key=_prompt_length).row.values)
         source.raise_problems()  # before torch is imported, which a forecast needs
 
         self.forecasts: dict[str, dict[str, float | None]] = {}
-        self.weights = weights_hash(pipeline.spec.weight_files) if pipeline.checkpoint else None
+        self.model: dict[str, Any] = {"weights": None}  # a hub's model is known by its name
+        if pipeline.checkpoint:
+            self.model["weights"] = weights_hash(pipeline.spec.weight_files)
+            self.model |= checkpoint_fingerprint(pipeline.spec)
         variants = {}
-        for kind, request in requests.items():
+        for number, (kind, request) in enumerate(requests.items()):
+            listener.planning((1 + number / len(groups)) / 2)
             with self._noting(kind):
                 variants[kind] = self._variant(request)
         source.raise_problems()
         self.jobs = [
             self._job(video, variants[_variant_key(video.row.values)]) for video in named.values()
         ]
-        self.warnings = dict.fromkeys(source.warnings) | self.warnings
+        self.warnings = dict.fromkeys([*source.warnings, *self._check_rows()]) | self.warnings
+        given = [source.path, *([] if batch.names is None else [expand(batch.names)])]
+        given += [path for request in requests.values() for path in request.inputs.paths.values()]
+        policies = {request.settings.policy for request in requests.values()}
+        self.files = pipeline.files_read(given, policies)  # which no output may replace
+
+    def _check_rows(self) -> Iterator[str]:
+        """Warn about what only a look at every row shows."""
+        rows = self.source.rows
+        found = ((line, check_syntax({"prompt": values["prompt"]})) for line, values in rows)
+        if marked := [(line, notes[0]) for line, notes in found if notes]:
+            yield (
+                f"{len(marked):,} prompts have another tool's syntax, the first on line "
+                f"{marked[0][0]}. {marked[0][1]}"
+            )
+        named = any(values.keys() & {*INPUT_KEYS, "policy"} for _, values in rows)
+        if self.batch.inputs is not None and self.batch.layout != "physics-iq" and not named:
+            yield "--inputs has no effect, since no row names an image, end_image or video."
+        if self.options.get("seed") and all("seed" in values for _, values in rows):
+            yield "--seed has no effect, since every row has its own."
 
     def _named(self) -> dict[str, NamedRow]:
         source, named, repeated = self.source, dict[str, NamedRow](), []
@@ -95,13 +131,21 @@ class BatchPlan:
     def _request(self, values: dict[str, Any]) -> Request:
         """Return a row's request without the inputs' pixels, which are read when the job runs."""
         spec, options = self.pipeline.spec, self._merged(values)
-        inputs = Inputs(options)
-        settings, warnings = spec.resolve(values["prompt"][:MAX_PROMPT], options, inputs)
-        general = [each for each in warnings if each not in spec.check(settings)]
+        prompt = values["prompt"][:MAX_PROMPT]
+        paths = tuple((key, expand(p)) for key, p in options.items() if key in INPUT_KEYS and p)
+        limit = self.pipeline.host_limit(spec.resolve(prompt, options)[0]) if paths else math.inf
+        inputs = self._open(paths, limit)
+        settings, warnings = spec.resolve(prompt, options, inputs)
+        own = spec.warnings(settings)  # which each job gets for its own prompt
         if self.batch.layout == "physics-iq":
             settings = self._five_seconds(settings)
+        inputs.check_kept(settings)
+        return Request(settings, inputs, NO_INPUTS, {}, [w for w in warnings if w not in own])
+
+    def _open_inputs(self, paths: tuple[tuple[str, Any], ...], memory: float) -> Inputs:
+        inputs = Inputs(dict(paths), memory)
         inputs.pictures.clear()
-        return Request(settings, inputs, NO_INPUTS, {}, general)
+        return inputs
 
     def _merged(self, values: dict[str, Any]) -> Options:
         own = {k: v for k, v in values.items() if k not in JOB_KEYS and "." not in k}
@@ -131,16 +175,18 @@ class BatchPlan:
 
     def _variant(self, request: Request) -> Variant:
         settings, paths = request.settings, request.inputs.paths
-        # Neither a negative prompt's text nor an input's content changes the cost by much.
-        costly = settings.model_dump(exclude={"prompt", "negative", "seed", *INPUT_KEYS})
-        cost_key = repr([costly, [*paths]])
+        # Neither a prompt's text nor an input's content changes the cost by much.
+        costly = settings.model_dump(
+            exclude={"prompt", "prompt_at", "negative", "seed", *INPUT_KEYS}
+        )
+        cost_key = repr([costly, [*paths], self.pipeline.first_frames(settings)])
         if cost_key not in self.forecasts:
             report = self.pipeline.forecast(request, alone=False)
             self.forecasts[cost_key] = {k: report["pflops"][k] for k in ("executed", "no_reuse")}
             self.placement = {key: report["settings"][key] for key in ("device", "dtype")}
             self.warnings |= dict.fromkeys(report["warnings"] + self.pipeline.spec.check(settings))
-        extra = {"weights": self.weights, "dtype": self.placement["dtype"]}
-        extra |= {name: content_hash(paths[name]) if name in paths else None for name in INPUT_KEYS}
+        extra = self.model | {"dtype": self.placement["dtype"]}
+        extra |= {name: self._hash(paths[name]) if name in paths else None for name in INPUT_KEYS}
         skipped = self._skipped(settings)
         return Variant(settings, skipped, extra, self.forecasts[cost_key], request.warnings)
 

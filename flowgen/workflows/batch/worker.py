@@ -114,7 +114,7 @@ class Worker:
             if content_hash(path) != job.variant.extra_fingerprint[name]:
                 raise RunError(f"{path} has changed since the batch began. Run it again.")
         given, described, cropped = inputs.read(settings)
-        warnings = job.variant.warnings + self.pipeline.spec.check(settings) + cropped
+        warnings = job.variant.warnings + self.pipeline.spec.warnings(settings) + cropped
         return Request(settings, inputs, given, described, warnings)
 
     def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> None:

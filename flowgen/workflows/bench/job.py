@@ -3,7 +3,7 @@
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -80,8 +80,8 @@ class BenchFolder(FileSet):
 
     scratch: Path | None = None
 
-    def __init__(self, report: PathLike | None, model: str) -> None:
-        super().__init__(())
+    def __init__(self, report: PathLike | None, model: str, inputs: Iterable[Path]) -> None:
+        super().__init__(inputs)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         with self.claiming():
             self.report = self.claim(report or DEFAULT_FOLDER / f"bench-{model}-{stamp}.json")

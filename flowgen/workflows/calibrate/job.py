@@ -1,6 +1,6 @@
 """Checks a calibration's options before any weights load, and builds and writes its preset."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -9,11 +9,11 @@ from flowgen.config.presets import SCHEMA, to_yaml
 from flowgen.config.resolve import Options, flatten
 from flowgen.errors import InputError
 from flowgen.io.files import FileSet
-from flowgen.paths import PathLike
+from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
 from flowgen.version import __version__
 from flowgen.workflows.calibrate.search import Search, Trial
-from flowgen.workflows.experiment import Experiment
+from flowgen.workflows.experiment import Experiment, Prompts
 
 MAX_PROMPTS, MAX_CHARACTERS = 256, 200_000  # the preset holds them, and must stay readable
 # The default prompts cover a face, fast motion, a moving camera, and fine texture.
@@ -36,14 +36,9 @@ TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
 class CalibrationJob:
     """What to calibrate. As in a comparison, the policy gets the reference's `sampler.` values."""
 
-    def __init__(self, pipeline: Pipeline, prompts: Sequence[str] | None, options: Options) -> None:
+    def __init__(self, pipeline: Pipeline, prompts: Prompts | None, options: Options) -> None:
         if prompts is None:
             prompts = TOY_PROMPTS if pipeline.spec.name.endswith("-mini") else PROMPTS
-        if len(prompts) > MAX_PROMPTS or sum(map(len, prompts)) > MAX_CHARACTERS:
-            raise InputError(
-                f"Give at most {MAX_PROMPTS} prompts, with {MAX_CHARACTERS:,} characters in all: "
-                "each is made about ten times. Four to eight unlike ones are enough."
-            )
         shared = options.copy()
         policy = shared.pop("policy", None) or "auto"
         cache = shared.pop("cache", None) or {}
@@ -60,6 +55,12 @@ class CalibrationJob:
         if own.cache.method == "none" and own.kv.budget is None:
             raise InputError("none has nothing to fit without --kv-budget. Name another --policy.")
         self.experiment = Experiment(pipeline, prompts, [policy], shared | {"overrides": overrides})
+        prompts = self.experiment.prompts
+        if len(prompts) > MAX_PROMPTS or sum(map(len, prompts)) > MAX_CHARACTERS:
+            raise InputError(
+                f"Give at most {MAX_PROMPTS} prompts, with {MAX_CHARACTERS:,} characters in all: "
+                "each is made about ten times. Four to eight unlike ones are enough."
+            )
         (self.start,) = self.experiment.policies.values()
 
 
@@ -68,11 +69,12 @@ class PresetFile(FileSet):
 
     def __init__(self, path: PathLike, inputs: Iterable[Path]) -> None:
         super().__init__(inputs)
-        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+        if expand(path).suffix.lower() not in (".yaml", ".yml"):
             raise InputError(f"--output must name a .yaml file, such as mine.yaml, not {path}.")
         with self.claiming():
             self.preset = self.claim(path)
-        self.unfinished = self.preset.target.with_suffix(".unfinished.yaml")
+            self.unfinished = self.preset.target.with_suffix(".unfinished.yaml")
+            self.inputs.protect(self.unfinished, "Rename it, or use another --output.")
 
     def save_progress(self, preset: dict[str, Any]) -> None:
         with FileSet(()) as files:

@@ -1,0 +1,40 @@
+"""Keeps a log that cannot be written from ending a run."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Any, TextIO
+
+
+class Lossy:
+    """A text stream that drops what it cannot write because of `errors`."""
+
+    def __init__(self, stream: TextIO, errors: type[OSError]) -> None:
+        self.stream, self.ignored = stream, errors
+
+    def write(self, text: str) -> int:
+        with suppress(self.ignored):
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(self.ignored):
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def protect_streams() -> None:
+    """Wrap both streams, for other libraries' messages and progress bars too.
+
+    Standard output carries the result, so there only a reader that has left is ignored.
+    """
+    # A closed stream's descriptor would go to the next file that is opened, such as the video.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    nowhere = os.fdopen(descriptor, "w")
+    if sys.stdout and sys.stderr:
+        nowhere.close()
+    sys.stdout = Lossy(sys.stdout or nowhere, BrokenPipeError)
+    sys.stderr = Lossy(sys.stderr or nowhere, OSError)
