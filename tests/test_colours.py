@@ -103,7 +103,7 @@ def test_a_grey_profile_is_applied():
     [
         f"{FROM_VIDEO}:p=smpte432:m=bt709:r=tv,format=yuv420p",
         f"{FROM_VIDEO}:p=bt2020{DEEP}",
-        f"{FROM_VIDEO}:p=smpte170m:m=smpte170m,format=yuv420p10le",
+        f"{FROM_VIDEO}:p=bt470bg:m=bt470bg,format=yuv420p10le",
         f"{FROM_VIDEO}:t=linear:m=bt709,format=yuv420p10le",
         PQ + DEEP,
         f"{FROM_VIDEO}:p=smpte432:npl=203:t=smpte2084:m=bt709,format=yuv420p10le",
