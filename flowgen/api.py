@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 from flowgen.config.resolve import Options
 from flowgen.config.schema import GIGA
-from flowgen.engine.fingerprint import Fingerprint, latents_fingerprint
+from flowgen.engine.fingerprint import (
+    KEEPS_ITS_PLAN,
+    Fingerprint,
+    difference,
+    is_first_release,
+    latents_fingerprint,
+)
 from flowgen.engine.memory import EXACT, ROUNDED
-from flowgen.engine.outputs import Destination, default_stem
+from flowgen.engine.outputs import Destination, begun_fingerprints, default_stem
 from flowgen.engine.report import Report, to_json
 from flowgen.errors import DiskError, InputError
 from flowgen.listener import Listener
@@ -103,7 +109,7 @@ class Generator:
     ) -> Report:
         """Write one video and its report, and return the report."""
         started, pipeline = time.perf_counter(), self._pipeline
-        request = pipeline.request(prompt, options)
+        request = _as_begun(pipeline.request(prompt, options), output)
         fingerprint = latents_fingerprint(request.settings, request.input_frames)
         with self._destination(request, fingerprint, output, report, save_latents) as destination:
             precisions = destination.unfinished.precisions(fingerprint) or (*EXACT, *ROUNDED)
@@ -147,7 +153,7 @@ class Generator:
         This needs no weights, network or GPU, and writes none of the files.
         """
         pipeline = self._pipeline
-        request = pipeline.request(prompt, options)
+        request = _as_begun(pipeline.request(prompt, options), output)
         fingerprint = latents_fingerprint(request.settings, request.input_frames)
         files = self._destination(request, fingerprint, output, report, save_latents, dry_run=True)
         if pipeline.checkpoint:
@@ -186,14 +192,20 @@ class Generator:
         prompts: "Prompts | None",
         output: PathLike,
         *,
+        runs: int | None = None,
+        held_out: "Prompts | None" = None,
         listener: Listener | None = None,
         **options: Unpack[Options],
     ) -> dict[str, Any]:
-        """Fit `policy` on the prompts, or on four of our own. Write the preset and return it."""
+        """Fit `policy` on the prompts, or on four of our own. Write the preset and return it.
+
+        It makes at most `runs` videos. The gain is measured on the `held_out` prompts, by default
+        two of our own; an empty list skips that.
+        """
         from flowgen.workflows.calibrate.job import CalibrationJob, PresetFile
 
-        job = CalibrationJob(self._pipeline, prompts, options)
-        with PresetFile(output, job.experiment.files) as file:
+        job = CalibrationJob(self._pipeline, prompts, options, held_out, runs)
+        with PresetFile(output, job.files) as file:
             from flowgen.workflows.calibrate.calibration import Calibration
 
             return Calibration(self._pipeline, job, file, listener or Listener()).run()
@@ -307,3 +319,17 @@ class Generator:
         if file:
             with run.stage("write"):
                 file.write(save(latents))
+
+
+def _as_begun(request: Request, output: PathLike | None) -> Request:
+    """Return the request with the first release's plan, if that release began this video."""
+    settings, frames = request.settings, request.input_frames
+    if (cache := settings.cache.as_first_released()) is None:
+        return request
+    same = latents_fingerprint(settings.changed("cache", cache), frames)
+    stored = begun_fingerprints(default_stem(settings.prompt, settings.seed), output)
+    rounded = [found | {"kv.bits": same["kv.bits"]} for found in stored if found]
+    if not any(is_first_release(found) and not difference(same, found) for found in rounded):
+        return request
+    warnings = [*request.warnings, f"This video {KEEPS_ITS_PLAN}"]
+    return request._replace(settings=settings.changed("cache", cache), warnings=warnings)

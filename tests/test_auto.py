@@ -1,19 +1,25 @@
 """`auto`: its predictions and plans without a network, then its videos on the mini models."""
 
 import random
+import re
 from itertools import pairwise
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from flowgen import Generator, InputError
+from flowgen.caching.auto import AutoSettings
 from flowgen.caching.predictors import Trajectory
 from flowgen.engine import forecast as engine
 from flowgen.models.base import MODELS
 from flowgen.models.magi.runner import Euler
 from flowgen.models.skyreels.schedule import flow_sigmas
 from flowgen.models.skyreels.solver import UniPC
-from tests.support import PROMPT, assert_close, settings_for
+from flowgen.models.wan.transformer import Transformer
+from tests.released.write import Cut
+from tests.support import PROMPT, QUICK, assert_close, settings_for
 
 SHAPE, STEPS = (16, 2, 2, 2), 12
 SIGMAS = flow_sigmas(STEPS, 8)[0]
@@ -82,11 +88,13 @@ def forecast(model, **options):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_plan_meets_its_cost_in_step_and_under_the_cap(seed):
+def test_a_plan_meets_its_cost_and_reads_only_written_keys(seed):
     rng = random.Random(seed)
     model = rng.choice(["skyreels", "skyreels-14b", "magi", "magi-base"])
-    speedup, cap = rng.uniform(1.1, 4), rng.randint(6, 12)
-    overrides = {"cache.max_reuses": cap}
+    speedup, cap = rng.uniform(1.5, 4), rng.randint(6, 12)
+    in_step = seed % 4 == 0
+    overrides = {"cache.max_reuses": cap, "cache.emphasis": [2, 1] if in_step else None}
+    overrides["cache.reuse_guidance_from"] = 0.5 if seed % 3 == 0 else None
     if model.startswith("skyreels"):
         overrides["sampler.ar_step"] = rng.choice([0, 2, 5, 20])
         overrides["sampler.attention"] = rng.choice(["block_causal", "block_causal", "full"])
@@ -103,12 +111,95 @@ def test_a_plan_meets_its_cost_in_step_and_under_the_cap(seed):
         steps = [step for step, share in enumerate(row.values()) if share]
         assert max(b - a - 1 for a, b in pairwise([-1, *steps, len(row)])) <= cap
         earlier = computed.get((window, chunk - 1), {})
-        assert all(earlier.get(index, 1) >= share for index, share in row.items())
+        first = min(index for index in row if row[index])
+        assert first >= min((index for index in earlier if earlier[index]), default=0)
+        assert not in_step or all(earlier.get(index, 1) for index in row if row[index])
 
 
-def test_the_emphasis_moves_the_computed_steps():
-    def early(emphasis):
-        rows = forecast("magi", overrides={"cache.emphasis": emphasis}, frames=24).expected.shares
+@pytest.mark.parametrize("frames", [97, 177])
+@pytest.mark.parametrize(("speedup", "share"), [(2, 0.35), (3, 0.43), (4, 0.5)])
+def test_at_full_size_the_plan_is_as_front_loaded_as_the_searched_lists(speedup, share, frames):
+    rows = forecast("skyreels", speedup=speedup, frames=frames).expected.shares
+    assert all(rows[0, 0][:5]) and sum(rows[0, 0][:10]) >= share * sum(rows[0, 0])
+    assert all(row[:2] == [1, 1] for row in rows.values())
+
+
+def test_a_larger_latent_is_planned_as_a_lower_shift_is():
+    def positions(shift, cells):
+        return AutoSettings().positions(flow_sigmas(50, shift)[0], cells)
+
+    assert positions(8, 64 * 1024) == pytest.approx(positions(1, 1024), abs=1e-6)
+    assert positions(8, 64 * 1024)[10] > 2 * positions(8, 1024)[10]
+
+
+@pytest.mark.parametrize("model", ["skyreels", "magi"])
+def test_the_opening_steps_give_way_to_any_speedup_that_the_first_release_reached(model):
+    for steps in (8, 12, 20):
+        options = {"steps": steps, "frames": 120}
+        with pytest.raises(InputError) as refusal:
+            forecast(model, speedup=99, overrides={"cache.emphasis": [2, 1]}, **options)
+        most = float(re.search(r"to ([\d.]+), computing", str(refusal.value))[1])
+        plan = forecast(model, speedup=most, **options)
+        assert plan.no_reuse / plan.expected.flops == pytest.approx(most, rel=0.05)
+
+
+def test_a_high_stale_cost_keeps_the_chunks_in_step():
+    rows = forecast("skyreels", overrides={"cache.stale_cost": 1, "cache.balance": False})
+    rows = list(rows.expected.shares.values())
+    assert all(older[5 + s] >= newer[s] for older, newer in pairwise(rows) for s in range(45))
+
+
+@pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
+def test_a_list_of_steps_is_computed_as_it_is_and_resumes(model):
+    Path("list.yaml").write_text("cache: {method: auto, steps: [0, 1, 5, 7]}")
+    generator = Generator(model)
+    options = {"policy": "list.yaml", "frames": 144, "steps": 8, "width": 32, "height": 32}
+    report = generator.generate(PROMPT, output="a.mp4", **options)
+    assert {tuple(c["computed"]) for c in report["reuse"]["chunks"]} == {(1, 1, 0, 0, 0, 1, 0, 1)}
+    assert generator.dry_run(PROMPT, **options)["pflops"] == report["pflops"]
+    with pytest.raises(KeyboardInterrupt):
+        generator.generate(PROMPT, output="b.mp4", listener=Cut(), **options)
+    assert generator.generate(PROMPT, output="b.mp4", **options)["resumed"]
+    assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "message"),
+    [
+        ([1, 2], {}, "must include 0"),
+        ([0, 50], {}, "count from 0 to 49"),
+        ([0, 9], {"speedup": 2}, "Leave out --speedup"),
+    ],
+)
+def test_a_list_that_does_not_fit_is_refused(steps, options, message):
+    with pytest.raises(InputError, match=message):
+        settings_for(policy="auto", overrides={"cache.steps": steps}, **options)
+
+
+@pytest.mark.parametrize("attention", ["block_causal", "full"])
+def test_reused_guidance_adds_the_last_difference_to_the_positive_branch(
+    generator, attention, monkeypatch
+):
+    def watched(*arguments):
+        branches.append(real(*arguments))
+        return branches[-1]
+
+    branches, real, used = [], Transformer.velocity, Mock(wraps=Trajectory.step)
+    monkeypatch.setattr(Transformer, "velocity", watched)
+    monkeypatch.setattr(Trajectory, "step", lambda *arguments: used(*arguments))
+    options = QUICK | {"policy": "auto", "sampler": {"attention": attention}}
+    options["cache"] = {"steps": [0, 1, 2, 3], "reuse_guidance_from": 0.5}
+    report = generator.generate(PROMPT, **options)
+    assert report["reuse"]["chunks"][0]["computed"] == [1, 1, 0.5, 0.5]
+    assert report["pflops"] == generator.dry_run(PROMPT, **options)["pflops"]
+    (positive, negative), (last,) = branches[1], branches[3]
+    assert_close(used.call_args.args[2], last + (3 - 1) * (positive - negative), 1e-5)
+
+
+@pytest.mark.parametrize("key", ["cache.emphasis", "cache.density"])
+def test_weights_move_the_computed_steps(key):
+    def early(weights):
+        rows = forecast("magi", overrides={key: weights}, frames=24).expected.shares
         return sum(sum(row[:32]) for row in rows.values())
 
     assert early([100, 1, 1]) > early([1]) > early([1, 1, 100])

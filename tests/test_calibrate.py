@@ -11,8 +11,10 @@ from omegaconf import OmegaConf
 
 from flowgen import Generator, InputError, Listener
 from flowgen.caching.costs import Iteration
+from flowgen.engine.forecast import forecast
+from flowgen.models.base import MODELS
 from flowgen.workflows.calibrate.calibration import PolynomialFit
-from flowgen.workflows.calibrate.search import Outcome, Search
+from flowgen.workflows.calibrate.search import Outcome, Search, plan_changes
 from tests.support import PROMPT, files_under, flowgen, settings_for, warnings_for
 
 SMALL = {"width": 32, "height": 32}
@@ -20,10 +22,10 @@ SKYREELS = SMALL | {"frames": 17, "steps": 24, "guidance": 1}
 MAGI = SMALL | {"frames": 24, "steps": 32}
 
 
-def search(run, search_axes):
+def search(run, values):
     """`run` takes the warm-up and the prompt."""
     found = Search(lambda settings, prompt: run(settings.cache.warmup_steps, prompt), prompts=3)
-    list(found.improvements(settings_for(speedup=3), [("cache.warmup_steps", search_axes)]))
+    list(found.improvements(settings_for(speedup=3), [("cache.warmup_steps", v) for v in values]))
     return found
 
 
@@ -68,7 +70,7 @@ def test_the_survey_finds_the_polynomial_between_signal_and_residual(per_chunk):
 @pytest.mark.parametrize(
     ("model", "options", "fitted"),
     [
-        ("skyreels-mini", SKYREELS, {"emphasis"}),
+        ("skyreels-mini", SKYREELS | {"runs": 5}, {"density"}),
         ("skyreels-mini", SKYREELS | {"policy": "teacache"}, {"warmup_steps", "polynomial"}),
         (
             "magi-mini",
@@ -84,7 +86,7 @@ def test_the_survey_finds_the_polynomial_between_signal_and_residual(per_chunk):
 )
 def test_the_preset_gives_the_video_that_was_measured(model, options, fitted):
     generator = Generator(model)
-    preset = generator.calibrate(PROMPT, "mine.yaml", seed=7, **options)
+    preset = generator.calibrate(PROMPT, "mine.yaml", seed=7, held_out=[], **options)
     assert files_under(Path()) == ["mine.yaml"]
     assert yaml.safe_load(Path("mine.yaml").read_bytes()) == preset
 
@@ -92,13 +94,39 @@ def test_the_preset_gives_the_video_that_was_measured(model, options, fitted):
     assert record["prompts"] == [{"prompt": PROMPT, "seed": 7}]
     assert record["settings"]["steps"] == preset["tuned_for"]["steps"] == options["steps"]
     assert {key.partition(".")[2] for t in record["trials"] for key in t["change"]} == fitted
-    shape = {key: options[key] for key in options.keys() - {"policy", "speedup", "cache"}}
+    shape = {key: options[key] for key in options.keys() - {"policy", "speedup", "cache", "runs"}}
     row = generator.compare(PROMPT, ["mine.yaml"], "out", seed=7, **shape)["rows"][1]
     assert row["psnr"] == pytest.approx(record["psnr"], abs=0.01)
 
 
+def test_the_plan_search_finds_where_steps_matter_within_its_runs():
+    def run(settings, prompt):
+        plan = forecast(MODELS["skyreels"].plan(settings, torch.float32))
+        return Outcome(sum(plan.expected.shares[0, 0][35:]), 3, None)
+
+    start, found = settings_for(policy="auto", frames=17), Search(run, prompts=2, runs=41)
+    list(found.improvements(start, plan_changes(lambda: found.best.settings, fixed=())))
+    assert 40 <= found.made <= 41 and found.best.psnr >= 2 * found.trials[0].psnr
+
+
+def test_the_gain_is_measured_on_other_prompts_within_the_runs(generator):
+    other = "a blue square moves up over sand"
+    record = generator.calibrate(PROMPT, "a.yaml", runs=9, held_out=[other], **SKYREELS)[
+        "fitted_on"
+    ]
+    (row,) = record["held_out"]["prompts"]
+    assert (row["prompt"], row["seed"]) == (other, 1) and record["runs"] in (8, 9)
+    rows = generator.compare(other, ["auto", "a.yaml"], "out", seed=1, **SKYREELS)["rows"]
+    assert [rows[1]["psnr"], rows[3]["psnr"]] == pytest.approx(
+        [row["before"], row["after"]], abs=0.01
+    )
+    assert record["held_out"]["gain_db"] == pytest.approx(row["after"] - row["before"])
+
+
 def test_without_its_speedup_the_preset_has_a_threshold_of_like_cost(generator):
-    generator.calibrate(PROMPT, "mine.yaml", policy="flowcache", speedup=2, **SKYREELS)
+    generator.calibrate(
+        PROMPT, "mine.yaml", policy="flowcache", speedup=2, runs=3, held_out=[], **SKYREELS
+    )
     preset = yaml.safe_load(Path("mine.yaml").read_bytes())
     Path("mine.yaml").write_text(yaml.safe_dump(preset | {"speedup": None}))
     report = generator.dry_run(PROMPT, policy="mine.yaml", **SKYREELS)
@@ -108,7 +136,7 @@ def test_without_its_speedup_the_preset_has_a_threshold_of_like_cost(generator):
 
 def test_a_presets_own_budget_stays_and_other_settings_are_warned_of():
     Path("start.yaml").write_text("{speedup: 1.3, cache: {method: auto}, kv: {budget: 1}}")
-    options = MAGI | {"steps": 8, "policy": "start.yaml"}
+    options = MAGI | {"steps": 8, "policy": "start.yaml", "runs": 3, "held_out": []}
     assert Generator("magi-mini").calibrate(PROMPT, "mine.yaml", **options)["kv"]["budget"] == 1
     assert "tuned for steps=8 (here 64)" in warnings_for("magi-mini", policy="mine.yaml")
 
@@ -121,7 +149,9 @@ def test_an_interruption_keeps_the_old_preset_and_the_best_so_far(generator):
 
     Path("mine.yaml").write_text("old")
     with pytest.raises(KeyboardInterrupt):
-        generator.calibrate(PROMPT, "mine.yaml", listener=Impatient(), **SKYREELS)
+        generator.calibrate(
+            PROMPT, "mine.yaml", listener=Impatient(), runs=5, held_out=[], **SKYREELS
+        )
     assert files_under(Path()) == ["mine.unfinished.yaml", "mine.yaml"]
     assert Path("mine.yaml").read_text() == "old"
     assert settings_for("skyreels-mini", policy="mine.unfinished.yaml").speedup == 3
@@ -136,6 +166,9 @@ def test_an_interruption_keeps_the_old_preset_and_the_best_so_far(generator):
         (None, "mine.yaml", {"speedup": 40}, "out of reach"),
         (None, "mine.yaml", {"policy": "flowcache", "speedup": 40}, "out of reach"),
         (None, "mine.yaml", {"policy": "flowcache", "cache": {"threshold": 1}}, "with --speedup"),
+        (PROMPT, "mine.yaml", {"runs": 8}, "trying one change takes 9"),
+        (PROMPT, "mine.yaml", {"held_out": PROMPT}, "not searched on"),
+        (PROMPT, "mine.yaml", {"cache": {"steps": [0]}}, "nothing to fit"),
         ([PROMPT, " "], "mine.yaml", {}, "Prompt 2"),
         ([PROMPT] * 257, "mine.yaml", {}, "at most 256"),
     ],
@@ -149,11 +182,11 @@ def test_refusals_come_before_any_download(prompts, output, options, message, am
 def test_the_command_keeps_a_prompt_as_text():
     prompts = ["a red circle: ${oc.env:HOME} # é", r"- null \${ ${"]
     Path("prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
-    flags = [f"--{key}={value}" for key, value in (SKYREELS | {"steps": 12}).items()]
+    flags = [f"--{key}={value}" for key, value in (SKYREELS | {"steps": 12, "runs": 12}).items()]
     result = flowgen(
         "calibrate", "--model=skyreels-mini", "--prompts=prompts.txt", "--output=a.yaml", *flags
     )
     assert (result.returncode, result.stdout) == (0, "a.yaml\n")
-    assert "as given" in result.stderr
+    assert "as given" in result.stderr and "not searched on, it gains" in result.stderr
     assert [each.prompt for each in OmegaConf.load("a.yaml").fitted_on.prompts] == prompts
     assert settings_for("skyreels-mini", policy="a.yaml").cache.method == "auto"

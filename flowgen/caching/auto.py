@@ -1,27 +1,33 @@
 """`auto`, flowgen's own policy, plans its computed steps beforehand and extrapolates the rest.
 
-The plan is the one with the least expected error at a given cost. A chunk computes only when all
-earlier active chunks do, so the keys that it reads are never stale. In a *joint iteration* all of
-them compute. After its last joint iteration, a chunk may compute its final steps alone.
+It computes most densely at the noise level where a video's composition is settled. A larger latent
+keeps its coarse content under more noise, so that level rises with the latent's size.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate, pairwise
-from statistics import fmean
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from flowgen.caching.costs import Iteration, WindowCosts
+from flowgen.caching.emphasis import EmphasisPlanner
 from flowgen.caching.policy import Decisions, Policy, PolicySettings, Signals
 from flowgen.caching.predictors import ChunkStepper, ExtrapolatingPredictor, Predictor
+from flowgen.errors import InputError
 
-Weight = Annotated[float, Field(ge=1e-3, le=1e3)]
+Weights = Annotated[
+    list[Annotated[float, Field(ge=1e-3, le=1e3)]], Field(min_length=1, max_length=1000)
+]
 
-Depths = list[int]  # for each iteration, how many of its chunks compute, oldest first
-RATES = (1e-15, 1e15)  # the search range of the Lagrange multiplier, in error per window's FLOPs
+# The density of computed steps over ln(noise / signal) is a bell above a floor. These constants
+# describe it for a latent of `POSITIONS` cells. docs/benchmarks.md says how they were measured.
+POSITIONS, CENTRE, WIDTH, FLOOR = 1024, 1.6, 1.3, 0.3
+TOP = 4.2  # above this, the input is as good as pure noise, and nothing changes
+LAST_STEP = 1.0  # the length in ln(noise / signal) that stands for the last step, which ends at 0
+FIRST_EMPHASIS = [2, 1]  # the first release's default
+PLACING = ("warmup_steps", "stale_cost", "balance", "density")
 
 
 class AutoSettings(PolicySettings):
@@ -40,11 +46,28 @@ class AutoSettings(PolicySettings):
     correct: bool = Field(
         default=True, description="Redo skipped steps by interpolation after the next computed one"
     )
-    emphasis: list[Weight] = Field(
-        default=[2, 1],
-        min_length=1,
-        max_length=1000,
-        description="How much a step matters, at even intervals from a chunk's first to its last",
+    warmup_steps: int = Field(
+        default=2,
+        ge=1,
+        le=1000,
+        description="Steps computed at each chunk's start, unless the speedup leaves no room",
+    )
+    stale_cost: float = Field(
+        default=0.003,
+        ge=0,
+        le=1000,
+        description="How much the plan avoids reading the keys of a chunk that skipped this "
+        "iteration. At 0 each chunk has its own plan. At 1, without `balance`, they stay in step",
+    )
+    balance: bool = Field(
+        default=True,
+        description="Limit the steps of SkyReels' early chunks, so that more are left for the "
+        "later ones, which then read more stale keys",
+    )
+    density: Weights = Field(
+        default=[1],
+        description="Factors on the density of computed steps, at even intervals from a chunk's "
+        "first step to its last",
     )
     max_reuses: int | None = Field(
         default=None,
@@ -52,184 +75,142 @@ class AutoSettings(PolicySettings):
         le=1000,
         description="The most skipped steps in a row. If unset, a third of the steps",
     )
+    steps: list[Annotated[int, Field(ge=0)]] | None = Field(
+        default=None,
+        max_length=1000,
+        description="The steps that every chunk computes, from 0. They replace the plan and "
+        "`--speedup`",
+    )
+    emphasis: Weights | None = Field(
+        default=None,
+        description="Plan by step number, with all chunks in step, as presets from the first "
+        "release do. The values say how much a step matters, from a chunk's first to its last",
+    )
+    reuse_guidance_from: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="SkyReels: from this share of a chunk's steps on, skip the negative CFG "
+        "branch and repeat its last difference from the positive one",
+    )
+
+    @field_validator("steps")
+    @classmethod
+    def _starts_at_zero(cls, steps: list[int] | None) -> list[int] | None:
+        if steps is not None and 0 not in steps:
+            raise ValueError("it must include 0, the first step")
+        return steps and sorted(set(steps))
+
+    @model_validator(mode="after")
+    def _has_one_plan(self) -> Self:
+        if self.steps and self.emphasis:
+            raise InputError("cache.steps and cache.emphasis both choose the steps. Give one.")
+        return self
 
     @property
     def reuses(self) -> bool:
         return True
 
+    @property
+    def takes_speedup(self) -> bool:
+        return self.steps is None
+
+    @property
+    def stale_reach(self) -> Literal["none", "anchor", "any"]:
+        return "any" if self.steps else "none" if self.emphasis else "anchor"
+
+    def reuses_guidance(self, step: int, steps: int) -> bool:
+        return self.reuse_guidance_from is not None and step >= self.reuse_guidance_from * steps
+
+    def check(self, steps: int) -> None:
+        if self.steps and self.steps[-1] >= steps:
+            raise InputError(
+                f"cache.steps names step {self.steps[-1]}, but the {steps} steps count from 0 to "
+                f"{steps - 1}. Give the --steps that the list was made for."
+            )
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        if self.steps:
+            yield from ((name, "with cache.steps") for name in (*PLACING, "max_reuses"))
+        if self.emphasis:
+            yield from ((name, "with cache.emphasis") for name in PLACING)
+
+    def as_first_released(self) -> Self | None:
+        fields = type(self).model_fields
+        added = (*PLACING, "steps", "emphasis", "reuse_guidance_from")
+        if all(getattr(self, name) == fields[name].default for name in added):
+            return self.model_copy(update={"emphasis": FIRST_EMPHASIS})
+        return None
+
     def start(self) -> Policy:
-        raise TypeError("auto has no rule apart from its plan, which a `FlopBudget` makes")
+        assert self.steps, "without a list of steps, a `FlopBudget` makes the plan"
+        return ListedSteps(set(self.steps))
 
     def predictor(self, stepper: ChunkStepper) -> Predictor:
         return ExtrapolatingPredictor(stepper, self.extrapolate, self.correct)
 
-    def planner(self, costs: WindowCosts) -> "StepPlanner":
-        return StepPlanner(self, costs)
+    def planner(self, costs: WindowCosts) -> "AutoPlanner":
+        return AutoPlanner(self, costs)
 
     def max_gap(self, steps: int) -> int:
         """Return the largest allowed distance between two consecutive computed steps."""
         return min(1 + (self.max_reuses or steps // 3), steps)
 
-    def step_weights(self, sigmas: Sequence[float]) -> list[float]:
-        """Return the weight of an error in each step. `sigmas` end with 0.
-
-        The schedule already spaces steps by importance, so the emphasis is nearly even. A second
-        term is added since the velocity curves most where a step removes much of the noise left.
-        """
+    def positions(self, sigmas: Sequence[float], cells: int) -> list[float]:
+        """Return the share of the density that lies before each step. `sigmas` end with 0."""
         from numpy import interp, linspace
 
-        shares = [1 - after / before for before, after in pairwise(sigmas)]
-        known, wanted = linspace(0, 1, len(self.emphasis)), linspace(0, 1, len(shares))
-        weights, large = interp(wanted, known, self.emphasis).tolist(), 2 * fmean(shares)
-        return [
-            weight + (share / large) ** 2 for weight, share in zip(weights, shares, strict=True)
-        ]
+        # Averaging n cells lowers their noise by the root of n, and leaves coarse content as it is.
+        offset = math.log(cells / POSITIONS) / 2
+        odds = [math.log(sigma / max(1 - sigma, 1e-9)) - offset for sigma in sigmas[:-1]]
+        levels = [*odds, odds[-1] - LAST_STEP]
+        masses = [_mass_below(high) - _mass_below(low) for high, low in pairwise(levels)]
+        known, wanted = linspace(0, 1, len(self.density)), linspace(0, 1, len(masses))
+        totals = [0, *accumulate((interp(wanted, known, self.density) * masses).tolist())]
+        return [total / totals[-1] for total in totals[:-1]]
+
+
+def _mass_below(level: float) -> float:
+    """Integrate the density up to a value of ln(noise / signal)."""
+    bell = WIDTH * math.sqrt(math.pi / 2) * math.erf((level - CENTRE) / (WIDTH * math.sqrt(2)))
+    return bell - FLOOR * math.log1p(math.exp(TOP - level))  # the floor fades out around TOP
+
+
+class AutoPlanner:
+    """Turns a window's FLOP budget into a policy."""
+
+    def __init__(self, settings: AutoSettings, window: WindowCosts) -> None:
+        from flowgen.caching.planner import Planner  # it imports numpy
+
+        gap = settings.max_gap(len(window.sigmas) - 1)
+        self.planner: Planner | EmphasisPlanner
+        if settings.emphasis:
+            self.planner = EmphasisPlanner(window, settings.emphasis, gap)
+        else:
+            positions = settings.positions(window.sigmas, window.cells)
+            opening, stale_cost = settings.warmup_steps, settings.stale_cost
+            self.planner = Planner(window, positions, opening, gap, stale_cost, settings.balance)
+        self.least, self.most = self.planner.least, self.planner.most
+
+    def policy(self, flops: float) -> Policy:
+        return PlannedPolicy(self.planner.computed(flops))
 
 
 class PlannedPolicy(Policy):
-    """Follows a fixed plan, in which the oldest `depths[i]` chunks compute in iteration i."""
+    """Follows a plan, which has the chunks that compute in each iteration."""
 
-    def __init__(self, depths: Sequence[int]) -> None:
-        self.depths = depths
+    def __init__(self, plan: Sequence[Container[int]]) -> None:
+        self.plan = plan
 
     def decide(self, iteration: Iteration, signals: Signals | None = None) -> Decisions:
-        stop = min(iteration.steps) + self.depths[iteration.index]
-        return {(chunk, branch): chunk < stop for chunk, branch in iteration.pairs()}
+        return {pair: pair[0] in self.plan[iteration.index] for pair in iteration.pairs()}
 
 
-class GapErrors:
-    """Estimates the error of predicting a chunk's skipped steps between two computed ones."""
+class ListedSteps(Policy):
+    """Computes the same steps of every chunk."""
 
-    def __init__(self, weights: Sequence[float]) -> None:
-        self.steps, total = len(weights), sum(weights)
-        self.weights = [weight / total for weight in weights]
-        self.error = cache(self._error)
+    def __init__(self, steps: Container[int]) -> None:
+        self.steps = steps
 
-    def _error(self, before: int, after: int) -> float:
-        """Sum each skipped step's error: the product of its distances to the line's two points.
-
-        `before` is -1 if no step was computed before, and `after` is `steps` if none is after.
-        The second point then lies on the same side as the first, and as far again.
-        """
-        length = after - before
-        first, second = (after, after + length) if before < 0 else (before, after)
-        if after == self.steps:
-            second = before - length
-        skipped = range(before + 1, after)
-        return sum(self.weights[step] * abs((step - first) * (step - second)) for step in skipped)
-
-
-class StepPlanner:
-    """Chooses the steps of one window to compute, for the least error within a FLOP budget."""
-
-    def __init__(self, settings: AutoSettings, window: WindowCosts) -> None:
-        self.window, self.gaps = window, GapErrors(settings.step_weights(window.sigmas))
-        self.max_gap, self.count = settings.max_gap(self.gaps.steps), len(window.iterations)
-        self.chunks = [list(iteration.steps) for iteration in window.iterations]
-        self.starts = {c: it.index - s for it in window.iterations for c, s in it.steps.items()}
-        # The FLOPs of each iteration, by its depth.
-        self.prices = [
-            [full.idle, *(full.flops - sum(by_chunk[d + 1 :]) for d in range(len(by_chunk)))]
-            for full in window.full_costs
-            for by_chunk in [list(full.prices.values())]
-        ]
-        self.most = sum(prices[-1] for prices in self.prices)
-        self.edges = [list(self._edges_into(index)) for index in range(self.count + 1)]
-        self.least = self.cost(self._shortest_path(RATES[1]))
-
-    def cost(self, depths: Depths) -> int:
-        return sum(prices[depth] for prices, depth in zip(self.prices, depths, strict=True))
-
-    def policy(self, flops: float) -> Policy:
-        return PlannedPolicy(self.plan(flops))
-
-    def plan(self, flops: float) -> Depths:
-        """Return the plan for a budget, by bisecting the rate at which error trades for FLOPs."""
-        low, high = RATES
-        dense, sparse = list(map(len, self.chunks)), self._shortest_path(high)
-        while high > 1.02 * low:
-            rate = math.sqrt(low * high)
-            if self.cost(depths := self._shortest_path(rate)) > flops:
-                low, dense = rate, depths
-            else:
-                high, sparse = rate, depths
-        # Both are optimal at this rate, as is a switch between them at a shared joint iteration.
-        spare, switch = flops - self.cost(sparse), 0
-        extra = accumulate(p[d] - p[s] for p, d, s in zip(self.prices, dense, sparse, strict=True))
-        for index, spent in enumerate(extra, start=1):
-            shared = index == self.count or dense[index] == sparse[index] == len(self.chunks[index])
-            switch = index if shared and spent <= spare else switch
-        return self._spend_remainder(dense[:switch] + sparse[switch:], flops)
-
-    def _edges_into(self, index: int) -> Iterator[tuple[int, float, list[int]]]:
-        """Yield each possible previous joint iteration, the gap's error and chunks ending in it."""
-        for before in reversed(range(max(index - self.max_gap, 0), index)):
-            error, ending = 0.0, []
-            for chunk in range(self.chunks[before][0], self.chunks[index - 1][-1] + 1):
-                start = self.starts[chunk]
-                if index - start < self.gaps.steps:
-                    error += self.gaps.error(max(before - start, -1), index - start)
-                else:
-                    ending.append(chunk)
-            yield before, error, ending
-            if before in self.window.anchors:
-                return
-
-    def _shortest_path(self, rate: float) -> Depths:
-        """Minimise `error + rate * cost`, as a shortest path through the joint iterations."""
-        rate /= self.most
-        tails = {chunk: self._tails(chunk, rate) for chunk in self.starts}
-        best: list[tuple[float, int, list[int]]] = [(0, 0, [])]
-        for index in range(1, self.count + 1):
-            price = self.prices[index][-1] - self.prices[index][0] if index < self.count else 0
-            total, before, ending = min(
-                (best[at][0] + error + sum(tails[c][at][0] for c in ends), at, ends)
-                for at, error, ends in self.edges[index]
-            )
-            best.append((total + rate * price, before, ending))
-        depths, index = [0] * self.count, self.count
-        while index:
-            _, index, ending = best[index]
-            depths[index] = len(self.chunks[index])
-            for solo in (solo for chunk in ending for solo in tails[chunk][index][1]):
-                depths[solo] = 1
-        return depths
-
-    def _tails(self, chunk: int, rate: float) -> dict[int, tuple[float, list[int]]]:
-        """Map each possible last joint iteration of a chunk to the best solo iterations after."""
-        start, steps = self.starts[chunk], self.gaps.steps
-        best: dict[int, tuple[float, list[int]]] = {}
-        for step in reversed(range(steps - self.max_gap, steps)):
-            options: list[tuple[float, list[int]]] = [(self.gaps.error(step, steps), [])]
-            for index, (rest, later) in best.items():
-                if self.window.independent and self.chunks[index][0] == chunk:
-                    price = self.prices[index][1] - self.prices[index][0]
-                    error = self.gaps.error(step, index - start)
-                    options.append((error + rate * price + rest, [index, *later]))
-            best[start + step] = min(options)
-        return best
-
-    def _spend_remainder(self, depths: Depths, flops: float) -> Depths:
-        """Greedily spend the leftover budget on the steps that remove the most error per FLOP."""
-        while True:
-            spare, candidates = flops - self.cost(depths), []
-            for index, (depth, chunks) in enumerate(zip(depths, self.chunks, strict=True)):
-                deeper = min(depth + 1, len(chunks)) if self.window.independent else len(chunks)
-                price = self.prices[index][deeper] - self.prices[index][depth]
-                if 0 < price < 2 * spare:  # it brings the cost nearer to the budget
-                    gain = sum(self._gain(depths, index, chunk) for chunk in chunks[depth:deeper])
-                    candidates.append((gain / price, index, deeper))
-            if not candidates:
-                return depths
-            _, index, depths[index] = max(candidates)
-
-    def _gain(self, depths: Depths, index: int, chunk: int) -> float:
-        start, steps, error = self.starts[chunk], self.gaps.steps, self.gaps.error
-
-        def computes(step: int) -> bool:
-            return chunk in self.chunks[start + step][: depths[start + step]]
-
-        step = index - start
-        before = next(filter(computes, reversed(range(step))), -1)
-        after = next(filter(computes, range(step, steps)), steps)
-        return error(before, after) - error(before, step) - error(step, after)
+    def decide(self, iteration: Iteration, signals: Signals | None = None) -> Decisions:
+        return {pair: iteration.steps[pair[0]] in self.steps for pair in iteration.pairs()}

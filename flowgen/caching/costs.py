@@ -59,6 +59,7 @@ class WindowCosts:
     full_costs: Sequence[IterationCost]  # of each iteration, if nothing is reused
     change: Callable[[Iteration, int | None], float]  # the model's estimate of `Signals.change`
     frames: int  # latent frames in a chunk
+    cells: int = 1024  # frames times rows times columns of the latent that is denoised together
     sigmas: Sequence[float]  # before each step, and after the last
     anchors: Container[int]  # iterations, besides the first, that a plan must compute
     independent: bool  # whether the oldest chunks can compute without the others

@@ -26,6 +26,14 @@ def calibrate(
     speedup: Annotated[
         float | None, Option(help="Fit for this many times fewer FLOPs. Default: the preset's.")
     ] = None,
+    runs: Annotated[
+        int | None,
+        Option(help="Make at most this many videos. Default: about ten for each prompt."),
+    ] = None,
+    held_out: Annotated[
+        Path | None,
+        Option(help="A file of other prompts to measure the gain on. Default: our two."),
+    ] = None,
     **shared: Any,
 ) -> None:
     """Fit a policy to a checkpoint and its sampler settings, and write a preset."""
@@ -34,14 +42,20 @@ def calibrate(
     texts = prompt_list(prompt or [], prompts) if prompt or prompts else None
     generator, options = generator_and_options(policy=policy, speedup=speedup, **shared)
     with ProgressDisplay() as display:
-        preset = generator.calibrate(texts, output, listener=display, **options)
+        preset = generator.calibrate(
+            texts, output, runs=runs, held_out=held_out, listener=display, **options
+        )
 
     fitted = preset["fitted_on"]
     say_table([["Trial", "Fewer FLOPs", "PSNR dB by prompt", ""], *map(_row, fitted["trials"])])
     budget = f" --kv-budget {preset['kv']['budget']}" if "kv" in preset else ""
+    say(f"{fitted['psnr']} dB on these prompts, after {fitted['runs']} videos in all.")
+    if check := fitted["held_out"]:
+        gains = ", ".join(f"{row['before']:.1f} to {row['after']:.1f}" for row in check["prompts"])
+        say(f"On prompts that were not searched on, it gains {check['gain_db']:+.1f} dB: {gains}.")
     say(
-        f"{fitted['psnr']} dB on these prompts. Check it on others with flowgen compare{budget}. "
-        "The preset holds no --steps or sampler values, so give the same ones again."
+        f"Check it on more prompts with flowgen compare{budget}. The preset holds no --steps or "
+        "sampler values, so give the same ones again."
     )
     print(expand(output))
 

@@ -144,6 +144,7 @@ def resolve(
         section, _, name = key.partition(".")
         sections[section][name] = value
 
+    asked = "speedup" in given
     if preset.speedup and "cache.threshold" not in overrides:
         given.setdefault("speedup", preset.speedup)
     warnings = _check_signal(tuned, sections["cache"], {*overrides, *given})
@@ -158,7 +159,13 @@ def resolve(
     except ValidationError as error:
         raise InputError(f"Policy {policy}: {explain(error, keys, 'cache.')}") from error
     _check_declarations(cache, spec)
-    if cache.predicts and "speedup" not in given:
+    if cache.reuses and not cache.takes_speedup:
+        if asked:
+            raise InputError(
+                f"Policy {policy} lists its steps in cache.steps. Leave out --speedup."
+            )
+        given.pop("speedup", None)
+    elif cache.predicts and "speedup" not in given:
         raise InputError(f"Policy {policy} plans for a cost. Give one, such as --speedup 3.")
     named = {"model": spec.name, "policy": policy, "prompt": prompt, "cache": cache}
     try:
@@ -167,6 +174,7 @@ def resolve(
         )
     except ValidationError as error:
         raise InputError(explain(error, [*keys, *FLAGS])) from error
+    cache.check(settings.steps)
     if seconds is not None:
         if "frames" in given:
             raise InputError("--frames and --seconds both set the length. Give one of them.")

@@ -103,6 +103,27 @@ class CacheSettings(Section):
         """The source of `Signals.motion`, if the policy calls it."""
         return None
 
+    @property
+    def takes_speedup(self) -> bool:
+        """Whether `--speedup` can change what the policy skips."""
+        return self.reuses
+
+    @property
+    def stale_reach(self) -> Literal["none", "anchor", "any"]:
+        """How long a skipping chunk's keys may be read: not at all, until an anchor, or at will."""
+        return "any" if self.residual_kind else "none"
+
+    def reuses_guidance(self, step: int, steps: int) -> bool:
+        """Return whether a step repeats the CFG branches' last difference, and skips one branch."""
+        return False
+
+    def check(self, steps: int) -> None:
+        """Refuse settings that do not fit a sampler of this many steps."""
+
+    def as_first_released(self) -> Self | None:
+        """Return the settings with which the first release ran the same request, if they differ."""
+        return None
+
     def unused(self) -> Iterator[tuple[str, str]]:
         """Yield the fields that the others leave without effect, each with a sentence's end."""
         return iter(())

@@ -45,7 +45,7 @@ def check_unused(
     return [
         f"{key if '.' in key else flag(key)} has no effect {reason}."
         for key, reason in dict(unused).items()
-        if values[key] != usual[key]
+        if values.get(key) != usual.get(key)
     ]
 
 

@@ -7,11 +7,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
-from pydantic.fields import FieldInfo
 
 from flowgen.config.other_tools import advice_for
-
-EARLIER = "earlier"
 
 
 class Section(BaseModel):
@@ -27,18 +24,6 @@ class Section(BaseModel):
         if isinstance(value, bool) and field.annotation is not bool:
             raise ValueError("this is not an on/off setting")
         return value
-
-
-def value_before_added(field: FieldInfo) -> Any:
-    """Return the value that stands for a setting in work that was stored before it existed.
-
-    That is its default, unless `json_schema_extra` has another under the key `earlier`.
-    """
-    if isinstance(extra := field.json_schema_extra, dict) and EARLIER in extra:
-        return extra[EARLIER]
-    if field.is_required():
-        raise KeyError("the setting has no default")
-    return field.get_default(call_default_factory=True)
 
 
 def flag(key: str) -> str:

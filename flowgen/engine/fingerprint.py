@@ -7,7 +7,6 @@ from typing import Any
 from flowgen.caching.policy import POLICIES
 from flowgen.config.resolve import flatten
 from flowgen.config.schema import EngineSettings, Settings
-from flowgen.config.validation import value_before_added
 from flowgen.io.inputs import InputFrames
 from flowgen.models.base import MODELS, ModelSpec
 
@@ -23,6 +22,11 @@ PLANNER_CHOSE_BITS = "rounded_to_fit"
 CHECKPOINT = "checkpoint."
 DIGESTS = {"weights": "other weights", "image": "another --image", "video": "another --video"}
 DIGESTS |= {"end_image": "another --end-image", f"{CHECKPOINT}tokenizer": "another tokenizer"}
+LATER_KEY = "cache.stale_cost"  # a setting of `auto` that the first release does not have
+KEEPS_ITS_PLAN = (
+    "was begun by an earlier flowgen, and keeps the plan of auto that it began with. A new output "
+    "gets the current plan."
+)
 
 
 def settings_fingerprint(settings: Settings) -> Fingerprint:
@@ -52,8 +56,8 @@ def checkpoint_fingerprint(spec: ModelSpec[Any]) -> Fingerprint:
 def difference(wanted: Fingerprint, found: Fingerprint) -> str | None:
     """Describe the first way in which stored work differs from the video that is wanted.
 
-    A setting that `found` lacks has the value that the releases without it behaved as. Until
-    `wanted` has its `weights`, the keys that describe the model are passed over.
+    A setting that `found` lacks has its default, so a new setting's default must do what the
+    releases without it did. Until `wanted` has its `weights`, the model's keys are passed over.
     """
     for key in wanted | found:
         one_sided = (key in wanted) != (key in found)
@@ -83,4 +87,11 @@ def _assumed(key: str, wanted: Fingerprint) -> Any:
         owner = POLICIES[wanted["cache.method"]]
     elif section:
         owner = owner.model_fields[section].annotation
-    return value_before_added(owner.model_fields[name])
+    if (field := owner.model_fields[name]).is_required():
+        raise KeyError(key)
+    return field.get_default(call_default_factory=True)
+
+
+def is_first_release(found: Fingerprint) -> bool:
+    """Return whether stored work of `auto` comes from before it placed its steps by noise level."""
+    return "cache.emphasis" in found and LATER_KEY not in found

@@ -9,6 +9,7 @@ from flowgen.caching.costs import Iteration, IterationCost, RunStats, WindowCost
 from flowgen.caching.policy import NoCache, Policy, PolicySettings, policy_settings, uncached
 from flowgen.caching.predictors import Predictor
 from flowgen.caching.speedup import FlopBudget
+from flowgen.config.schema import PATCH
 from flowgen.engine.loop import SamplingLoop
 from flowgen.errors import InputError
 from flowgen.models.base import ModelRunner, VideoPlan
@@ -124,8 +125,11 @@ def _window_costs(
     plan: VideoPlan[Any], window: Hashable, costs: list[IterationCost]
 ) -> WindowCosts:
     scheduler = plan.scheduler(window)
+    iterations = list(map(scheduler.iteration, range(scheduler.iterations)))
+    frames = scheduler.latent_frames_per_chunk * max(len(each.steps) for each in iterations)
     return WindowCosts(
-        iterations=list(map(scheduler.iteration, range(scheduler.iterations))),
+        iterations=iterations,
+        cells=frames * plan.settings.frame_tokens * PATCH**2,
         full_costs=costs,
         change=plan.signal(window),
         frames=scheduler.latent_frames_per_chunk,

@@ -123,6 +123,14 @@ def _fingerprint(pieces: list[Path]) -> Fingerprint | None:
     return None
 
 
+def begun_fingerprints(stem: str, video: PathLike | None) -> list[Fingerprint | None]:
+    """Return the fingerprints of the state under a video's name, or under its default names."""
+    folders = DEFAULT_FOLDER.glob(f"{stem}*.mp4{SUFFIX}")
+    named = [folder_of(Path(os.path.realpath(expand(video))))] if video else folders
+    found = (UnfinishedVideo(folder) for folder in named if os.path.isdir(folder))  # noqa: PTH112
+    return [each for folder in found for each in folder.fingerprints().values()]
+
+
 def default_stem(prompt: str, seed: int) -> str:
     """Make a file name from the prompt's letters and digits, short enough for any file system."""
     words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))

@@ -61,7 +61,8 @@ class Experiment:
             own = {k: v for k, v in tuning.items() if _takes_setting(pipeline, policy, k)}
             unused -= own.keys()
             chosen: Options = shared | {"policy": policy, "overrides": overrides | own}
-            chosen["speedup"] = None if policy.lower() == "none" else options.get("speedup")
+            fixed = policy.lower() == "none" or pipeline.spec.preset(policy)[1].cache.get("steps")
+            chosen["speedup"] = None if fixed else options.get("speedup")
             settings, warnings = pipeline.spec.resolve(prompts[0], chosen, self.request.inputs)
             name = "none, changed" if settings.policy == "none" else settings.policy
             if any(getattr(settings, s) != getattr(self.reference, s) for s in SECTIONS):

@@ -73,11 +73,15 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path)
     parser.add_argument("--clips", type=int, default=40, help="uncached clips to judge")
     parser.add_argument("--compared", type=int, default=8, help="prompts to run every preset on")
+    parser.add_argument("--shift", type=float, help="for the clips that are judged")
     arguments = parser.parse_args()
+    sampler = {"shift": arguments.shift} if arguments.shift else {}
 
     mini, correct = Mini(arguments.model, arguments.checkpoint), 0
     for seed, subject in enumerate(balanced_subjects(arguments.clips), FIRST_SEED):
-        seen = judge(mini.clip(subject.prompt, {"seed": seed, "policy": "none"})[0])
+        seen = judge(
+            mini.clip(subject.prompt, {"seed": seed, "policy": "none", "sampler": sampler})[0]
+        )
         correct += seen == (subject.colour, subject.direction)
         print(f"{subject.prompt}: {seen}", file=sys.stderr)
     rows: dict[str, list[Row]] = defaultdict(list)

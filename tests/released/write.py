@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 from typer.main import get_command
@@ -70,6 +70,20 @@ def run_batch(**options):
     return generator_for("skyreels").batch("prompts.csv", "videos", **size, **options)
 
 
+def run_auto_batch(**options):
+    Path("prompts.csv").write_text(f"prompt,output\n{PROMPT},a\na blue square,b")
+    size = SIZE | {"frames": 37, "steps": 16, "policy": "auto", "speedup": 2}
+    return generator_for("skyreels").batch("prompts.csv", "videos", **size, **options)
+
+
+def write_auto():
+    options = SIZE | {"frames": 37, "steps": 16, "speedup": 2}
+    generator_for("skyreels").calibrate(PROMPT, "calibrated-auto.yaml", **options)
+    Path("auto-batch").mkdir()
+    with chdir("auto-batch"):
+        run_auto_batch(shard="0/2")
+
+
 def list_flags():
     """Return each command's options and arguments, with their defaults."""
     return {
@@ -109,6 +123,7 @@ def main():
                 command = [sys.executable, "-m", "flowgen", "presets", model, policy]
                 printed = subprocess.check_output(command, text=True)
                 print(json.dumps([model, policy, printed]), file=file)
+    write_auto()
     write_workflows()
 
 

@@ -42,6 +42,9 @@ class SamplerSettings(Section):
     clean_t: float = Field(
         default=0.9999, gt=0, le=1, description="The time at which a finished chunk is encoded"
     )
+    shift: float = Field(
+        default=3, ge=0.1, le=100, description="How far the steps crowd towards high noise"
+    )
     prefix_frames: int = Field(
         default=32,
         ge=TIME_STRIDE,
@@ -132,12 +135,12 @@ class MagiSettings(Settings):
         return 1 if self.distilled or not any(self.sampler.text_scales) else 2
 
 
-def time_grid(steps: int, shortcut_mode: str) -> list[float]:
+def time_grid(steps: int, shortcut_mode: str, shift: float = 3) -> list[float]:
     """Return `steps + 1` float32 times, from 0 (noise) to 1 (clean)."""
     levels = [step / steps for step in range(steps)]
     if steps == 12:
         levels = [(4 * (n // 3) + SHORTCUTS[shortcut_mode][0][n % 3]) / 16 for n in range(12)]
-    return list(array("f", [level**2 / (3 - 2 * level**2) for level in (*levels, 1)]))
+    return list(array("f", [level**2 / (shift - (shift - 1) * level**2) for level in (*levels, 1)]))
 
 
 def decoded_frames(latents: int) -> int:
@@ -150,7 +153,7 @@ class Schedule:
 
     def __init__(self, settings: MagiSettings) -> None:
         self.settings, self.sampler = settings, settings.sampler
-        self.times = time_grid(settings.steps, self.sampler.shortcut_mode)
+        self.times = time_grid(settings.steps, self.sampler.shortcut_mode, self.sampler.shift)
         self.sigmas = [1 - time for time in self.times]
         self.lag = settings.steps // self.sampler.window_size  # steps between two chunks' starts
         # A clip's latent frames, which are left out of the video. An image's one frame is not.
@@ -188,7 +191,7 @@ class Schedule:
             first = min(first, self.visible(finished, None).start)
             first += first == finished
         entered = min(finished + self.sampler.window_size, self.chunks)
-        return range(first, entered if cache.residual_kind else finished + (not cleans))
+        return range(first, entered if cache.stale_reach == "any" else finished + (not cleans))
 
     def typical_change(self, iteration: Iteration, chunk: int | None) -> float:
         """Estimate the caches' signal in advance, for a chunk or for the whole window."""

@@ -86,8 +86,8 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
             if not self.settings.cache.predicts:
                 ends += head
             elif share:  # a predicted velocity needs no head
-                prices[chunk] += head
-                heads += head
+                prices[chunk] += round(share * head)
+                heads += round(share * head)
         once = sum(flops for current, flops in zip(passes, costs, strict=True) if current.once)
         partial = [
             TokenPass(p.frames.start // window.block, p.tokens, chunk_tokens, 1 / branches)

@@ -92,6 +92,7 @@ class SkyReelsRunner(ModelRunner):
             settings, CacheShape(*heads, window.block, settings.frame_tokens), chunks
         )
         self.solvers = {chunk: UniPC(self.sigmas) for chunk in window.sampled}
+        self.guidance: dict[int, Tensor] = {}  # what CFG last added to each chunk's velocity
         self.index, self.passes = 0, list[Pass]()  # of the current iteration
         self.before = latents  # the latents at the start of the previous iteration
 
@@ -187,8 +188,9 @@ class SkyReelsRunner(ModelRunner):
         self.latents_of(chunk).copy_(latents)
 
     def velocity(self, chunk: int) -> Tensor | None:
-        computed = any(self.window.span(chunk).start in current.outputs for current in self.passes)
-        return self._guided_velocity(chunk) if computed else None
+        start = self.window.span(chunk).start
+        branches = {b for each in self.passes if start in each.outputs for b in each.branches}
+        return self._guided_velocity(chunk, slice(max(branches) + 1)) if branches else None
 
     def solver(self, chunk: int) -> tuple[UniPC, Sequence[float], Sequence[Hashable]]:
         return UniPC(self.sigmas), self.sigmas, ()
@@ -200,9 +202,14 @@ class SkyReelsRunner(ModelRunner):
         last = iteration.index == iteration.count - 1
         return self.latents[:, : self.window.frames - self.window.suffix] if last else None
 
-    def _guided_velocity(self, chunk: int) -> Tensor:
-        """Run the head on both branches, and combine them by CFG."""
+    def _guided_velocity(self, chunk: int, branches: slice = slice(None)) -> Tensor:
+        """Run the head on the branches, and combine them by CFG."""
         embedding = self.conditioning.times.embedding(self.window.timestep(chunk, self.index))
-        hidden = self.hidden(self.window.span(chunk))
-        velocity, *negative = self.transformer.velocity(hidden, embedding, self.settings.grid[0])
-        return negative[0].lerp(velocity, self.settings.guidance) if negative else velocity
+        hidden, settings = self.hidden(self.window.span(chunk), branches), self.settings
+        velocity, *negative = self.transformer.velocity(hidden, embedding, settings.grid[0])
+        if not negative:
+            return velocity + self.guidance[chunk] if chunk in self.guidance else velocity
+        guided = negative[0].lerp(velocity, settings.guidance)
+        if settings.cache.reuses_guidance(settings.steps - 1, settings.steps):
+            self.guidance[chunk] = guided - velocity
+        return guided

@@ -53,7 +53,17 @@ class SkyReelsScheduler(ChunkScheduler):
 
     def passes(self, iteration: Iteration, decisions: Decisions) -> list[Pass]:
         passes = self._chunk_passes if self.settings.causal else self._window_passes
-        return list(passes(iteration, decisions))
+        return list(passes(iteration, self._without_reused_guidance(iteration, decisions)))
+
+    def _without_reused_guidance(self, iteration: Iteration, decisions: Decisions) -> Decisions:
+        """Skip the negative branch of each chunk that repeats the branches' last difference."""
+        cache, steps = self.settings.cache, self.settings.steps
+        reusing = [
+            (chunk, 1)
+            for chunk, step in iteration.steps.items()
+            if cache.reuses_guidance(step, steps) and (chunk, 1) in self.computed
+        ]
+        return decisions | dict.fromkeys(reusing, False)
 
     def _window_passes(self, iteration: Iteration, decisions: Decisions) -> Iterator[Pass]:
         window, oldest = self.window, min(iteration.steps)
@@ -64,7 +74,8 @@ class SkyReelsScheduler(ChunkScheduler):
             per_frame = [timestep for timestep in timesteps for _ in range(window.block)]
         # A chunk may start on a reused iteration, with the residual that it got while waiting.
         newest = window.sampled[-1] if self.settings.cache.residual_kind else max(iteration.steps)
-        computing = [branch for branch in self.branches if decisions[oldest, branch]]
+        computing = [b for b in self.branches if any(decisions[c, b] for c in iteration.steps)]
+        self.computed.update((chunk, branch) for chunk in iteration.steps for branch in computing)
         if computing:
             yield Pass(
                 frames=range(window.frames),

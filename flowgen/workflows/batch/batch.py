@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any
 
 from flowgen.config.resolve import Options
+from flowgen.engine.fingerprint import KEEPS_ITS_PLAN, is_first_release
 from flowgen.errors import InputError, RunError
 from flowgen.listener import Listener
 from flowgen.pipeline import Pipeline
@@ -37,6 +38,7 @@ class Batch(CombinedProgress):
         super().__init__(listener, videos=1)  # progress is reported for each job
         self.pipeline, self.options, self.folder = pipeline, batch_options, folder
         self.plan = BatchPlan(pipeline, batch_options, options, folder.videos, listener)
+        self._keep_first_plans()
         self.jobs: list[Job] = batch_options.select_shard(self.plan.jobs)
         self.finished: dict[str, Status] = {}  # so that each report is read once
         self.errors: dict[str, str] = {}
@@ -94,6 +96,19 @@ class Batch(CombinedProgress):
         if error:
             self.errors[name] = error
         self.listener.job_ended(name, error)
+
+    def _keep_first_plans(self) -> None:
+        """Give every job the first release's defaults, if that release began any job with them."""
+        variants = {}
+        for variant in {id(job.variant): job.variant for job in self.plan.jobs}.values():
+            if cache := variant.settings.cache.as_first_released():
+                settings = variant.settings.changed("cache", cache)
+                variants[id(variant)] = variant._replace(settings=settings, first_release=True)
+        jobs = self.plan.jobs
+        stored = self.folder.begun([job for job in jobs if id(job.variant) in variants])
+        if any(map(is_first_release, stored)):
+            jobs[:] = [j._replace(variant=variants.get(id(j.variant), j.variant)) for j in jobs]
+            self.plan.warnings[f"This batch {KEEPS_ITS_PLAN}"] = None
 
     def _check_workers(self) -> None:
         if self.options.workers and ":" in self.plan.placement["device"]:

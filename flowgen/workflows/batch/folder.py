@@ -13,12 +13,13 @@ import re
 import secrets
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from flowgen.engine.fingerprint import difference
+from flowgen.engine.fingerprint import Fingerprint, difference
 from flowgen.engine.outputs import UnfinishedVideo
 from flowgen.engine.report import Report, to_json
 from flowgen.errors import InputError, RunError
@@ -132,6 +133,15 @@ class BatchFolder:
             return Status("different", reason)
         kept = ("latency_s", "pflops", "peak_memory_gb")
         return Status("done", report={key: report[key] for key in kept})
+
+    def begun(self, jobs: list[Job]) -> Iterator[Fingerprint]:
+        """Yield the fingerprints of the jobs' finished videos and saved state."""
+        if not jobs or not self.reports.is_dir():
+            return
+        for job in jobs:
+            if (self.videos / job.name).exists():
+                yield _read(self.report_path(job)).get("batch", {}).get("recipe", {})
+            yield from filter(None, self.unfinished(job).fingerprints().values())
 
     def report_path(self, job: Job) -> Path:
         return self.reports / f"{job.name.removesuffix('.mp4')}.json"

@@ -1,8 +1,9 @@
 """Fits a policy to a checkpoint: makes uncached reference videos, then scores trials on them."""
 
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -12,17 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowgen.caching.auto import AutoSettings
 from flowgen.caching.costs import Iteration, RunStats
 from flowgen.caching.policy import Decisions, Policy, ReuseSettings, Signals
 from flowgen.caching.signals import relative_change
-from flowgen.config.schema import Settings
+from flowgen.config.schema import SEEDS, Settings
 from flowgen.engine.forecast import forecast
 from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.models.base import ModelRunner
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.calibrate.job import CalibrationJob, PresetFile, build_preset
-from flowgen.workflows.calibrate.search import Outcome, Search, SearchAxis, search_axes
+from flowgen.workflows.calibrate.job import PLAN_TRIALS, CalibrationJob, PresetFile, build_preset
+from flowgen.workflows.calibrate.search import (
+    Outcome,
+    Search,
+    SearchAxis,
+    plan_changes,
+    search_axes,
+)
 from flowgen.workflows.experiment import CombinedProgress
 from flowgen.workflows.recording import Recording, psnr, record
 
@@ -76,6 +84,7 @@ class Calibration:
     ) -> None:
         self.pipeline, self.job, self.experiment, self.file = pipeline, job, job.experiment, file
         self.references: list[np.ndarray] = []
+        self.made = 0  # videos
         self.progress = CombinedProgress(listener, videos=1)
         # Trials may well have poor settings, so their warnings are not shown.
         self.trial_progress = CombinedProgress(listener, videos=1, warns=False)
@@ -104,7 +113,12 @@ class Calibration:
     def _fit(self, start: Settings) -> dict[str, Any]:
         prompts = len(self.experiment.prompts)
         trials = 1 + sum(len(values) for _, values in self._search_axes(start, None))
-        self.progress.videos = self.trial_progress.videos = prompts * (1 + trials)
+        plans = isinstance(start.cache, AutoSettings) and not start.cache.emphasis
+        runs = prompts * (trials + PLAN_TRIALS * plans)
+        if self.job.trial_runs is not None:
+            runs = self.job.trial_runs if plans else min(runs, self.job.trial_runs)
+        self.progress.videos = prompts + runs + 3 * len(self.job.held_out)
+        self.trial_progress.videos = self.progress.videos
 
         polynomial = self._make_references(start)
         if start.cache.reuses and start.speedup is None:  # aim at the preset's own speedup
@@ -112,13 +126,62 @@ class Calibration:
             start = start.changed("speedup", max(round(fmean(gains), 2), 1))
 
         def outcome(settings: Settings, index: int) -> Outcome:
-            self.trial_progress.done = prompts * (1 + search.considered) + index
+            self.trial_progress.done = prompts + search.made
             return self._outcome(settings, index, self.trial_progress)
 
-        search = Search(outcome, prompts)
-        for _ in search.improvements(start, self._search_axes(start, polynomial)):
+        def best() -> Settings:
+            return search.best.settings if search.best else start
+
+        search = Search(outcome, prompts, runs, self._plan_identity if plans else repr)
+        axes = self._search_axes(start, polynomial)
+        changes = chain(
+            ((key, value) for key, values in axes for value in values),
+            plan_changes(best, self.job.fixed) if plans else (),
+        )
+        for _ in search.improvements(start, changes):
             self.file.save_progress(build_preset(self.pipeline, self.job, search))
-        return build_preset(self.pipeline, self.job, search)
+        self.trial_progress.done = prompts + runs
+        # If the start cannot reach the speedup, the gain is over the first settings that can.
+        first = next(trial for trial in search.trials if trial.kept).settings
+        check = {"held_out": self._check_gain(first, best()), "runs": self.made}
+        return build_preset(self.pipeline, self.job, search, check)
+
+    def _plan_identity(self, settings: Settings) -> Hashable:
+        """Return what a plan computes, since many small changes leave that as it is."""
+        try:
+            stats = forecast(self.pipeline.spec.plan(settings, torch.float32)).expected
+        except InputError:
+            return None
+        return repr((stats.shares, settings.kv))
+
+    def _check_gain(self, before: Settings, after: Settings) -> dict[str, Any] | None:
+        """Score the settings from before and after the search on prompts that it has not seen."""
+        experiment, rows = self.experiment, list[dict[str, Any]]()
+        for index, prompt in enumerate(self.job.held_out, start=len(experiment.prompts)):
+            own = {"prompt": prompt, "seed": (before.seed + index) % SEEDS}
+            videos = {}
+            for name, settings in {
+                "plain": experiment.reference,
+                "before": before,
+                "after": after,
+            }.items():
+                if name == "after" and after == before:
+                    videos[name] = videos["before"]
+                else:
+                    each = settings.model_copy(update=own)
+                    videos[name] = self._record(each, f"{name} {index}", self.trial_progress).frames
+                self.trial_progress.done += 1
+            scores = {name: psnr(videos[name], videos["plain"]) for name in ("before", "after")}
+            rows.append(own | {name: round(value, 2) for name, value in scores.items()})
+        if not rows:
+            return None
+        gain = round(fmean(row["after"] - row["before"] for row in rows), 2)
+        if gain < 0:
+            self.progress.warning(
+                f"On the held-out prompts the fitted preset is {-gain:g} dB worse than the one "
+                "that it started from. Keep that one, or calibrate on more prompts."
+            )
+        return {"prompts": rows, "gain_db": gain}
 
     def _evicts(self, start: Settings) -> bool:
         """Return whether the KV budget is ever exceeded, which shows as FLOPs for scoring keys."""
@@ -148,13 +211,15 @@ class Calibration:
             plain = plain.changed("cache", start.cache.model_copy(update=exact))
             fit = PolynomialFit(start.cache.per_chunk)
         for index in range(len(self.experiment.prompts)):
-            recording = self._record(plain, index, f"plain {index}", self.progress, fit)
+            recording = self._record(
+                self.experiment.for_prompt(plain, index), f"plain {index}", self.progress, fit
+            )
             self.references.append(recording.frames)
             self.progress.done += 1
         return fit.polynomial() if fit else None
 
     def _outcome(self, settings: Settings, index: int, progress: Listener | None) -> Outcome:
-        recording = self._record(settings, index, "trial", progress)
+        recording = self._record(self.experiment.for_prompt(settings, index), "trial", progress)
         pflops = recording.report["pflops"]
         return Outcome(
             psnr(recording.frames, self.references[index]),
@@ -165,14 +230,15 @@ class Calibration:
     def _record(
         self,
         settings: Settings,
-        index: int,
         name: str,
         progress: Listener | None,
         fit: PolynomialFit | None = None,
     ) -> Recording:
         experiment, file = self.experiment, self.scratch / name
-        request = experiment.request._replace(settings=experiment.for_prompt(settings, index))
-        return record(self.pipeline, request, experiment.reference, file, progress, fit)
+        request = experiment.request._replace(settings=settings)
+        recording = record(self.pipeline, request, experiment.reference, file, progress, fit)
+        self.made += 1
+        return recording
 
 
 def _usual_threshold(stats: RunStats) -> float | None:

@@ -29,6 +29,14 @@ TOY_PROMPTS = (
     "a yellow triangle moves right over water",
     "a white circle moves down over stone",
 )
+# The gain is measured on these, unless the user gives prompts for that.
+HELD_OUT = (
+    "A cyclist rides through a puddle in an autumn park, and leaves scatter behind her",
+    "A chef flips vegetables in a flaming wok, seen from the side in a steamy kitchen",
+)
+TOY_HELD_OUT = ("a green square moves right over stone", "a purple triangle moves down over sand")
+PLAN_TRIALS = 8  # that `auto` gets for each prompt, unless --runs says otherwise
+MAX_RUNS = 100_000
 
 TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
 
@@ -36,9 +44,17 @@ TUNED_FOR = ("steps", "guidance", "sampler.shift", "sampler.causal_block_size")
 class CalibrationJob:
     """What to calibrate. As in a comparison, the policy gets the reference's `sampler.` values."""
 
-    def __init__(self, pipeline: Pipeline, prompts: Prompts | None, options: Options) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        prompts: Prompts | None,
+        options: Options,
+        held_out: Prompts | None = None,
+        runs: int | None = None,
+    ) -> None:
+        toy = pipeline.spec.name.endswith("-mini")
         if prompts is None:
-            prompts = TOY_PROMPTS if pipeline.spec.name.endswith("-mini") else PROMPTS
+            prompts = TOY_PROMPTS if toy else PROMPTS
         shared = options.copy()
         policy = shared.pop("policy", None) or "auto"
         cache = shared.pop("cache", None) or {}
@@ -54,7 +70,10 @@ class CalibrationJob:
         shared["kv_budget"] = own.kv.budget
         if own.cache.method == "none" and own.kv.budget is None:
             raise InputError("none has nothing to fit without --kv-budget. Name another --policy.")
-        self.experiment = Experiment(pipeline, prompts, [policy], shared | {"overrides": overrides})
+        if own.cache.reuses and not own.cache.takes_speedup:
+            raise InputError("A list in cache.steps leaves nothing to fit. Use --policy auto.")
+        shared["overrides"] = overrides
+        self.experiment = Experiment(pipeline, prompts, [policy], shared)
         prompts = self.experiment.prompts
         if len(prompts) > MAX_PROMPTS or sum(map(len, prompts)) > MAX_CHARACTERS:
             raise InputError(
@@ -62,6 +81,35 @@ class CalibrationJob:
                 "each is made about ten times. Four to eight unlike ones are enough."
             )
         (self.start,) = self.experiment.policies.values()
+
+        self.files = self.experiment.files
+        if held_out is None:
+            self.held_out = [p for p in (TOY_HELD_OUT if toy else HELD_OUT) if p not in prompts]
+        elif held_out:
+            check = Experiment(pipeline, held_out, [policy], shared)
+            self.held_out, self.files = list(check.prompts), self.files + check.files
+        else:
+            self.held_out = []
+        if len(self.held_out) > MAX_PROMPTS or set(self.held_out) & set(prompts):
+            raise InputError(
+                f"--held-out takes up to {MAX_PROMPTS} prompts that are not searched on."
+            )
+        self.trial_runs = self._trial_runs(runs)
+
+    def _trial_runs(self, runs: int | None) -> int | None:
+        """Return how many of the user's `runs` are left for the search itself."""
+        if runs is None:
+            return None
+        prompts, start = len(self.experiment.prompts), self.start
+        measured = start.cache.reuses and start.speedup is None  # to learn the preset's own speedup
+        others = prompts * (1 + measured) + 3 * len(self.held_out)
+        if not (least := others + 2 * prompts) <= runs <= MAX_RUNS:
+            raise InputError(
+                f"--runs cannot be {runs}: with {prompts} prompts and {len(self.held_out)} held "
+                f"out, trying one change takes {least}. Give from that to {MAX_RUNS:,}, or fewer "
+                "prompts."
+            )
+        return runs - others
 
 
 class PresetFile(FileSet):
@@ -87,7 +135,9 @@ class PresetFile(FileSet):
         self.unfinished.unlink(missing_ok=True)
 
 
-def build_preset(pipeline: Pipeline, job: CalibrationJob, search: Search) -> dict[str, Any]:
+def build_preset(
+    pipeline: Pipeline, job: CalibrationJob, search: Search, check: dict[str, Any] | None = None
+) -> dict[str, Any]:
     assert search.best is not None
     best, experiment, start = search.best, job.experiment, job.start
     settings, base = best.settings, start.policy
@@ -128,6 +178,7 @@ def build_preset(pipeline: Pipeline, job: CalibrationJob, search: Search) -> dic
             ),
             "psnr": round(best.psnr, 2),
             "trials": list(map(_described, search.trials)),
+            **(check or {}),
         },
     }
 

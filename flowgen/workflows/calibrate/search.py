@@ -1,8 +1,12 @@
 """Searches one setting at a time, at a fixed cost, for the best PSNR against the reference."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from itertools import chain, product
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+from numpy import interp, linspace
 
 from flowgen.caching.auto import AutoSettings
 from flowgen.caching.costs import COST_TOLERANCE
@@ -13,6 +17,9 @@ from flowgen.errors import InputError
 from flowgen.models.base import ModelSpec
 
 SearchAxis = tuple[str, Sequence[Any]]  # a dotted key, and its values
+Change = tuple[str, Any]  # a dotted key, and one value
+# The number of points and the factor of each round over the density. Each has the last's points.
+REFINEMENTS = ((5, 2), (5, 1.4), (9, 2), (9, 1.4), (17, 2), (17, 1.4))
 MIN_GAIN = 0.2  # dB; a smaller gain may be luck
 MAX_DEFICIT = 1.0  # dB behind the best trial, beyond which a trial stops early
 
@@ -22,7 +29,7 @@ def search_axes(
 ) -> Iterator[SearchAxis]:
     """Yield the settings to search, most influential first: each builds on the best so far."""
     cache, steps = settings.cache, settings.steps
-    if isinstance(cache, AutoSettings):
+    if isinstance(cache, AutoSettings) and cache.emphasis:
         yield "cache.emphasis", ([4, 2, 1], [16, 4, 1], [1, 2, 4], [1, 4, 1], [4, 1, 4])
     if isinstance(cache, ThresholdSettings):
         # The shortest warm-up comes first, since it can reach any speedup.
@@ -39,6 +46,24 @@ def search_axes(
         yield "cache.alpha", (0.3, 0.9)
     if evicts:
         yield "kv.mix_lambda", (0.03, 0.2, 0.5, 1.0)
+
+
+def plan_changes(best: Callable[[], Settings], fixed: Container[str]) -> Iterator[Change]:
+    """Yield changes to the `best` plan of `auto` so far: broad ones first, and then ever finer.
+
+    The density is raised or lowered around one of a few even points along a chunk's steps.
+    """
+    if "cache.density" not in fixed:
+        yield from (("cache.density", tilt) for tilt in ([2, 1, 0.5], [0.5, 1, 2]))
+    others: list[Change] = [("cache.balance", False), ("cache.stale_cost", 1)]
+    others += [("cache.stale_cost", 0), ("cache.reuse_guidance_from", 0.5)]
+    yield from (change for change in others if change[0] not in fixed)
+    for points, factor in () if "cache.density" in fixed else REFINEMENTS:
+        for point, power in product(range(points), (1, -1)):
+            known = cast(AutoSettings, best().cache).density
+            density = interp(linspace(0, 1, points), linspace(0, 1, len(known)), known)
+            density[point] *= factor**power
+            yield "cache.density", density.clip(1e-3, 1e3).round(3).tolist()
 
 
 class Outcome(NamedTuple):
@@ -72,24 +97,36 @@ class Trial(NamedTuple):
 
 
 class Search:
-    """A coordinate search. `run` scores a prompt; an unreachable speedup raises `InputError`."""
+    """A coordinate search that makes at most `runs` videos.
 
-    def __init__(self, run: Callable[[Settings, int], Outcome], prompts: int) -> None:
-        self.run, self.prompts = run, prompts
+    `run` scores a prompt, and raises `InputError` if the speedup is out of reach. Settings with the
+    same `identity` give the same videos, so only the first of them is run.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Settings, int], Outcome],
+        prompts: int,
+        runs: float = math.inf,
+        identity: Callable[[Settings], Hashable] = repr,
+    ) -> None:
+        self.run, self.prompts, self.runs, self.identity = run, prompts, runs, identity
         self.trials: list[Trial] = []
-        self.considered = 0  # values so far, including those skipped as already tried
+        self.tried: set[Hashable] = set()
+        self.made = 0  # videos
         self.best: Trial | None = None
 
-    def improvements(self, start: Settings, axes: Iterable[SearchAxis]) -> Iterator[Trial]:
-        """Try every value of every axis, and yield each trial that becomes the best."""
-        if self._try(start, {}).kept:
-            yield self.trials[-1]
-        for key, values in axes:
-            for value in values:
-                self.considered += 1
-                settings = (self.best.settings if self.best else start).changed(key, value)
-                new = all(settings != trial.settings for trial in self.trials)
-                if new and self._try(settings, {key: value}).kept:
+    def improvements(self, start: Settings, changes: Iterable[Change]) -> Iterator[Trial]:
+        """Try each change on the best settings so far, and yield each new best trial."""
+        for change in chain([{}], (dict([each]) for each in changes)):
+            if self.made + self.prompts > self.runs:
+                break
+            settings = self.best.settings if self.best else start
+            for key, value in change.items():
+                settings = settings.changed(key, value)
+            if (identity := self.identity(settings)) not in self.tried:
+                self.tried.add(identity)
+                if self._try(settings, change).kept:
                     yield self.trials[-1]
         if self.best is None:
             raise self.refusal
@@ -102,6 +139,7 @@ class Search:
             except InputError as error:
                 self.refusal = error
                 break
+            self.made += 1
             so_far = best and best._replace(outcomes=best.outcomes[: prompt + 1])
             if so_far and so_far.meets_speedup and trial.psnr < so_far.psnr - MAX_DEFICIT:
                 break

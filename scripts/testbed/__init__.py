@@ -1,0 +1,1 @@
+"""Judges step plans on a pretrained image model and on the mini models."""
