@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
+from flowgen.config.cards import CARDS, card_name
 from flowgen.config.resolve import Options
 from flowgen.config.schema import GIGA
 from flowgen.engine.fingerprint import (
@@ -146,19 +147,25 @@ class Generator:
         output: PathLike | None = None,
         report: PathLike | None = None,
         save_latents: PathLike | None = None,
+        card: str | None = None,
         **options: Unpack[Options],
     ) -> Report:
         """Make the checks of `generate`, and return the report as far as it can be forecast.
 
-        This needs no weights, network or GPU, and writes none of the files.
+        This needs no weights, network or GPU, and writes none of the files. With a `card`, such
+        as "rtx4090", the forecast is for that GPU's memory and published rates.
         """
-        pipeline = self._pipeline
+        pipeline, card = self._pipeline, card and card_name(card)
+        if card and pipeline.device == "cpu":
+            raise InputError("--card forecasts a run on a GPU. Leave out --device cpu.")
+        if card:
+            options["max_memory"] = options.get("max_memory") or CARDS[card].memory
         request = _as_begun(pipeline.request(prompt, options), output)
         fingerprint = latents_fingerprint(request.settings, request.input_frames)
         files = self._destination(request, fingerprint, output, report, save_latents, dry_run=True)
         if pipeline.checkpoint:
             pipeline.spec.check_weights()
-        result = pipeline.forecast(request)
+        result = pipeline.forecast(request, card=card)
         try:
             files.unfinished.check_space(result["memory_plan"]["disk_gb"] * GIGA, fingerprint)
         except DiskError as refusal:
@@ -261,6 +268,7 @@ class Generator:
         scale: bool = False,
         weights_dir: PathLike | None = None,
         peer: bool | None = None,
+        tuned_peer: bool | None = None,
         mp4: bool = True,
         profile: bool = False,
         report: PathLike | None = None,
@@ -278,6 +286,7 @@ class Generator:
             scale=scale,
             weights_dir=weights_dir,
             peer=peer,
+            tuned_peer=tuned_peer,
             mp4=mp4,
             profile=profile,
             options=options,

@@ -23,6 +23,9 @@ class Listener:
     def progress(self, fraction: float) -> None:
         """This share of the whole video's denoising is done."""
 
+    def remaining(self, seconds: float) -> None:
+        """The video is expected to take this much longer. This comes just before `progress`."""
+
     def warning(self, message: str) -> None:
         """The run has a warning, which will also be in the report."""
 

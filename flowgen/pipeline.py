@@ -3,9 +3,12 @@
 import gc
 import math
 import re
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -46,6 +49,8 @@ from flowgen.paths import PathLike, expand
 if TYPE_CHECKING:
     import torch
 
+    from flowgen.engine.estimate import Estimate
+    from flowgen.engine.rates import Rates
     from flowgen.engine.run import Run
 
 
@@ -132,9 +137,10 @@ class Pipeline:
         `planned` skips the check of the speedup. Only a video made alone gets several `precisions`,
         since videos that are measured or scored together must not depend on the free memory.
         """
+        from flowgen.engine.rates import measured_rates
         from flowgen.engine.run import Run
         from flowgen.optim import device as machine
-        from flowgen.optim import fp8
+        from flowgen.optim import fp8, fusion
 
         spec, engine = self.spec, settings.engine
         device, dtype = self._device_and_dtype()
@@ -144,8 +150,12 @@ class Pipeline:
         self._planned = self.plan_memory(settings, precisions)
         if settings.speedup and not planned:  # a refusal must come before any download
             forecast(spec.plan(settings, dtype))
-        run = Run(
-            device, dtype, spec.head_dim, engine.attention, listener, engine.compile, engine.fp8
+        fused = spec.fusion() if engine.fused and fusion.has_triton(device) else None
+        options = (engine.attention, listener, engine.compile, engine.fp8, fused)
+        run = Run(device, dtype, spec.head_dim, *options)
+        rates, fuses = measured_rates(device, dtype), bool(run.fused.stages) or engine.compile
+        run.estimator = partial(
+            self._estimate, settings, self._planned, rates, dtype, fuses, bool(self._model)
         )
         machine.reset_peak(device)
         run.memory_plan = self._planned
@@ -160,10 +170,11 @@ class Pipeline:
         room = real_limits(settings, device, self._resident)
         return self._planner(device, dtype).choose(settings, room, precisions)
 
-    def load(self, run: "Run") -> Model:
+    def load(self, run: "Run", settings: Settings | None = None) -> Model:
         """Return the model, downloading and loading it on the first call.
 
-        It is reloaded only for a run with another number of offloaded layers or FP8 setting.
+        It is reloaded only for a run with another number of offloaded layers or FP8 setting. On a
+        GPU, the prompts of any `settings` are encoded while the transformer's weights are read.
         """
         from flowgen.optim import fp8
 
@@ -179,9 +190,15 @@ class Pipeline:
                     self.spec.weight_files, dated=bool(self.checkpoint)
                 )
                 self._loaded_checkpoint = checkpoint_fingerprint(self.spec)
-                self._model = self.spec.load(run.device, run.dtype, offloaded)
+                model, read_weights = self.spec.begin_loading(run.device, run.dtype, offloaded)
+            if settings and run.device.type == "cuda":
+                read_weights = _in_background(read_weights)
+                run.encode_text(model, settings)
+            with run.stage("load"):
+                read_weights()
                 if run.fp8:
-                    fp8.quantise(self._model.blocks)
+                    fp8.quantise(model.blocks)
+            self._model = model
             self._loaded, self._fp8 = run.memory_plan, run.fp8
         return self._model
 
@@ -191,7 +208,9 @@ class Pipeline:
         from flowgen.engine.run import Stopped
 
         with self.explain_oom(), suppress(Stopped):
-            for segment in generate(self.load(run), request.settings, run, request.input_frames):
+            for segment in generate(
+                self.load(run, request.settings), request.settings, run, request.input_frames
+            ):
                 yield segment
                 if run.stopping.is_set():
                     return
@@ -250,7 +269,7 @@ class Pipeline:
         fingerprint = latents_fingerprint(settings, request.input_frames)
         fingerprint |= {"kv.bits": bits, PLANNER_CHOSE_BITS: bits != settings.kv.bits}
         unfinished.check_space(run.memory_plan.disk, fingerprint)
-        self.load(run)
+        self.load(run, settings)
         fingerprint |= {"weights": self.weights_hash, **vars(self.spec.config)}
         fingerprint |= self._loaded_checkpoint
         fingerprint["dtype"] = str(run.dtype).removeprefix("torch.")
@@ -290,26 +309,29 @@ class Pipeline:
             plan=run.memory_plan,
             first_frames=self.first_frames(request.settings),
             resumed=run.resumed,
+            estimate=run.estimate,
             warnings=run.warnings,
             path=None if path is None else str(path),
             seconds={"total": seconds + (run.resumed or {}).get("denoise_s", 0), **run.seconds},
             device_bytes=machine.peak_device_bytes(run.device),
             host_bytes=machine.peak_host_bytes(),
             device_name=machine.device_name(run.device),
-            kernels=run.kernels.described | {"compiled": run.compiled},
+            kernels=run.kernels.described | {"compiled": run.compiled, "fused": run.fused_stages},
         )
 
-    def forecast(self, request: Request, alone: bool = True) -> Report:
+    def forecast(self, request: Request, alone: bool = True, card: str | None = None) -> Report:
         """Return a dry run's report. A video made `alone` is also fitted to the memory free now.
 
         It refuses what no machine could run, and warns of what this one could not, since the
-        forecast may be meant for another machine or time.
+        forecast may be meant for another machine or time. A `card` names the GPU of another.
         """
+        from flowgen.engine.rates import measured_rates, published_rates
         from flowgen.optim import device as machine
+        from flowgen.optim.fusion import has_triton
 
         if not self._has_weights and (folder := hub.local_folder(self.spec)):
             self._use_weights(folder)
-        device, dtype = self._device_and_dtype(dry_run=True)
+        device, dtype = self._device_and_dtype(dry_run=True, elsewhere=bool(card))
         if device.type == "cpu":  # a GPU may be another machine's
             self._check_kernels(request.settings, device, dtype)
         predicted = forecast(self.spec.plan(request.settings, dtype))
@@ -320,8 +342,9 @@ class Pipeline:
         )
         bits = (*EXACT, *ROUNDED) if alone else EXACT
         plan = planner.choose(settings, stated_limits(settings, device), bits)
+        present = alone and machine.is_present(device) and not card
         try:
-            if alone and machine.is_present(device):
+            if present:
                 here = self.plan_memory(settings, bits)
                 plan = plan if settings.max_memory else here
                 self._check_kernels(settings, device, dtype)
@@ -333,12 +356,19 @@ class Pipeline:
                 )
         except InputError as refusal:
             warnings.append(f"It would be refused here and now. {refusal}")
+        estimate = None
+        if card or present:
+            rates = published_rates(card) if card else measured_rates(device, dtype)
+            fused = settings.engine.fused and (bool(card) or has_triton(device))
+            estimate = self._estimate(settings, plan, rates, dtype, fused, False, predicted)
         return build_report(
             request.settings,
             predicted,
             stats,
             placement=self._placement(device, dtype),
             kv_bytes=plan.kv,
+            estimate=estimate,
+            download_gb=0 if self._has_weights else self.spec.download_gb,
             plan=plan,
             first_frames=self.first_frames(settings),
             device_bytes=None if plan.on_cpu else plan.device,
@@ -347,6 +377,22 @@ class Pipeline:
             kept_frames=request.kept_frames,
             warnings=warnings + _check_rounding(settings, plan, {settings.engine.attention}),
         )
+
+    def _estimate(
+        self,
+        settings: Settings,
+        plan: MemoryPlan,
+        rates: "Rates",
+        dtype: "torch.dtype",
+        fused: bool,
+        loaded: bool,
+        predicted: Forecast,
+    ) -> "Estimate | None":
+        from flowgen.engine.estimate import estimate
+
+        work = self.spec.workload(settings, dtype.itemsize, plan.on_cpu)
+        how: Any = {"speedup": settings.speedup, "fused": fused, "loaded": loaded}
+        return work and estimate(predicted, work, plan, rates, **how)
 
     def _check_kernels(
         self, settings: Settings, device: "torch.device", dtype: "torch.dtype"
@@ -368,10 +414,12 @@ class Pipeline:
     def _offloaded(self) -> int:
         return self._loaded.savings.offload_weights if self._loaded else 0
 
-    def _device_and_dtype(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
+    def _device_and_dtype(
+        self, dry_run: bool = False, elsewhere: bool = False
+    ) -> tuple["torch.device", "torch.dtype"]:
         from flowgen.optim.device import choose_device, choose_dtype
 
-        device = choose_device(self.device, self.spec.parameters, dry_run)
+        device = choose_device("cuda" if elsewhere else self.device, self.spec.parameters, dry_run)
         return device, choose_dtype(self.dtype, device)
 
     def _planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
@@ -391,6 +439,20 @@ class Pipeline:
             "device": str(device),
             "dtype": str(dtype).removeprefix("torch."),
         }
+
+
+def _in_background(function: Callable[[], None]) -> Callable[[], None]:
+    """Start a function in a thread that Ctrl-C need not wait for, and return what waits for it."""
+    ended: Future[None] = Future()
+
+    def work() -> None:
+        try:
+            ended.set_result(function())
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=work, name="load", daemon=True).start()
+    return ended.result
 
 
 def check_device_name(device: str | None) -> None:

@@ -75,7 +75,7 @@ class Tracer(TorchDispatchMode):
         if name is aten.nonzero:
             return args[0].new_empty(args[0].numel() - 1, args[0].ndim, dtype=torch.long)
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            return first
+            return kwargs.get("out", first)
         return self._remembered(func, args, kwargs)
 
     def _remembered(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

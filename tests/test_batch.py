@@ -81,9 +81,11 @@ def test_a_job_is_the_same_alone_after_another_size_and_in_a_shard(model):
 
 
 def test_writing_overlaps_with_the_next_video_and_the_model_loads_once(monkeypatch):
-    sampling, finish, waits, load = threading.Event(), Mp4Writer.finish, [], SkyReels.load
+    sampling, finish, waits, load = threading.Event(), Mp4Writer.finish, [], SkyReels.begin_loading
     monkeypatch.setattr(Mp4Writer, "finish", lambda w: (waits.append(sampling.wait(20)), finish(w)))
-    monkeypatch.setattr(SkyReels, "load", lambda *given: waits.append("load") or load(*given))
+    monkeypatch.setattr(
+        SkyReels, "begin_loading", lambda *given: waits.append("load") or load(*given)
+    )
     log = Log()
     log.progress = lambda _: len(log.started) > 1 and sampling.set()
     run(Generator("skyreels-mini"), log=log)

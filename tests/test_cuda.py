@@ -19,6 +19,7 @@ from flowgen import Generator, Listener
 from flowgen.attention import kv_cache
 from flowgen.models.magi import runner
 from flowgen.optim import offload, operations, trials
+from flowgen.optim.fused import Deferred
 from flowgen.workflows import measuring
 from flowgen.workflows.doctor.checks import run_checks
 from tests import cuda_sim
@@ -238,3 +239,30 @@ def test_doctor_checks_a_gpu(simulated):
     assert max(float(detail.split(" by ")[1].split()[0]) for detail in rounded) < 0.1
     assert "from the host" in checks["memory rate"].detail
     assert "By forecast, skyreels takes" in checks["memory"].detail
+
+
+def with_deferred_keys(model, options):
+    """Run the plain stages, but hand the keys to the KV cache as the fused kernels do."""
+    layer = type(next(load(model, "cuda", "float32")._pipeline._model.blocks.children()))
+    project, stored = layer._project, []
+
+    def deferring(*arguments):
+        *queries, keys, values = project(*arguments)
+
+        def compute(out):
+            stored.append(out is not None)
+            return keys if out is None else out.copy_(keys)
+
+        return *queries, Deferred(keys.shape, compute), values
+
+    with patch.object(layer, "_project", deferring):
+        return generate(model, options, name="b")[1], set(stored)
+
+
+@pytest.mark.parametrize("model", LONG)
+def test_keys_that_a_kernel_stores_itself_race_with_no_copy(simulated, model):
+    options = with_settings(LONG[model], **OFFLOADED)
+    simulated(generate, model, options)
+    findings, stored = simulated(with_deferred_keys, model, options)
+    assert problems(findings) == [] and stored == {True, False}
+    assert torch.equal(latents("a"), latents("b"))

@@ -1,6 +1,7 @@
 """Self-attention over the KV cache. Every pass of both models reaches attention through here."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -8,7 +9,9 @@ from flowgen.attention.kernels import Kernels
 from flowgen.attention.kv_cache import KVCache
 from flowgen.attention.layout import CacheAccess, Eviction
 from flowgen.config.schema import KVSettings
+from flowgen.optim.compiling import call as plain_call
 from flowgen.optim.device import Stopwatch
+from flowgen.optim.fused import Deferred
 
 # A layer calls this with the queries, keys and values `[B, heads, tokens, head_dim]` of its pass,
 # and gets back the attention's output. Without queries it only stores the keys and values.
@@ -26,9 +29,15 @@ class CachedAttention:
     """
 
     def __init__(
-        self, cache: KVCache, kernels: Kernels, settings: KVSettings, clock: Stopwatch
+        self,
+        cache: KVCache,
+        kernels: Kernels,
+        settings: KVSettings,
+        clock: Stopwatch,
+        call: Callable[..., Any] = plain_call,
     ) -> None:
         self.cache, self.kernels, self.settings, self.clock = cache, kernels, settings, clock
+        self.call = call  # which may run a fused kernel for scoring
         self.queries: dict[int, Tensor] = {}  # by layer, kept to score the next eviction
 
     def __call__(
@@ -36,15 +45,20 @@ class CachedAttention:
         access: CacheAccess | None,
         layer: int,
         queries: Tensor | None,
-        keys: Tensor,
+        keys: Tensor | Deferred,
         values: Tensor,
     ) -> Tensor | None:
         """Run one layer's attention. Without an `access`, the pass sees only its own tokens."""
+        if not self.cache.chunks:  # no later pass would read these keys
+            access = None
+        if isinstance(keys, Deferred) and not (access and self.cache.takes_deferred(access, keys)):
+            keys = keys.compute(None)
         if access is None:
+            assert not isinstance(keys, Deferred)
             return None if queries is None else self.kernels.attend(queries, keys, values)
         if access.eviction and queries is not None:
             self._compress(layer, access.eviction, self._scoring(queries), self.cache.branches)
-        self.cache.write(layer, access, keys, values)
+        keys = self.cache.write(layer, access, keys, values)
         if queries is None:
             return None
         if access.keeps_queries:
@@ -52,7 +66,10 @@ class CachedAttention:
             whole = kept.numel() == queries.numel()
             self.queries[layer] = kept if whole else kept.clone()  # a view would hold them all
         keys, values = self.cache.read(layer, access, keys, values)
-        return self.kernels.attend(queries, keys, values, varying_shape=access.tokens is not None)
+        if access.tokens is None:
+            return self.kernels.attend(queries, keys, values)
+        whole = queries.shape[2] // len(access.tokens) * self.cache.chunk_tokens
+        return self.kernels.attend_part(queries, keys, values, whole)
 
     def evict(self, eviction: Eviction) -> None:
         """Make room between passes: compress by the kept queries, or drop the oldest chunks."""
@@ -70,4 +87,4 @@ class CachedAttention:
 
     def _compress(self, layer: int, eviction: Eviction, queries: Tensor, branches: int) -> None:
         with self.clock:
-            self.cache.compress(layer, eviction, queries, self.settings, branches)
+            self.cache.compress(layer, eviction, queries, self.settings, branches, self.call)

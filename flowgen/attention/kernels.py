@@ -1,5 +1,6 @@
 """Selects a run's attention kernels, and falls back on another when one fails."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -10,6 +11,8 @@ from flowgen.attention import backends
 from flowgen.errors import InputError, RunError, first_line, is_out_of_memory
 from flowgen.optim import trials
 from flowgen.optim.device import check_alive
+
+PADDED_SIZES = 8  # of a token step's queries
 
 
 class Kernels:
@@ -77,7 +80,7 @@ class Kernels:
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, varying_shape: bool = False
     ) -> Tensor:
-        """Run self-attention. A token step has a `varying_shape`."""
+        """Run self-attention. With a `varying_shape`, it avoids cuDNN, which plans for each."""
         name = self.token_kernel if varying_shape else self.name
         try:
             return backends.kernel(name, self.general)(queries, keys, values)
@@ -86,6 +89,21 @@ class Kernels:
                 raise
             self._drop(name, error)
         return self.attend(queries, keys, values, varying_shape)
+
+    def attend_part(self, queries: Tensor, keys: Tensor, values: Tensor, whole: int) -> Tensor:
+        """Run a token step's self-attention. A whole pass would have `whole` queries.
+
+        cuDNN needs a plan for each shape, so for it the queries are padded to one of a few sizes.
+        Each query is attended by itself, so the others' results do not change.
+        """
+        (batch, heads, count, width), times = queries.shape, self.usable
+        padded = math.ceil(math.ceil(count * PADDED_SIZES / whole) * whole / PADDED_SIZES)
+        name, other = self.name, self.token_kernel
+        if name == other or padded * times[name] >= count * times[other]:
+            return self.attend(queries, keys, values, varying_shape=True)
+        filled = queries.new_empty(batch, padded, heads, width).transpose(1, 2)
+        filled[:, :, :count], filled[:, :, count:] = queries, 0
+        return self.attend(filled, keys, values)[:, :, :count]
 
     def _choose(self) -> None:
         self.name = trials.fastest(self.usable) or "math"

@@ -1,8 +1,9 @@
 """The KV cache, with its eviction, its offloading to the host, and its quantisation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from flowgen.attention.compression import survivors
 from flowgen.attention.layout import CacheAccess, CacheShape, Eviction, group_size, row_bytes
 from flowgen.config.schema import KVSettings
+from flowgen.optim.compiling import call as plain_call
+from flowgen.optim.fused import Deferred
 from flowgen.optim.offload import HostBuffers, Index, Prefetcher, offloaded_layers
 
 ALL = slice(None)
@@ -35,7 +38,7 @@ class KVCache:
     ) -> None:
         self.frame_tokens, self.chunk_tokens = shape.frame_tokens, shape.frames * shape.frame_tokens
         self.bits, self.dtype, self.head_dim = bits, dtype, shape.head_dim
-        self.branches = shape.branches
+        self.branches, self.chunks = shape.branches, chunks
         kind = torch.uint8 if bits else dtype
         width = row_bytes(shape.head_dim, bits, dtype.itemsize) // kind.itemsize
         size = (2, shape.branches, shape.heads, chunks * self.chunk_tokens, width)
@@ -57,19 +60,30 @@ class KVCache:
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
-    def write(self, layer: int, access: CacheAccess, keys: Tensor, values: Tensor) -> None:
-        """Store a pass's keys and values. A single branch is broadcast to `access.branches`."""
+    def takes_deferred(self, access: CacheAccess, keys: Deferred) -> bool:
+        """Return whether a kernel can store these keys as they are, in rows that lie together."""
+        every_branch = keys.shape[0] == access.branches.stop - access.branches.start
+        return every_branch and access.tokens is None and not self.bits
+
+    def write(
+        self, layer: int, access: CacheAccess, keys: Tensor | Deferred, values: Tensor
+    ) -> Tensor:
+        """Store a pass's keys and values, and return the keys. One branch serves all of them."""
         branches, seen, tokens = access.branches, access.seen, access.tokens
         own = slice(seen.stop - self.chunk_tokens, seen.stop)
         kept = slice(seen.start, own.start) if tokens is None else seen
         self.prefetcher.fetch(layer, _contiguous_parts(branches, kept))
-        for half, new in zip(
-            self._on_device(layer)[:, branches, :, own], (keys, values), strict=True
-        ):
-            half[:, :, ALL if tokens is None else tokens] = (
-                quantise(new, self.bits) if self.bits else new
-            )
+        key_rows, value_rows = self._on_device(layer)[:, branches, :, own]
+        parts = [(value_rows, values)]
+        if isinstance(keys, Deferred):
+            keys = keys.compute(key_rows)
+        else:
+            parts.append((key_rows, keys))
+        for rows, new in parts:
+            stored = quantise(new, self.bits) if self.bits else new
+            rows[:, :, ALL if tokens is None else tokens] = stored
         self.prefetcher.write_back(layer, _contiguous_parts(branches, own))
+        return keys
 
     def read(
         self, layer: int, access: CacheAccess, keys: Tensor, values: Tensor
@@ -93,7 +107,13 @@ class KVCache:
             self.prefetcher.write_back(layer, _contiguous_parts(slice(1, stored.shape[1]), rows))
 
     def compress(
-        self, layer: int, eviction: Eviction, queries: Tensor, settings: KVSettings, branches: int
+        self,
+        layer: int,
+        eviction: Eviction,
+        queries: Tensor,
+        settings: KVSettings,
+        branches: int,
+        call: Callable[..., Any] = plain_call,
     ) -> None:
         """Keep the history's best keys, scored by queries `[1 or branches, heads, Q, g, head_dim]`.
 
@@ -104,7 +124,7 @@ class KVCache:
             history = stored[0, :branches, :, : eviction.finished * size]
             sizes = (eviction.kept * size, self.frame_tokens, size)
             kept = [
-                survivors(settings, scoring_queries, self._dequantised(keys), *sizes)
+                survivors(settings, scoring_queries, self._dequantised(keys), *sizes, call)
                 for scoring_queries, keys in zip(
                     queries.expand(branches, *[-1] * 4), history, strict=True
                 )

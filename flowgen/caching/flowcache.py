@@ -24,6 +24,9 @@ class FlowCacheSettings(ReuseSettings):
         ends = self.force_end and iteration.index == iteration.count - 1
         return ends or self.forces(iteration.steps[chunk], iteration.last_step)
 
+    def takes_token_steps(self, steps: int) -> bool:
+        return False
+
     def start(self) -> Policy:
         return FlowCache(self)
 

@@ -44,6 +44,9 @@ class MotionCacheSettings(FlowCacheSettings):
     def start(self) -> Policy:
         return MotionCache(self)
 
+    def takes_token_steps(self, steps: int) -> bool:
+        return self.reuses and steps > self.warmup_steps
+
     def unused(self) -> Iterator[tuple[str, str]]:
         if self.phase1_steps is not None:
             yield "phase1_computes", "while cache.phase1_steps is set; set that to null"

@@ -14,6 +14,9 @@ class TeaCacheSettings(ReuseSettings):
         default=False, description="Repeat the warm-up halfway through a window, as SkyReels does"
     )
 
+    def takes_token_steps(self, steps: int) -> bool:
+        return False
+
     def start(self) -> Policy:
         return TeaCache(self)
 

@@ -37,6 +37,10 @@ def bench(
     peer: Annotated[
         bool | None, _method("Time diffusers too. Default: where it makes the same video.")
     ] = None,
+    tuned_peer: Annotated[
+        bool | None,
+        _method("Also time diffusers compiled, with its fastest attention. Default: on a GPU."),
+    ] = None,
     mp4: Annotated[bool, _method("Time writing the MP4, which needs ffmpeg.")] = True,
     profile: Annotated[
         bool, _method("Run each policy once more, under the profiler.", "--profile")
@@ -58,6 +62,7 @@ def bench(
             scale=scale,
             weights_dir=weights_dir,
             peer=peer,
+            tuned_peer=tuned_peer,
             mp4=mp4,
             profile=profile,
             report=report,
@@ -88,6 +93,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         yield from aligned([list(table[0]), *(list(line.values()) for line in table)])
     if (difference := result["peer_difference"]) is not None:
         yield f"\ndiffusers' latents differ from none's by {difference:.1e} of their norm."
+    if result["peer_tuning"]:
+        yield f"Tuned, diffusers runs with {result['peer_tuning']}."
     for row in rows:
         if row["profile"]:
             shares = [[name[:70], f"{share:.1%}"] for name, share in row["profile"].items()]
@@ -98,7 +105,11 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 def _kernels(row: dict[str, Any]) -> str:
     used = row["hardware"]
     attention = " and ".join(dict.fromkeys((used["attention"], used["token_attention"])))
-    extras = {"compiled": used["compiled"], "FP8": row["settings"]["engine"]["fp8"]}
+    extras = {
+        "fused": used["fused"],
+        "compiled": used["compiled"],
+        "FP8": row["settings"]["engine"]["fp8"],
+    }
     return ", ".join([f"{attention} attention", *(name for name in extras if extras[name])])
 
 
@@ -116,6 +127,7 @@ def _sampling(row: dict[str, Any]) -> dict[str, str]:
         "Faster": _shown(row["faster"], "{:.2f}x"),
         "Faster/fewer": _shown(row["faster_over_fewer"], "{:.2f}"),
         "Vs diffusers": _shown(row["faster_than_peer"], "{:.2f}x"),
+        "Vs tuned": _shown(row["faster_than_tuned_peer"], "{:.2f}x"),
         "TFLOP/s": _shown(row["tflops_per_s"], "{:.3g}"),
         "Of rate": _shown(row["of_matrix_rate"], "{:.0%}"),
     }

@@ -46,6 +46,7 @@ class ProgressDisplay(Listener):
     def __init__(self) -> None:
         self.started: float | None = None  # when denoising did
         self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
+        self.seconds_left: float | None = None  # if the run has an estimate
         self.planned: float | None = None
         self.running = threading.Event()  # set once the checks and forecasts are over
 
@@ -99,10 +100,14 @@ class ProgressDisplay(Listener):
             f"{free / 1e9:,.0f} GB free."
         )
 
+    def remaining(self, seconds: float) -> None:
+        self.seconds_left = seconds
+
     def progress(self, fraction: float) -> None:
         now = time.monotonic()
         self.started = self.started or now
         seconds = (now - self.started) * (1 - fraction) / ((fraction - self.earlier) or 1)
+        seconds = seconds if self.seconds_left is None else self.seconds_left
         left = f"{fraction:.0%}, {timedelta(seconds=round(seconds))} left"
         self.bar.update(self.task, completed=fraction, left=left)
         if not console.is_interactive and now - self.logged >= self.log_every:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from flowgen.cli.console import ProgressDisplay, say
+from flowgen.cli.forecast import describe
 from flowgen.cli.options import (
     files,
     generator_and_options,
     with_shared_options,
 )
+from flowgen.errors import InputError
 
 if TYPE_CHECKING:
     from flowgen.engine.report import Report
@@ -26,16 +28,25 @@ def generate(
     dry_run: Annotated[
         bool, files("Print a forecast of the report, and make nothing.", "--dry-run")
     ] = False,
+    card: Annotated[
+        str | None, files("With --dry-run: forecast for this GPU, such as h100 or rtx4090.")
+    ] = None,
     as_json: Annotated[bool, files("Print the report, not the video's path.", "--json")] = False,
     **shared: Any,
 ) -> None:
     """Make one video and its report."""
-
+    if card and not dry_run:
+        raise InputError("--card is for a forecast. Add --dry-run, or choose a GPU with --device.")
     generator, options = generator_and_options(**shared)
     with ProgressDisplay() as display:
         if dry_run:
             result = generator.dry_run(
-                prompt, output=output, report=report, save_latents=save_latents, **options
+                prompt,
+                output=output,
+                report=report,
+                save_latents=save_latents,
+                card=card,
+                **options,
             )
             for message in result["warnings"]:
                 display.warning(message)
@@ -48,8 +59,7 @@ def generate(
                 listener=display,
                 **options,
             )
-    if not dry_run:
-        say(_summary(result))
+    say("\n".join(describe(result)) if dry_run else _summary(result))
     print(json.dumps(result, indent=2) if dry_run or as_json else result["video"]["path"])
 
 

@@ -113,6 +113,10 @@ class CacheSettings(Section):
         """How long a skipping chunk's keys may be read: not at all, until an anchor, or at will."""
         return "any" if self.residual_kind else "none"
 
+    def takes_token_steps(self, steps: int) -> bool:
+        """Return whether the policy may compute some of a chunk's tokens, over the others' keys."""
+        return self.residual_kind is not None and steps > 1
+
     def reuses_guidance(self, step: int, steps: int) -> bool:
         """Return whether a step repeats the CFG branches' last difference, and skips one branch."""
         return False
@@ -151,6 +155,9 @@ class EngineSettings(Section):
         description="The self-attention kernel: torch's `flash`, `cudnn` or `efficient`, `onednn` "
         "for float32 on a CPU, `flash3` (FlashAttention 3) or `sage` (8-bit SageAttention). "
         "`auto` takes the fastest other than Sage, and `fastest` allows Sage too",
+    )
+    fused: bool = Field(
+        default=True, description="On a GPU, use the Triton kernels that pass their trial"
     )
     compile: bool = Field(default=False, description="Run the layers through `torch.compile`")
     fp8: bool = Field(default=False, description="Use FP8 linear layers, which changes the video")

@@ -24,9 +24,7 @@ def generate(
     model: Model, settings: Settings, run: Run, inputs: InputFrames = NO_INPUTS
 ) -> Iterator[Segment]:
     """Yield exactly `settings.frames` frames as they finish. `run` records the work and time."""
-    with run.stage("text"):
-        run.warn(model.check_text(settings))
-        texts = model.encode_text(settings)
+    texts = run.encode_text(model, settings)
     with run.stage("denoise"):
         generation = model.begin(settings, texts, run, inputs)
     for window, latents in sample(generation, run):

@@ -4,7 +4,7 @@ import json
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowgen.caching.costs import RunStats
 from flowgen.config.schema import GIGA, Settings
@@ -13,9 +13,12 @@ from flowgen.engine.memory import MemoryPlan
 from flowgen.listener import STAGES
 from flowgen.version import __version__
 
+if TYPE_CHECKING:
+    from flowgen.engine.estimate import Estimate
+
 SCHEMA = 1
 PETA = 1e15
-KERNELS = ("attention", "token_attention", "attention_trial_ms", "compiled")
+KERNELS = ("attention", "token_attention", "attention_trial_ms", "compiled", "fused")
 
 Report = dict[str, Any]
 
@@ -44,6 +47,8 @@ def build_report(
     device_name: str | None = None,
     kernels: Mapping[str, object] | None = None,
     resumed: dict[str, float] | None = None,
+    estimate: "Estimate | None" = None,
+    download_gb: int | None = None,
 ) -> Report:
     """Build a report, with null for what is left out. `placement` is checkpoint, device, dtype."""
     libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
@@ -70,6 +75,10 @@ def build_report(
         ],
         "resumed": resumed,
         "latency_s": {name: seconds[name] if seconds else None for name in ("total", *STAGES)},
+        "estimate_s": estimate.described()
+        if estimate
+        else dict.fromkeys(("low", "high", "source")),
+        "download_gb": download_gb,
         "pflops": {
             "executed": stats.flops / PETA if stats else None,
             "no_reuse": forecast.no_reuse / PETA,
@@ -78,7 +87,7 @@ def build_report(
         "peak_memory_gb": {
             name: None if size is None else size / GIGA for name, size in peaks.items()
         },
-        "memory_plan": plan and _describe(plan),
+        "memory_plan": plan and _describe(plan, estimate),
         "reuse": stats.reuse()
         if stats
         else dict.fromkeys(("computed_fraction", "chunks", "thresholds")),
@@ -93,7 +102,7 @@ def build_report(
     }
 
 
-def _describe(plan: MemoryPlan) -> dict[str, Any]:
+def _describe(plan: MemoryPlan, estimate: "Estimate | None") -> dict[str, Any]:
     return {
         **plan.savings._asdict(),
         "changes_result": plan.savings.kv_bits is not None,
@@ -102,4 +111,5 @@ def _describe(plan: MemoryPlan) -> dict[str, Any]:
         "host_gb": plan.whole_host / GIGA,
         "disk_gb": plan.disk / GIGA,
         "snapshot_gb": plan.snapshot / GIGA,
+        "state_written_gb": estimate and estimate.state_bytes / GIGA,
     }

@@ -18,16 +18,20 @@ from flowgen.caching.policy import Policy
 from flowgen.config.schema import Settings
 from flowgen.engine.memory import MemoryPlan
 from flowgen.listener import STAGES, Listener
-from flowgen.models.base import MemorySavings
-from flowgen.optim.compiling import Compiler, Execution, call
+from flowgen.models.base import MemorySavings, Model
+from flowgen.optim.compiling import Compiler, Execution
 from flowgen.optim.device import Stopwatch, wait_for
+from flowgen.optim.fusion import FusedCalls, Fusion, choose, name_of
 from flowgen.optim.offload import HostBuffers
 from flowgen.optim.operations import check_operations
 from flowgen.state import State
 
 if TYPE_CHECKING:
+    from flowgen.engine.estimate import Estimate
     from flowgen.engine.forecast import Forecast
     from flowgen.engine.saver import StateSaver
+
+PRIOR_SHARE = 0.02  # of a run; after this much, its own pace counts as much as the estimate
 
 
 class Stopped(Exception):
@@ -46,6 +50,7 @@ class Run:
         listener: Listener | None = None,
         compiles: bool = False,
         fp8: bool = False,
+        fusion: Fusion | None = None,
     ) -> None:
         self.device, self.dtype, self.listener = device, dtype, listener or Listener()
         self.seconds = dict.fromkeys(STAGES, 0.0)
@@ -58,16 +63,21 @@ class Run:
             if failure:
                 warn(f"{name} do not work here, so torch's usual ones are used: {failure}.")
         self.kernels = Kernels(attention, device, dtype, head_dim, warn)
-        self.call = Compiler(warn, fp8, device) if compiles else call
+        self.fused = choose(fusion, device, dtype, warn) if fusion else FusedCalls({}, device, warn)
+        self.call = Compiler(warn, fp8, device) if compiles else self.fused
         self.fp8 = fp8
         self.compression = Stopwatch(device)  # a part of `denoise`
         self.stats = RunStats()
         self.kv_bytes = 0
+        self._texts: list[torch.Tensor] | None = None
+        self.estimate: Estimate | None = None
         self.stopping = threading.Event()  # which any thread may set
         self.memory_plan: MemoryPlan | None = None
         self.buffers = HostBuffers(device)
         self.saver: StateSaver | None = None
         self.resumed: dict[str, float] | None = None  # what a resumed run had done before
+        self.estimator: Callable[[Forecast], Estimate | None] = lambda forecast: None
+        self._clock: tuple[float, int] | None = None  # the time and FLOPs after the first iteration
         # Hooks for measurements: a run with more steps whose noise this one must get, a policy
         # that replaces the settings' one, and a callback for each iteration.
         self.noise_of: Settings | None = None
@@ -81,6 +91,12 @@ class Run:
     @property
     def compiled(self) -> bool:
         return isinstance(self.call, Compiler) and self.call.works
+
+    @property
+    def fused_stages(self) -> list[str]:
+        """The stages that run on Triton kernels. `torch.compile` takes over those of the layers."""
+        names = map(name_of, self.fused.stages)
+        return [name for name in names if self.call is self.fused or name == "attention_sums"]
 
     @property
     def execution(self) -> Execution:
@@ -106,25 +122,48 @@ class Run:
             self.warnings.append(message)
             self.listener.warning(message)
 
+    @torch.inference_mode()
+    def encode_text(self, model: Model, settings: Settings) -> list[torch.Tensor]:
+        """Return the embeddings of the run's prompts, which are encoded only once."""
+        if self._texts is None:
+            with self.stage("text"):
+                self.warn(model.check_text(settings))
+                self._texts = model.encode_text(settings)
+        return self._texts
+
     def begin(self, forecast: "Forecast", setup_flops: int) -> None:
         self.forecast, self.stats = forecast, RunStats(setup_flops)
         self.warn(forecast.warnings)
+        self.estimate = self.estimator(forecast)
 
     def record(self, window: int, cost: IterationCost) -> None:
         self.stats.add(window, cost)
         self.on_iteration(window, cost)
+        if self.estimate:
+            self.listener.remaining(self._seconds_left(self.estimate))
         self.listener.progress(self.progress)
         if self.saver:
             self.saver.check()
         if self.stopping.is_set():
             raise Stopped
 
+    def _seconds_left(self, estimate: "Estimate") -> float:
+        """Start from the estimate, and move to the run's own pace and savings as they show."""
+        now, done, expected = time.perf_counter(), self.progress, self.forecast.expected.flops
+        self._clock = started, flops = self._clock or (now, self.stats.flops)  # past the set-up
+        prior = estimate.seconds_per_flop + estimate.decode / (estimate.share * expected)
+        weight = PRIOR_SHARE * estimate.share * expected
+        pace = (now - started + prior * weight) / (self.stats.flops - flops + weight)
+        # A cache computes all of its first steps, so only a good part of the run tells its savings.
+        share = estimate.share * (1 - done) + self.stats.flops / expected
+        return (1 - done) * expected * share * pace
+
     def attention(self, settings: Settings, shape: CacheShape, chunks: int) -> CachedAttention:
         """Allocate a KV cache of `chunks` as the memory plan says, and return attention over it."""
         bits, offloaded = self.savings.kv_bits or settings.kv.bits, self.savings.offload_kv
         cache = KVCache(shape, chunks, self.dtype, self.device, bits, offloaded, self.buffers)
         self.kv_bytes = max(self.kv_bytes, cache.nbytes)
-        return CachedAttention(cache, self.kernels, settings.kv, self.compression)
+        return CachedAttention(cache, self.kernels, settings.kv, self.compression, self.fused)
 
     def save(self, latents: torch.Tensor, state: Callable[[], State], large: bool = False) -> None:
         """Save a finished window's or chunk's latents, with the `state` needed to resume."""

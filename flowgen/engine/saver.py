@@ -3,9 +3,11 @@
 A *piece* is the latents of a finished window or chunk. Frames are not saved: they are decoded
 again, which gives the same file as an unbroken run. Pieces are small and cannot be made again
 without what came before, so each has two copies. A sampler's state lies in its piece if it is
-small, and otherwise in a *snapshot*, of which the last two are kept.
+small, and otherwise in a *snapshot*, of which the last two are kept. Snapshots of gigabytes are
+written only as often as it takes to lose no more than `MAX_LOSS` to a kill.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -23,6 +25,9 @@ from flowgen.optim.device import wait_for
 from flowgen.optim.offload import HostBuffers, offsets, views
 from flowgen.state import State
 
+LARGE_SNAPSHOT = 500_000_000  # bytes
+MAX_LOSS = 180  # seconds
+
 
 class StateSaver:
     """Writes and reads saved state. `done` counts the pieces, and `state` is the one to resume."""
@@ -38,6 +43,8 @@ class StateSaver:
         self.buffers, self.thread = HostBuffers(device), ThreadPoolExecutor(1, "save")
         self.writing: Future[None] | None = None
         self.done, self.state = self._find()  # `Run.resume` clears `state` to free its memory
+        self.piece_at = self.snapshot_at = time.monotonic()  # when the last of each was taken
+        self.write_seconds = 0.0  # that the last snapshot took
         self.resumable = self.done > 0  # pieces are of no use without a state to go on from
 
     def __enter__(self) -> Self:
@@ -61,12 +68,30 @@ class StateSaver:
         with self._explained():
             self.folder.mkdir(exist_ok=True)
             self._write_piece(number, flat, [tensor.cpu() for tensor in tensors], not large)
-            self._snapshot(number - 2).unlink(missing_ok=True)
         self.done += 1
-        if large:
-            flat = state_files.flatten(state, tensors := [])
+        flat = state_files.flatten(state if large else None, tensors := [])
+        if large and self._is_due(sum(tensor.nbytes for tensor in tensors)):
+            with self._explained():
+                earlier = (
+                    p for p in self.folder.glob("snapshot-*.npz") if p < self._snapshot(number)
+                )
+                for path in sorted(earlier)[:-1]:
+                    path.unlink()
             arguments = (self._snapshot(number), flat, self._on_host(tensors))
-            self.writing = self.thread.submit(self._write, *arguments, with_state=True)
+            self.writing = self.thread.submit(self._write_snapshot, *arguments)
+
+    def _is_due(self, size: int) -> bool:
+        """Return whether a snapshot must be taken now, since the next chunk's could be too late."""
+        now = time.monotonic()
+        chunk, self.piece_at = now - self.piece_at, now
+        if size > LARGE_SNAPSHOT and now + chunk + self.write_seconds < self.snapshot_at + MAX_LOSS:
+            return False
+        self.snapshot_at = now
+        return True
+
+    def _write_snapshot(self, path: Path, flat: Any, tensors: list[Tensor]) -> None:
+        self._write(path, flat, tensors, with_state=True)
+        self.write_seconds = time.monotonic() - self.snapshot_at
 
     def check(self) -> None:
         """Raise if a background write has failed, so that the run stops at once."""

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from flowgen.caching.predictors import Solver
     from flowgen.models.text_encoder import TextEncoder
     from flowgen.optim.compiling import Execution
+    from flowgen.optim.fusion import Fusion
 
 FP8_ROUNDING = 4  # times the feed-forward's memory, since torchao rounds through float32 copies
 
@@ -60,6 +61,34 @@ class Footprint(NamedTuple):
     latents: int  # of the whole video
     snapshot: int = 0  # the state saved for resuming, without the KV cache
     saved_kv: float = 0  # the share of the KV cache that is saved with it
+
+
+class Workload(NamedTuple):
+    """A video's work besides its count of FLOPs, from which its time is estimated."""
+
+    # For one token in one layer of an average pass. The bytes are those outside matrix products.
+    linear_flops: float
+    attention_flops: float
+    plain_bytes: float
+    fused_bytes: float
+    layers: int
+    layer_bytes: int  # of one layer's weights
+    seen_bytes: float  # of one layer's keys and values that an average pass attends over
+    pass_tokens: int
+    launches: int  # of kernels, in one layer
+    usual_shares: tuple[float, float]  # of the uncached FLOPs, if the policy reacts to the video
+    pieces: int  # the windows or chunks after which state is saved
+    convolution_flops: float  # of the VAE
+    vae_flops: float  # in its matrix products
+    vae_bytes: float
+    weight_bytes: int  # that loading reads
+    text_bytes: int  # of the text encoder's weights
+    text_flops: float
+
+
+def text_encoder_weights(width: int) -> int:
+    """Estimate the weights in the blocks of a T5 shaped like the XXL."""
+    return round(24 * 11.5 * width**2)
 
 
 def text_encoder_bytes(width: int, prompts: int, rows: int, itemsize: int) -> int:
@@ -267,6 +296,9 @@ class Peer(Protocol):
     def sample(self, goes_on: Callable[[float], bool]) -> "Tensor":
         """Return the latents. `goes_on` gets the share done after each iteration; False stops."""
 
+    def tune(self) -> str:
+        """Turn on the library's options for speed, and say which."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC, Generic[S]):
@@ -282,6 +314,7 @@ class ModelSpec(ABC, Generic[S]):
     description: str
     source: str | Path  # a hub repository, or a folder inside the package
     revision: str | None = None  # the repository's commit to download, if not its main branch
+    download_gb: int | None = None
     defaults: Mapping[str, Any]  # the model's default settings
 
     @property
@@ -396,15 +429,41 @@ class ModelSpec(ABC, Generic[S]):
     def plan(self, settings: S, dtype: "torch.dtype") -> VideoPlan[S]:
         """Return a video's plan. Without weights, its text's length is an upper bound."""
 
+    def workload(self, settings: S, itemsize: int, on_cpu: bool) -> Workload | None:
+        """Return what is needed to estimate a video's time, or None to go without an estimate."""
+        return None
+
+    def usual_shares(self, settings: S, published: Mapping[str, float]) -> tuple[float, float]:
+        """Return the range of a cache's cost: near its `published` share, unless it is changed."""
+        if settings.policy in published and settings.steps == self.defaults["steps"]:
+            threshold = self.preset(settings.policy)[1].cache["threshold"]
+            if getattr(settings.cache, "threshold", None) == threshold:
+                return 0.85 * published[settings.policy], min(1.2 * published[settings.policy], 1)
+        return 0.25, 1
+
     @abstractmethod
+    def begin_loading(
+        self, device: "torch.device", dtype: "torch.dtype", offloaded: int
+    ) -> tuple[Model, Callable[[], None]]:
+        """Return a model that can encode text, and a function that reads the rest of its weights.
+
+        The weights of `offloaded` layers stay on the host. The function may run in another thread.
+        """
+
     def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model:
-        """Load the model, keeping the weights of `offloaded` layers on the host."""
+        model, read_weights = self.begin_loading(device, dtype, offloaded)
+        read_weights()
+        return model
 
     @abstractmethod
     def write_random(
         self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
     ) -> None:
         """Write a random checkpoint, scaled down if `scale`. The values are drawn on `device`."""
+
+    def fusion(self) -> "Fusion | None":
+        """Return the fused versions of the layers' stages, if the model has any."""
+        return None
 
     def check_peer(self, settings: S) -> str | None:
         """Return why diffusers cannot sample the same video, or None if it can."""

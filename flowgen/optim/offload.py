@@ -3,8 +3,9 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ Index = tuple[slice | int, ...]
 HOST = torch.device("cpu")
 WHOLE: Sequence[Index] = [()]
 
+READERS = 4
 ALIGNMENT = 256  # bytes, as a GPU's allocator gives
 
 
@@ -152,3 +154,22 @@ class Blocks(nn.ModuleList):
                 weights = dict(zip(names, views(slot, tensors), strict=True))
                 self[index].load_state_dict(weights, assign=True)
         return {f"blocks.{index}.{name}" for index in hosted for name in names}
+
+
+def fill(
+    network: Any,
+    read: Callable[..., Tensor],
+    device: torch.device,
+    offloaded: int,
+    only: tuple[str, ...] = ("",),
+) -> None:
+    """Give an empty DiT those weights whose names start with one of `only`.
+
+    For a GPU several threads read, so that one tensor's wait for the disk, another's conversion and
+    a third's copy to the card overlap.
+    """
+    hosted = network.blocks.offload(offloaded, read, device)
+    names = [name for name in network.state_dict() if name.startswith(only) and name not in hosted]
+    with ThreadPoolExecutor(READERS, "read") as pool:
+        tensors = (pool.map if device.type == "cuda" else map)(read, names, repeat(device))
+        network.load_state_dict(dict(zip(names, tensors, strict=True)), strict=False, assign=True)

@@ -13,6 +13,7 @@ from flowgen.optim import onednn, trials
 
 # The GPUs that failed the trial of `_unrounded_product`, as those before Ampere do.
 _without_unrounded_products: set[torch.device] = set()
+_without_epilogue: set[torch.device] = set()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,11 +46,33 @@ def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def gelu_of(layer: nn.Module, x: Tensor, approximate: Literal["none", "tanh"]) -> Tensor:
-    """Return `gelu(layer(x))`, fused on a CPU, where torch's GELU takes as long as the matmul."""
+    """Return `gelu(layer(x))`, in one kernel where the device has one."""
     assert isinstance(layer, nn.Linear)
     if onednn.is_worthwhile(x, layer.weight):
         return onednn.linear(x, layer.weight, layer.bias, approximate)
+    plain = type(layer.weight) is nn.Parameter and layer.bias is not None  # and so not FP8
+    if approximate == "tanh" and plain and saves_traffic(x) and x.device not in _without_epilogue:
+        return _linear_gelu(x, layer.weight, layer.bias)
     return F.gelu(layer(x), approximate=approximate)
+
+
+def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Apply GELU in cuBLAS's epilogue, which knows only the tanh form."""
+    result = torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True)
+    return result.unflatten(0, x.shape[:-1])
+
+
+def saves_traffic(x: Tensor) -> bool:
+    """Return whether to spare `x` its float32 copies. A GPU casts inside its kernels for free."""
+    return x.dtype == torch.bfloat16 and not x.is_cpu and not torch.compiler.is_compiling()
+
+
+def rounded(operation: Callable[..., Tensor], *inputs: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an elementwise operation's result in `dtype`, without a float32 tensor between."""
+    if dtype != torch.bfloat16 or inputs[0].is_cpu or torch.compiler.is_compiling():
+        return operation(*inputs).to(dtype)
+    shape = torch.broadcast_tensors(*inputs)[0].shape
+    return operation(*inputs, out=inputs[0].new_empty(shape, dtype=dtype))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -69,7 +92,12 @@ def check_operations(device: torch.device) -> dict[str, trials.TrialResult]:
         case = (partial(_unrounded_product, left, right.mT), left.float() @ right.float().mT)
         if (verdict := trials.attempt([case], device)).failure:
             _without_unrounded_products.add(left.device)
-        return {"bfloat16 products with a float32 result": verdict}
+        x, weight, bias = left[0], right[0], left[1, :, 0].contiguous()
+        expected = F.gelu(F.linear(x.float(), weight.float(), bias.float()), approximate="tanh")
+        epilogue = trials.attempt([(partial(_linear_gelu, x, weight, bias), expected)], device)
+        if epilogue.failure:
+            _without_epilogue.add(left.device)
+        return {"bfloat16 products with a float32 result": verdict, "products with GELU": epilogue}
     if device.type == "cpu" and onednn.PRESENT:
         x, weight = trials.random_tensors(device, torch.float32)(2, 72, 64)
         case = (partial(onednn.linear, x, weight, None, "none"), F.gelu(x @ weight.T))

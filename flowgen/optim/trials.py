@@ -101,6 +101,7 @@ def cached_on_disk(
     head_dim: int,
     builds: object,
     run: Callable[[], dict[str, float]],
+    anew: bool = False,
 ) -> dict[str, float]:
     """Return the result of `run`, cached on disk for this machine and these package `builds`.
 
@@ -109,6 +110,9 @@ def cached_on_disk(
     versions = (__version__, torch.__version__, torch.backends.cudnn.version(), builds)
     key = repr((*subjects, device_name(device), dtype, head_dim, versions))
     path = assets() / "attention" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    if anew:
+        _known[key] = run()
+        write_cache_file(path, json.dumps(_known[key]).encode())
     if key not in _known:
         if not (found := _read(path)):
             measured = run()

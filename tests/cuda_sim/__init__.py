@@ -9,12 +9,15 @@ cannot run under it. It works on Linux only.
 """
 
 import ctypes
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 from torch.utils._triton import has_triton
 
+from flowgen.engine import rates
+from flowgen.optim import fusion
 from tests.cuda_sim import streams, tensors
 from tests.cuda_sim.findings import take_findings
 
@@ -26,6 +29,7 @@ MEMORY = 80 * 10**9
 def install():
     # Its answer is cached. Asked later, it would query the simulated card for Triton's sake.
     has_triton()
+    fusion.has_triton = lambda device: False  # Triton's kernels need a real card
     # A CPU build has no device guard for CUDA, in slot 1, so it gets the CPU's, which does nothing.
     c10 = ctypes.CDLL(f"{torch.__path__[0]}/lib/libc10.so")
     guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
@@ -38,6 +42,14 @@ def install():
     torch.Tensor.pin_memory = lambda self, *_: streams.pin(self.clone())
     vars(torch.cuda).update(_cuda_module())
     tensors.Mode().__enter__()
+    run = threading.Thread.run
+
+    def run_with_the_device(thread):  # torch keeps its modes for each thread
+        with tensors.Mode():
+            run(thread)
+
+    threading.Thread.run = run_with_the_device
+    rates.SIDES["cuda"] = 256
 
 
 def _with_index(function):

@@ -7,18 +7,28 @@ the sums against the real code.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 from flowgen.attention.layout import Eviction
 from flowgen.caching.costs import Iteration, IterationCost, TokenPass
-from flowgen.config.schema import PATCH_VALUES, TIME_STRIDE
+from flowgen.config.schema import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.base import (
     FP8_ROUNDING,
     Footprint,
     MemorySavings,
     VideoPlan,
+    Workload,
     text_encoder_bytes,
+    text_encoder_weights,
 )
-from flowgen.models.magi.config import CHUNK, FREQUENCIES, NULL_ROWS, TransformerConfig, VaeConfig
+from flowgen.models.magi.config import (
+    CHUNK,
+    FREQUENCIES,
+    NULL_ROWS,
+    TILE_FRAMES,
+    TransformerConfig,
+    VaeConfig,
+)
 from flowgen.models.magi.schedule import MagiSettings, Schedule
 from flowgen.models.magi.scheduler import MAIN, MagiScheduler, Pass, Work
 from flowgen.models.magi.special_tokens import duration_rows, special_count
@@ -189,3 +199,47 @@ def _working_bytes(
     if settings.cache.signal_source == "embedding":  # the last iteration's, and a difference
         signals = (min(schedule.sampler.window_size, schedule.chunks) + 2) * tokens * dim * 4
     return max(clean + max(feed_forward, attention), signals)
+
+
+def workload(
+    config: TransformerConfig,
+    vae: VaeConfig,
+    schedule: Schedule,
+    itemsize: int,
+    usual_shares: tuple[float, float],
+) -> Workload:
+    """Describe a video's work. The constants are counts from `scripts/cost.py`."""
+    settings, dim = schedule.settings, config.dim
+    tokens, text = CHUNK * settings.frame_tokens, text_encoder_weights(config.text_dim)
+    chunks = range(schedule.first, schedule.chunks)
+    seen = tokens * fmean(
+        min(len(schedule.visible(chunk, step)), schedule.capacity)
+        for chunk in chunks[:: len(chunks) // 50 + 1]
+        for step in range(settings.steps)
+    )
+    # The VAE's tiles are 32 cells wide and start every 24, and hold three latent frames.
+    sides = (side // SPACE_STRIDE for side in (settings.width, settings.height))
+    across, down = ([min(32, side - start) for start in range(0, side, 24)] for side in sides)
+    tiles = [TILE_FRAMES * width * height for width in across for height in down]
+    cells = sum(tiles) * CHUNK // TILE_FRAMES * len(chunks) * vae.depth * vae.embed_dim
+    attention = vae.attention * (8 * vae.embed_dim + 4 * sum(n * n for n in tiles) / sum(tiles))
+    prompts = sum(min(len(each) // 4, config.text_len) for each in settings.prompts.values())
+    return Workload(
+        linear_flops=2 * config.token_weights,
+        attention_flops=4 * dim * seen,
+        plain_bytes=166 * dim,
+        fused_bytes=28 * dim * itemsize,
+        layers=config.layers,
+        layer_bytes=config.token_weights * itemsize,
+        seen_bytes=2 * seen * config.kv_dim * itemsize,
+        pass_tokens=tokens,
+        launches=50,
+        usual_shares=usual_shares,
+        pieces=len(chunks),
+        convolution_flops=0,
+        vae_flops=cells * (attention + 4 * vae.mlp_ratio * vae.embed_dim),
+        vae_bytes=cells * 61 * itemsize,
+        weight_bytes=2 * config.parameters,
+        text_bytes=4 * text,
+        text_flops=2 * text * prompts,
+    )

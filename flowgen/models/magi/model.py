@@ -1,7 +1,8 @@
 """Loads a MAGI model, and holds the noise, text and decoding of one video made with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from flowgen.models.magi.tokenizer import Tokenizer
 from flowgen.models.magi.transformer import Transformer
 from flowgen.models.magi.vae import Vae
 from flowgen.models.text_encoder import TextEncoder
-from flowgen.optim.offload import HOST
+from flowgen.optim.offload import HOST, fill
 from flowgen.optim.operations import fusing_reader, unfused_state_dict
 
 
@@ -39,9 +40,9 @@ class Magi:
     transformer: Transformer
 
     @classmethod
-    def load(
+    def begin_loading(
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
-    ) -> "Magi":
+    ) -> tuple["Magi", Callable[[], None]]:
         """Load the small parts first, so that a fault in them shows before the long read."""
         assert checkpoint.special_tokens is not None, "call with_extra_files first"
         config = checkpoint.config
@@ -55,8 +56,9 @@ class Magi:
         encoder.check(len(tokenizer.backend), config.text_dim)
         files = TensorFiles(checkpoint.vae)
         vae = Vae(files, checkpoint.vae_config, checkpoint.scale_factor, device, dtype)
-        transformer = load_transformer(checkpoint, device, dtype, offloaded)
-        return cls(tokenizer, encoder, special, vae, transformer)
+        transformer, read = _empty_transformer(checkpoint, dtype)
+        model = cls(tokenizer, encoder, special, vae, transformer)
+        return model, partial(fill, transformer, read, device, offloaded)
 
     @property
     def blocks(self) -> torch.nn.Module:
@@ -117,9 +119,10 @@ class MagiGeneration(Generation):
         yield Segment(latents.cpu(), frames, window, places)
 
 
-def load_transformer(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int = 0
-) -> Transformer:
+def _empty_transformer(
+    checkpoint: Checkpoint, dtype: torch.dtype
+) -> tuple[Transformer, Callable[..., Tensor]]:
+    """Return the DiT without weights, once their shapes are checked, and a reader for them."""
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).cast(dtype).requires_grad_(False)
     files, empty = checkpoint.transformer, unfused_state_dict(transformer)
@@ -128,11 +131,7 @@ def load_transformer(
     def read_part(name: str, device: torch.device = HOST) -> Tensor:
         return files.read(stored_name(name), empty[name].dtype, device)
 
-    read, names = fusing_reader(transformer, read_part), transformer.state_dict()
-    hosted = transformer.blocks.offload(offloaded, read, device)
-    tensors = {name: read(name, device) for name in names if name not in hosted}
-    transformer.load_state_dict(tensors, strict=False, assign=True)
-    return transformer
+    return transformer, fusing_reader(transformer, read_part)
 
 
 def load_special_tokens(path: Path, width: int) -> Tensor:

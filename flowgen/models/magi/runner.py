@@ -60,7 +60,7 @@ class MagiRunner(ModelRunner):
         self.noise, self.prefix, config = noise, prefix, transformer.config
         heads = (config.layers, settings.branches, config.kv_heads, config.head_dim)
         shape = CacheShape(*heads, CHUNK, settings.frame_tokens)
-        self.attention = run.attention(settings, shape, self.schedule.capacity)
+        self.attention = run.attention(settings, shape, self.schedule.stored_chunks)
         self.rotation = lru_cache(settings.sampler.window_size + 1)(
             lambda chunk: rotary_table(transformer.bands, chunk, *settings.grid)
         )

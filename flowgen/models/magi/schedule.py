@@ -173,6 +173,13 @@ class Schedule:
         steps = {chunk: index - (chunk - self.first) * self.lag for chunk in active}
         return Iteration(index, self.iterations, steps, self.settings.steps - 1, branches=1)
 
+    @property
+    def stored_chunks(self) -> int:
+        """Return the KV cache's size in chunks. Only token steps read a lone chunk's keys again."""
+        settings = self.settings
+        unread = self.chunks == 1 and not settings.cache.takes_token_steps(settings.steps)
+        return 0 if unread else self.capacity
+
     def frames_of(self, chunk: int) -> range:
         """Return the video frames that a chunk covers. An input clip's are negative."""
         start = TIME_STRIDE * (CHUNK * chunk - self.clip_latents)

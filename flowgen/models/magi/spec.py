@@ -3,7 +3,7 @@
 import math
 import re
 import reprlib
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,7 +12,14 @@ from flowgen.config.resolve import Constraint
 from flowgen.config.schema import TIME_STRIDE
 from flowgen.errors import InputError
 from flowgen.io.files import content_hash
-from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, trimming_warning
+from flowgen.models.base import (
+    Footprint,
+    MemorySavings,
+    Model,
+    ModelSpec,
+    Workload,
+    trimming_warning,
+)
 from flowgen.models.magi.checkpoint import T5, Checkpoint, open_checkpoint, weights_folder
 from flowgen.models.magi.config import (
     CHUNK,
@@ -24,13 +31,15 @@ from flowgen.models.magi.config import (
     SMALL,
     TransformerConfig,
 )
-from flowgen.models.magi.cost import MagiPlan, footprint
+from flowgen.models.magi.cost import MagiPlan, footprint, workload
 from flowgen.models.magi.schedule import MagiSettings, Schedule
 from flowgen.models.magi.special_tokens import SHA256, fetch_special_tokens
 from flowgen.models.toy import check_toy
 
 if TYPE_CHECKING:
     import torch
+
+    from flowgen.optim.fusion import Fusion
 
 
 PRESETS = {SMALL: "magi", LARGE: "magi-24b", MINI: "magi-mini"}
@@ -39,6 +48,10 @@ REVISIONS = {
     "4.5B_distill": "ca8bdfb28b1d88a29ec2a3ea423029f801a891bd",
     "24B_distill": "cd0a46589f3279a3c5c579f5f3c693a6ad36d0d4",
 }
+
+# Each preset's share of the baseline's PFLOPs in the FlowCache and MotionCache papers.
+PUBLISHED_SHARES = {"teacache-slow": 0.96, "teacache-fast": 0.74, "flowcache-slow": 0.53}
+PUBLISHED_SHARES |= {"flowcache-fast": 0.46, "motioncache-slow": 0.72, "motioncache-fast": 0.46}
 
 DISTILLED_STEPS = (8, 12, 16, 32, 64)
 BASE_ONLY = ("sampler.cfg_t_range", "sampler.prev_chunk_scales", "sampler.text_scales")
@@ -172,7 +185,9 @@ class MagiSpec(ModelSpec[MagiSettings]):
         return settings.changed("steps", steps)
 
     def kv_cache_elements(self, settings: MagiSettings) -> int:
-        tokens = settings.branches * Schedule(settings).capacity * CHUNK * settings.frame_tokens
+        tokens = (
+            settings.branches * Schedule(settings).stored_chunks * CHUNK * settings.frame_tokens
+        )
         return 2 * self.config.layers * tokens * self.config.kv_dim
 
     def footprint(
@@ -207,11 +222,23 @@ class MagiSpec(ModelSpec[MagiSettings]):
             rows, warnings = [len(tokenizer.ids(p)) for p in prompts], tokenizer.check(settings)
         return MagiPlan(settings=settings, config=self.config, prompt_rows=rows, warnings=warnings)
 
-    def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model:
+    def workload(self, settings: MagiSettings, itemsize: int, on_cpu: bool) -> Workload:
+        vae = self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
+        shares = self.usual_shares(settings, PUBLISHED_SHARES)
+        return workload(self.config, vae, Schedule(settings), itemsize, shares)
+
+    def begin_loading(
+        self, device: "torch.device", dtype: "torch.dtype", offloaded: int
+    ) -> tuple[Model, Callable[[], None]]:
         from flowgen.models.magi.model import Magi
 
         assert self.checkpoint is not None, "call with_weights first"
-        return Magi.load(self.checkpoint, device, dtype, offloaded)
+        return Magi.begin_loading(self.checkpoint, device, dtype, offloaded)
+
+    def fusion(self) -> "Fusion":
+        from flowgen.models.magi.fused import fusion
+
+        return fusion(self.config)
 
     def write_random(
         self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
@@ -232,6 +259,7 @@ def _spec(name: str, variant: str, width: int, steps: int) -> MagiSpec:
         source="sand-ai/MAGI-1",
         revision=REVISIONS.get(variant),
         published=SMALL if size == "4.5B" else LARGE,
+        download_gb=31 if size == "4.5B" else 70,
         variant=variant,
         defaults=defaults,
     )

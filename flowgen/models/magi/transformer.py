@@ -20,7 +20,7 @@ from flowgen.models.layouts import to_patches
 from flowgen.models.magi.config import CHUNK, FREQUENCIES, TransformerConfig
 from flowgen.optim.compiling import PLAIN, Execution, in_slices
 from flowgen.optim.offload import Blocks
-from flowgen.optim.operations import FusedLinear, Linear, float32_product, gelu_of, linear
+from flowgen.optim.operations import FusedLinear, Linear, float32_product, gelu_of, linear, rounded
 
 SIDE = 16  # for RoPE, a frame of any size is laid on a centred grid of this side's area
 
@@ -127,19 +127,22 @@ class Layer(nn.Module):
 
     def _add_attentions(self, x: Tensor, attended: Tensor, cross: Tensor, gate: Tensor) -> Tensor:
         """Add both attentions' outputs to `x`, gated before the norm like the feed-forward's."""
+        update = self.attention_post_norm(gate * self._output(x, attended, cross))
+        return rounded(torch.add, x, update, dtype=x.dtype)
+
+    def _output(self, x: Tensor, attended: Tensor, cross: Tensor) -> Tensor:
+        """Return the float32 output projection of both attentions, shaped like `x`."""
         batch, tokens, _ = x.shape
         halves = (
             part.unflatten(2, (tokens, -1)).transpose(1, 2).reshape(batch, tokens, SLICES, -1)
             for part in (attended, cross)
         )
         update = torch.cat(list(halves), dim=3).view(1, batch * tokens, -1)
-        update = float32_product(update, self.out.weight.T[None]).view(x.shape)
-        update = self.attention_post_norm(gate * update)
-        return (x + update).to(x.dtype)
+        return float32_product(update, self.out.weight.T[None]).view(x.shape)
 
     def _add_feed_forward(self, x: Tensor, gate: Tensor, slices: int) -> Tensor:
         update = self.mlp_post_norm(gate * in_slices(self._feed_forward, x, slices))
-        return (x + update).to(x.dtype)
+        return rounded(torch.add, x, update, dtype=x.dtype)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         if not self.config.gated:

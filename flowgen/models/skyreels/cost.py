@@ -16,7 +16,9 @@ from flowgen.models.base import (
     Footprint,
     MemorySavings,
     VideoPlan,
+    Workload,
     text_encoder_bytes,
+    text_encoder_weights,
 )
 from flowgen.models.skyreels.schedule import (
     SkyReelsSettings,
@@ -211,3 +213,41 @@ def _decoding_values(vae: VaeConfig, settings: SkyReelsSettings, window: Window,
     working = TIME_STRIDE * 5.5
     cells = 4 * size[0] * size[1] * (20 + (window.frames if len(tiling) > 1 else 0))
     return round(vae.width * (pixels * (history + working) + cells))
+
+
+def workload(
+    config: TransformerConfig,
+    vae: VaeConfig,
+    settings: SkyReelsSettings,
+    itemsize: int,
+    on_cpu: bool,
+    usual_shares: tuple[float, float],
+) -> Workload:
+    """Describe a video's work. The constants are counts from `scripts/cost.py`."""
+    windows, dim = plan_windows(settings), config.dim
+    window, text = windows[-1], text_encoder_weights(config.text_dim)
+    chunk = window.block * settings.frame_tokens
+    seen = fmean(chunk * (c + 1 if settings.causal else window.chunks) for c in window.sampled)
+    # A later window encodes its overlap, which costs about half as much as decoding it.
+    frames = sum(TIME_STRIDE * (each.frames + each.prefix * each.block / 2) - 3 for each in windows)
+    pixels, scale = frames * settings.width * settings.height, vae.width * (1 + vae.blocks)
+    prompts = sum(min(len(each.encode()) // 3, config.text_len) for each in settings.texts.values())
+    return Workload(
+        linear_flops=2 * dim * (6 * dim + 2 * config.ffn_dim),
+        attention_flops=4 * dim * seen,
+        plain_bytes=130 * dim,
+        fused_bytes=25 * dim * itemsize,
+        layers=config.layers,
+        layer_bytes=dim * (6 * dim + 2 * config.ffn_dim) * itemsize,
+        seen_bytes=2 * settings.branches * seen * dim * itemsize,
+        pass_tokens=settings.branches * chunk * (1 if settings.causal else window.chunks),
+        launches=42,
+        usual_shares=usual_shares,
+        pieces=len(windows),
+        convolution_flops=219 * pixels * scale * vae.width,
+        vae_flops=0,
+        vae_bytes=21.5 * pixels * scale * (4 if on_cpu else itemsize),
+        weight_bytes=4 * config.parameters,
+        text_bytes=2 * text,
+        text_flops=2 * text * prompts,
+    )

@@ -1,7 +1,8 @@
 """Loads a SkyReels model, and holds the noise, text and decoding of one video made with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -28,7 +29,7 @@ from flowgen.models.wan.names import text_encoder_name
 from flowgen.models.wan.tokenizer import Tokenizer
 from flowgen.models.wan.transformer import TextKeys, Transformer, runs_in_float32
 from flowgen.models.wan.vae import Vae
-from flowgen.optim.offload import HOST
+from flowgen.optim.offload import HOST, fill
 from flowgen.optim.operations import fusing_reader, unfused_state_dict
 from flowgen.state import State
 
@@ -41,14 +42,15 @@ class SkyReels:
     transformer: Transformer
 
     @classmethod
-    def load(
+    def begin_loading(
         cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, offloaded: int
-    ) -> Self:
+    ) -> tuple[Self, Callable[[], None]]:
         """Load the small parts first, so that a fault in them shows before the long read."""
         tokenizer, encoder = load_text(checkpoint, device, dtype)
         vae = Vae(checkpoint.vae, checkpoint.vae_config, device, dtype)
-        transformer = load_transformer(checkpoint, device, dtype, offloaded=offloaded)
-        return cls(tokenizer, encoder, vae, transformer)
+        transformer, read = _empty_transformer(checkpoint, dtype)
+        model = cls(tokenizer, encoder, vae, transformer)
+        return model, partial(fill, transformer, read, device, offloaded)
 
     @property
     def blocks(self) -> torch.nn.Module:
@@ -193,6 +195,15 @@ def load_transformer(
     offloaded: int = 0,
 ) -> Transformer:
     """Load the DiT. Tensors whose names start with none of `only` stay on the meta device."""
+    transformer, read = _empty_transformer(checkpoint, dtype)
+    fill(transformer, read, device, offloaded, only)
+    return transformer
+
+
+def _empty_transformer(
+    checkpoint: Checkpoint, dtype: torch.dtype
+) -> tuple[Transformer, Callable[..., Tensor]]:
+    """Return the DiT without weights, once their shapes are checked, and a reader for them."""
     with torch.device("meta"):
         transformer = Transformer(checkpoint.config).to(dtype).requires_grad_(False)
     stored = unfused_state_dict(transformer)
@@ -203,8 +214,4 @@ def load_transformer(
         tensor = checkpoint.transformer.read(checkpoint.stored_name(name), dtype, device)
         return tensor.float() if runs_in_float32(name) else tensor
 
-    read, names = fusing_reader(transformer, read_part), transformer.state_dict()
-    hosted = transformer.blocks.offload(offloaded, read, device)
-    tensors = {n: read(n, device) for n in names if n.startswith(only) and n not in hosted}
-    transformer.load_state_dict(tensors, strict=False, assign=True)
-    return transformer
+    return transformer, fusing_reader(transformer, read_part)

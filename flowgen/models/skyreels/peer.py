@@ -1,6 +1,7 @@
 """diffusers' SkyReels pipeline with our weights, text, noise and noise levels, for `bench`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from diffusers import (
     SkyReelsV2Transformer3DModel,
     UniPCMultistepScheduler,
 )
+from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import Tensor
 
 from flowgen.models.skyreels.checkpoint import Checkpoint
@@ -18,6 +20,7 @@ from flowgen.models.skyreels.schedule import SkyReelsSettings, flow_sigmas, gene
 from flowgen.models.skyreels.synthetic import diffusers_config
 from flowgen.models.wan.names import transformer_name
 from flowgen.models.wan.transformer import Transformer
+from flowgen.optim.device import Stopwatch
 from flowgen.optim.operations import unfused_state_dict
 
 
@@ -38,6 +41,7 @@ class Diffusers:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
+        self.on_gpu = device.type == "cuda"
         self.settings, length = settings, checkpoint.config.text_len
         tokenizer, encoder = load_text(checkpoint, device, dtype)
         with encoder.bypass_cache():
@@ -51,6 +55,30 @@ class Diffusers:
         transformer = _load(checkpoint, device, dtype)
         self.pipeline = SkyReelsV2DiffusionForcingPipeline(None, None, transformer, None, scheduler)
         self.pipeline.set_progress_bar_config(disable=True)
+
+    def tune(self) -> str:
+        """Turn on what diffusers' users would, and return its description.
+
+        Of its attention backends, only these take the block-causal mask. Each is timed on one
+        iteration.
+        """
+        network, seconds = self.pipeline.transformer, {}
+        for backend in ("native", "_native_cudnn", "_native_efficient")[: 3 if self.on_gpu else 1]:
+            with suppress(RuntimeError, ValueError):  # this card, or this mask, is not for it
+                self._attend_with(backend)
+                self.sample(lambda _: False)  # which sets the kernel up
+                with (clock := Stopwatch(network.device)):
+                    self.sample(lambda _: False)
+                seconds[backend] = clock.seconds
+        self._attend_with(best := min(seconds, key=seconds.__getitem__))
+        network.compile_repeated_blocks()
+        return f"{best.lstrip('_')} attention, torch.compile"
+
+    def _attend_with(self, backend: str) -> None:
+        """Set each processor's backend. `set_attention_backend` would also change the default."""
+        for module in self.pipeline.transformer.modules():
+            if hasattr(module, "processor"):
+                module.processor._attention_backend = AttentionBackendName(backend)
 
     def sample(self, goes_on: Callable[[float], bool]) -> Tensor:
         def after(pipeline: Any, index: int, *_: object) -> dict[str, Tensor]:

@@ -87,7 +87,7 @@ class SkyReelsRunner(ModelRunner):
         self.embedded = transformer.patch_embedding.weight.new_zeros(1, *shape)
         self.residuals = LastResidual(torch.zeros(settings.branches, *shape, device=run.device))
         heads = (config.layers, settings.branches, config.heads, config.head_dim)
-        chunks = window.capacity(settings.kv.budget) if settings.causal else 0
+        chunks = settings.stored_chunks(window)
         self.attention = run.attention(
             settings, CacheShape(*heads, window.block, settings.frame_tokens), chunks
         )

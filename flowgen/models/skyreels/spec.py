@@ -1,6 +1,6 @@
 """The specs of the SkyReels-V2 Diffusion Forcing models: what is known before they load."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -8,9 +8,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from flowgen.config.resolve import Constraint
 from flowgen.errors import InputError
 from flowgen.io.files import content_hash
-from flowgen.models.base import Footprint, MemorySavings, Model, ModelSpec, Peer, trimming_warning
+from flowgen.models.base import (
+    Footprint,
+    MemorySavings,
+    Model,
+    ModelSpec,
+    Peer,
+    Workload,
+    trimming_warning,
+)
 from flowgen.models.skyreels import checkpoint as layout
-from flowgen.models.skyreels.cost import SkyReelsPlan, footprint
+from flowgen.models.skyreels.cost import SkyReelsPlan, footprint, workload
 from flowgen.models.skyreels.schedule import (
     SkyReelsSettings,
     chunk_frames,
@@ -33,6 +41,8 @@ from flowgen.models.wan.config import (
 if TYPE_CHECKING:
     import torch
 
+    from flowgen.optim.fusion import Fusion
+
 
 # The default negative prompt, which no checkpoint holds. Source: generate_video_df.py in
 # github.com/SkyworkAI/SkyReels-V2 at commit abed76f.
@@ -44,7 +54,10 @@ NEGATIVE_PROMPT = (
 
 # A cache's polynomial is fitted to one DiT, so the dimensions choose the presets, not the name.
 PRESETS = {SMALL: "skyreels", LARGE: "skyreels-14b", MINI: "skyreels-mini"}
-
+# The share of the steps that each preset computes on the 1.3B model, derived from the PFLOPs in the
+# FlowCache and MotionCache papers.
+PUBLISHED_SHARES = {"teacache-slow": 0.51, "teacache-fast": 0.43, "flowcache-slow": 0.45}
+PUBLISHED_SHARES |= {"flowcache-fast": 0.35, "motioncache-slow": 0.38, "motioncache-fast": 0.32}
 
 _540P = {
     "width": 960,
@@ -162,8 +175,8 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         return settings.changed("sampler.ar_step", lag).changed("steps", steps)
 
     def kv_cache_elements(self, settings: SkyReelsSettings) -> int:
-        chunks = max(window.capacity(settings.kv.budget) for window in set(plan_windows(settings)))
-        frames = chunks * settings.sampler.causal_block_size if settings.causal else 0
+        chunks = max(map(settings.stored_chunks, set(plan_windows(settings))))
+        frames = chunks * settings.sampler.causal_block_size
         tokens = settings.branches * frames * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.dim
 
@@ -215,11 +228,23 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
             warnings=tokenizer.check(settings.texts),
         )
 
-    def load(self, device: "torch.device", dtype: "torch.dtype", offloaded: int = 0) -> Model:
+    def workload(self, settings: SkyReelsSettings, itemsize: int, on_cpu: bool) -> Workload:
+        vae = (self.checkpoint and self.checkpoint.vae_config) or VaeConfig()
+        shares = self.usual_shares(settings, PUBLISHED_SHARES)
+        return workload(self.config, vae, settings, itemsize, on_cpu, shares)
+
+    def begin_loading(
+        self, device: "torch.device", dtype: "torch.dtype", offloaded: int
+    ) -> tuple[Model, Callable[[], None]]:
         from flowgen.models.skyreels.model import SkyReels
 
         assert self.checkpoint is not None, "call with_weights first"
-        return SkyReels.load(self.checkpoint, device, dtype, offloaded)
+        return SkyReels.begin_loading(self.checkpoint, device, dtype, offloaded)
+
+    def fusion(self) -> "Fusion":
+        from flowgen.models.wan.fused import fusion
+
+        return fusion(self.config)
 
     def write_random(
         self, folder: Path, scale: bool, device: "torch.device", dtype: "torch.dtype"
@@ -270,6 +295,7 @@ SKYREELS = SkyReelsSpec(
     description="SkyReels-V2 DF 1.3B, 960x544",
     source="Skywork/SkyReels-V2-DF-1.3B-540P",
     revision="1100111771ba2d921f10e76991f54db9f73edb3d",
+    download_gb=18,
     published=SMALL,
     defaults=_540P,
 )
@@ -277,6 +303,7 @@ SKYREELS_14B = SkyReelsSpec(
     name="skyreels-14b",
     description="SkyReels-V2 DF 14B, 960x544",
     source="Skywork/SkyReels-V2-DF-14B-540P",
+    download_gb=69,
     published=LARGE,
     defaults=_540P,
 )
@@ -284,6 +311,7 @@ SKYREELS_14B_720P = SkyReelsSpec(
     name="skyreels-14b-720p",
     description="SkyReels-V2 DF 14B, 1280x720",
     source="Skywork/SkyReels-V2-DF-14B-720P",
+    download_gb=69,
     published=LARGE,
     defaults=_540P | {"width": 1280, "height": 720},
 )

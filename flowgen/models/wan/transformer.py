@@ -23,7 +23,15 @@ from flowgen.models.layouts import from_patches, to_patches
 from flowgen.models.wan.config import TransformerConfig
 from flowgen.optim.compiling import PLAIN, Execution, in_slices
 from flowgen.optim.offload import Blocks
-from flowgen.optim.operations import FusedLinear, Linear, gelu_of, linear, rms_norm
+from flowgen.optim.operations import (
+    FusedLinear,
+    Linear,
+    gelu_of,
+    linear,
+    rms_norm,
+    rounded,
+    saves_traffic,
+)
 
 ALL = slice(None)
 
@@ -99,9 +107,18 @@ class Attention(nn.Module):
         self, x: Tensor, norm: nn.RMSNorm | None = None, rotation: Tensor | None = None
     ) -> Tensor:
         """Apply any norm and RoPE to a projection; return `[B, heads, tokens, head_dim]`."""
-        y = x if norm is None else rms_norm(x.float(), norm.weight, self.config.eps)
-        y = y if rotation is None else rotate(y, rotation)
-        return y.to(x.dtype).flatten(1, -2).unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
+        if norm is None:
+            y = x
+        elif not saves_traffic(x):
+            y = rms_norm(x.float(), norm.weight, self.config.eps)
+            y = (y if rotation is None else rotate(y, rotation)).to(x.dtype)
+        elif rotation is None:  # the weight was rounded to this dtype when it was loaded
+            y = rms_norm(x, norm.weight.to(x.dtype), self.config.eps)
+        else:  # a token's scale commutes with RoPE, so it can be applied while rounding
+            squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32) ** 2
+            scale = (squares / x.shape[-1] + self.config.eps).rsqrt()
+            y = rounded(torch.mul, rotate(x * norm.weight, rotation), scale, dtype=x.dtype)
+        return y.flatten(1, -2).unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
 
     def output(self, attended: Tensor, frames: int) -> Tensor:
         return self.o(attended.transpose(1, 2).flatten(2)).unflatten(1, (frames, -1))
@@ -202,7 +219,8 @@ class Layer(nn.Module):
         return x, modulate(x, shift, scale, self.eps).to(attended.dtype)
 
     def _add_feed_forward(self, x: Tensor, y: Tensor, gate: Tensor, slices: int) -> Tensor:
-        return x.addcmul(gate, in_slices(self._feed_forward, y, slices)).to(y.dtype)
+        update = in_slices(self._feed_forward, y, slices)
+        return rounded(torch.addcmul, x, gate, update, dtype=y.dtype)
 
     def _feed_forward(self, y: Tensor) -> Tensor:
         return self.ffn["2"](gelu_of(self.ffn["0"], y, "tanh"))

@@ -81,6 +81,9 @@ class Batch(CombinedProgress):
             self._write_summaries()
         return self._summary(self.jobs)
 
+    def remaining(self, seconds: float) -> None:
+        self.listener.remaining(seconds)
+
     def resumed(self, fraction: float) -> None:
         self.listener.resumed(fraction)
 

@@ -27,7 +27,7 @@ from flowgen.workflows.experiment import CombinedProgress, Experiment, warm_up
 from flowgen.workflows.measuring import Profile, matrix_rate
 
 SCHEMA = 1
-PLAIN, PEER = "none", "diffusers"
+PLAIN, PEER, TUNED = "none", "diffusers", "diffusers, tuned"
 TERA = 1e12
 ENCODER_AND_VAE = 6 * 10**9  # parameters of a text encoder and a VAE, at most
 DTYPE = torch.bfloat16
@@ -69,6 +69,7 @@ def summary_rows(runs: Mapping[str, list[TimedRun]], rate: float) -> list[dict[s
             "faster": faster,
             "faster_over_fewer": flops and faster * flops / plain_flops,
             "faster_than_peer": sampling[PEER] / seconds if PEER in sampling else None,
+            "faster_than_tuned_peer": sampling[TUNED] / seconds if TUNED in sampling else None,
             "compression_share": compression or None,
             "token_passes": last.token_passes,
             "peak_memory_gb": {k: max(filter(None, v), default=None) for k, v in peaks.items()},
@@ -126,10 +127,14 @@ class Benchmark:
             is_reference = settings is experiment.reference
             self.first_run = pipeline.start(settings, listener if is_reference else None)
         self.peer = job.peer is not False and not pipeline.spec.check_peer(experiment.reference)
+        self.peers = [PEER, *[TUNED] * (job.tuned_peer is not False)] * self.peer
+        if job.tuned_peer is None and self.first_run.device.type == "cpu":
+            del self.peers[1:]  # compiling takes minutes there, and needs a C++ compiler
+        self.tuning: str | None = None
         # Only a whole run of each policy compiles all of its shapes, so that round is not timed.
         self.untimed_rounds = int(experiment.reference.engine.compile)
         rounds = self.untimed_rounds + job.repeats + job.profile
-        videos = rounds * len(self.rows) + self.peer * job.repeats
+        videos = rounds * len(self.rows) + len(self.peers) * job.repeats
         self.progress = CombinedProgress(listener, videos)
         self.latents: dict[str, torch.Tensor] = {}
 
@@ -139,7 +144,7 @@ class Benchmark:
         source = self.experiment if job.weights == "real" else self.experiment.request
         for message in source.warnings:
             self.progress.warning(message)
-        runs: dict[str, list[TimedRun]] = {name: [] for name in [*self.rows, *[PEER] * self.peer]}
+        runs: dict[str, list[TimedRun]] = {name: [] for name in [*self.rows, *self.peers]}
         rates = []
         with pipeline.explain_oom():
             pipeline.load(first_run)
@@ -170,6 +175,7 @@ class Benchmark:
             "load_s": first_run.seconds["load"],
             "rows": [row | {"profile": profiles.get(row["policy"])} for row in rows],
             "peer_difference": self._peer_difference(),
+            "peer_tuning": self.tuning,
             "warnings": self.progress.warnings,
         }
 
@@ -187,17 +193,17 @@ class Benchmark:
         return Pipeline(pipeline.spec.name, folder, str(device), pipeline.dtype)
 
     def _time_row(self, name: str) -> TimedRun | None:
-        if name != PEER:
+        if name not in self.peers:
             return self._time_run(self.rows[name], self.progress)
         try:
-            return self._time_peer()
+            return self._time_peer(name)
         except Exception as error:  # another library's failure must not cost our own figures
             machine.check_alive(self.first_run.device, error)
             cause = f"failed ({type(error).__name__}: {error!s:.200})"
             if is_out_of_memory(error):
                 cause = "ran out of memory, of which fewer --frames need less,"
-        self.peer = False
-        self.progress.warning(f"diffusers {cause} and is left out.")
+        self.peer &= name != PEER
+        self.progress.warning(f"{name.replace(', tuned', ' with tuning')} {cause} and is left out.")
         return None
 
     def _time_run(self, settings: Settings, listener: Listener | None) -> TimedRun:
@@ -236,7 +242,7 @@ class Benchmark:
         )
 
     @torch.inference_mode()
-    def _time_peer(self) -> TimedRun:
+    def _time_peer(self, name: str) -> TimedRun:
         """Time diffusers. Our model is unloaded first, so that each side's peak is its own."""
 
         def on_progress(fraction: float) -> bool:
@@ -246,12 +252,14 @@ class Benchmark:
         device = self.first_run.device
         self.pipeline.unload()
         peer = self.pipeline.spec.peer(self.experiment.reference, device, self.first_run.dtype)
-        peer.sample(lambda _: False)  # one iteration, to warm up
+        if name == TUNED:
+            self.tuning = peer.tune()
+        peer.sample(lambda _: False)  # one iteration, to warm up and to compile
         machine.reset_peak(device)
         was_reset, clock = machine.reset_host_peak(), machine.Stopwatch(device)
         self.progress.stage("denoise")
         with clock:
-            self.latents[PEER] = peer.sample(on_progress).cpu()
+            self.latents[name] = peer.sample(on_progress).cpu()
         self.progress.done += 1
         peaks = {"device": machine.peak_device_bytes(device), "host": machine.peak_host_bytes()}
         sizes = {name: size and size / GIGA for name, size in peaks.items()}

@@ -34,6 +34,7 @@ class BenchJob:
     scale: bool
     weights_dir: PathLike | None
     peer: bool | None  # whether to time diffusers too; None does if it can make the same video
+    tuned_peer: bool | None = None  # whether to time it compiled too; None does on a GPU
     mp4: bool
     profile: bool
     options: Options
@@ -56,7 +57,11 @@ class BenchJob:
             own = "--checkpoint" if pipeline.checkpoint else pipeline.spec.name
             raise InputError(f"{own} has its own weights. Leave out --random-weights and --scale.")
         experiment = self.experiment(pipeline)
-        if self.peer and (reason := pipeline.spec.check_peer(experiment.reference)):
+        if self.tuned_peer and self.peer is False:
+            raise InputError("--tuned-peer times diffusers, which --no-peer leaves out. Give one.")
+        if (self.peer or self.tuned_peer) and (
+            reason := pipeline.spec.check_peer(experiment.reference)
+        ):
             raise InputError(f"diffusers cannot make this video: {reason}. Leave out --peer.")
         return experiment
 

@@ -13,8 +13,10 @@ from flowgen.attention.kernels import Kernels
 from flowgen.caching.costs import Iteration
 from flowgen.caching.policy import Decisions, Policy, Signals
 from flowgen.config.schema import GIGA
+from flowgen.engine.rates import measured_rates
 from flowgen.errors import RunError
-from flowgen.optim import fp8
+from flowgen.models.base import MODELS
+from flowgen.optim import fp8, fusion
 from flowgen.optim.device import choose_dtype
 from flowgen.optim.operations import check_operations
 from flowgen.optim.trials import TrialResult
@@ -61,6 +63,9 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "kernel choice", partial(_check_choice, device, dtype)
     for name, result in operations.items():
         yield name, partial(_describe, result, "Runs take a slower way. Upgrade torch.")
+    if device.type == "cuda":
+        for model in ("skyreels", "magi"):
+            yield f"fused kernels for {model}", partial(_check_fused, model, device, dtype)
     if fp8.is_offered(device) and find_spec("torchao"):
         fix = "Leave engine.fp8 off and uninstall torchao, or use Linux or WSL 2."
         yield "FP8", lambda: _describe(fp8.trial(device), fix)
@@ -78,6 +83,10 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "matrix rate", lambda: f"{matrix_rate() / 1e12:.3g} TFLOP/s in {kind}."
     yield "attention rate", partial(_measure_attention, device, dtype)
     yield "memory rate", partial(_measure_memory, device)
+    yield (
+        "time estimates",
+        lambda: f"They now use {measured_rates(device, dtype, anew=True).source}.",
+    )
 
 
 def _describe(result: TrialResult, fix: str) -> str:
@@ -92,6 +101,20 @@ def _check_attention(name: str, device: torch.device, dtype: torch.dtype, text: 
         fix = f"Build {backends.PACKAGES[name][0]} again for this GPU and torch, or uninstall it."
     result = backends.check(name, device, dtype, HEAD_DIM, text)
     return _describe(result, f"Runs leave it out. {fix}")
+
+
+def _check_fused(model: str, device: torch.device, dtype: torch.dtype) -> str:
+    if not fusion.has_triton(device) or not (stages := MODELS[model].fusion()):
+        return "Triton is not installed, so runs use plain torch. torch's Linux builds bring it."
+    results = fusion.record_trial(stages, device, dtype)
+    if failures := {name: cause for name, cause in results.items() if isinstance(cause, str)}:
+        causes = "; ".join(f"{name}: {cause}" for name, cause in failures.items())
+        raise RunError(
+            f"They do not work ({causes}). Runs use plain torch there. Triton needs a C compiler, "
+            "Python's headers, and the version that came with torch."
+        )
+    speedups = ", ".join(f"{name} {speedup:.2f}" for name, speedup in results.items())
+    return f"They match plain torch. Their speedups: {speedups}. Runs take those above 1."
 
 
 def _check_choice(device: torch.device, dtype: torch.dtype) -> str:

@@ -1,0 +1,83 @@
+"""Estimates a run's time from its counted work and a device's rates."""
+
+import math
+from typing import Any, NamedTuple
+
+from flowgen.engine.forecast import Forecast
+from flowgen.engine.memory import MemoryPlan
+from flowgen.engine.rates import TRANSFER, Rates
+from flowgen.engine.saver import LARGE_SNAPSHOT, MAX_LOSS
+from flowgen.models.base import Workload
+
+READING = (4e9, 0.8e9)  # bytes of weights per second, from the page cache and from an SSD
+IMPORTS = (3, 10)  # seconds, for torch, diffusers and transformers
+LAUNCH = 1e-5  # seconds of the host's time for each kernel, which bounds a small model
+WRITING = 1e9  # bytes of a snapshot per second
+
+
+class Estimate(NamedTuple):
+    """The seconds that a run takes without its download: each pair is a low and a high estimate."""
+
+    total: tuple[float, float]
+    denoise: tuple[float, float]
+    decode: float
+    seconds_per_flop: float  # of the transformer
+    share: float  # of the forecast's FLOPs that the policy is expected to execute
+    state_bytes: int  # written in all, at the high estimate
+    source: str
+
+    def described(self) -> dict[str, Any]:
+        return {"low": self.total[0], "high": self.total[1], "source": self.source}
+
+
+def estimate(
+    forecast: Forecast,
+    work: Workload,
+    memory: MemoryPlan,
+    rates: Rates,
+    *,
+    speedup: float | None,
+    fused: bool,
+    loaded: bool = False,
+) -> Estimate:
+    """Estimate a run. A model that is already `loaded` needs no imports and no weights."""
+    # One token's way through one layer. A pass also reads each weight once.
+    traffic = work.fused_bytes if fused else work.plain_bytes
+    computing = work.linear_flops / rates.matrix + work.attention_flops / rates.attention
+    computing += (traffic + work.layer_bytes / work.pass_tokens) / rates.memory
+    launching = LAUNCH * work.launches / work.pass_tokens
+    offloaded = memory.savings.offload_weights * work.layer_bytes
+    offloaded += memory.savings.offload_kv * work.seen_bytes
+    copying = offloaded / work.layers / work.pass_tokens / TRANSFER  # while other layers compute
+    seconds = computing + launching if memory.on_cpu else max(computing, launching, copying)
+    per_flop = seconds / (work.linear_flops + work.attention_flops)
+
+    expected = forecast.expected.flops
+    if forecast.certain:
+        flops: tuple[float, ...] = (expected, expected)
+    elif speedup:
+        flops = (forecast.no_reuse / speedup,) * 2
+    else:
+        flops = tuple(share * forecast.no_reuse for share in work.usual_shares)
+    low, high = (count * per_flop * error for count, error in zip(flops, rates.error, strict=True))
+    decode = work.convolution_flops / rates.convolution + work.vae_flops / rates.matrix
+    decode += work.vae_bytes / rates.memory
+    text = work.text_flops / rates.matrix
+    # On a GPU, the text encoder's weights are read while the transformer's are.
+    weights = (sum if memory.on_cpu else max)((work.weight_bytes * (not loaded), work.text_bytes))
+    fastest = (0 if loaded else IMPORTS[0]) + work.weight_bytes * (not loaded) / READING[0]
+    slowest = (0 if loaded else IMPORTS[1]) + weights / READING[1] + text  # the text is not cached
+
+    snapshots = work.pieces - 1
+    if memory.snapshot > LARGE_SNAPSHOT:
+        each = (high + decode) / work.pieces
+        snapshots //= max(math.floor((MAX_LOSS - memory.snapshot / WRITING) / each), 1)
+    return Estimate(
+        total=(fastest + low + decode * rates.error[0], slowest + high + decode * rates.error[1]),
+        denoise=(low, high),
+        decode=decode,
+        seconds_per_flop=per_flop,
+        share=sum(flops) / 2 / expected,
+        state_bytes=snapshots * memory.snapshot + memory.disk - 2 * memory.snapshot,
+        source=rates.source,
+    )
