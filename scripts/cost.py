@@ -194,7 +194,7 @@ def main() -> None:
         for path in LAYER_BYTES
     )
     print(
-        f"\nAn eviction of MAGI moves {plain / 1e9:.0f} GB plainly, and {kernel / 1e9:.0f} GB fused."
+        f"\nAn eviction of MAGI moves {plain / 1e9:.0f} GB plain, and {kernel / 1e9:.0f} GB fused."
     )
     sys.exit(kernel > plain / 10 or any(per_layer[path] > LAYER_BYTES[path] for path in per_layer))
 
