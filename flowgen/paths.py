@@ -13,8 +13,8 @@ def expand(path: PathLike) -> Path:
     """Expand `~`, which the shell leaves alone in `--output=~/a.mp4`."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(
-            f"flowgen takes the path of a file, not a {type(path).__name__} object. Save it first, "
-            'as with `picture.save("start.png")`, and pass image="start.png" or the like.'
+            f"flowgen takes the path of a file, not a {type(path).__name__} object. Give a text or "
+            "a Path, and save a picture or a clip to a file first."
         )
     # Path.expanduser would raise on `~draft.mp4`.
     return Path(os.path.expanduser(path))  # noqa: PTH111

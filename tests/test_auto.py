@@ -116,12 +116,18 @@ def test_a_plan_meets_its_cost_and_reads_only_written_keys(seed):
         assert not in_step or all(earlier.get(index, 1) for index in row if row[index])
 
 
-@pytest.mark.parametrize("frames", [97, 177])
+@pytest.mark.parametrize("frames", [57, 97, 177])
 @pytest.mark.parametrize(("speedup", "share"), [(2, 0.35), (3, 0.43), (4, 0.5)])
 def test_at_full_size_the_plan_is_as_front_loaded_as_the_searched_lists(speedup, share, frames):
     rows = forecast("skyreels", speedup=speedup, frames=frames).expected.shares
     assert all(rows[0, 0][:5]) and sum(rows[0, 0][:10]) >= share * sum(rows[0, 0])
     assert all(row[:2] == [1, 1] for row in rows.values())
+
+
+@pytest.mark.parametrize(("steps", "speedup"), [(20, 4), (30, 6), (50, 9)])
+def test_a_plan_that_ends_early_still_spends_its_budget(steps, speedup):
+    plan = forecast("skyreels", steps=steps, speedup=speedup)
+    assert plan.no_reuse / plan.expected.flops == pytest.approx(speedup, rel=0.03)
 
 
 def test_a_larger_latent_is_planned_as_a_lower_shift_is():
@@ -168,6 +174,7 @@ def test_a_list_of_steps_is_computed_as_it_is_and_resumes(model):
     [
         ([1, 2], {}, "must include 0"),
         ([0, 50], {}, "count from 0 to 49"),
+        ([0, 9], {"sampler": {"attention": "full"}}, "sampler.ar_step=0"),
         ([0, 9], {"speedup": 2}, "Leave out --speedup"),
     ],
 )
@@ -187,7 +194,7 @@ def test_reused_guidance_adds_the_last_difference_to_the_positive_branch(
     branches, real, used = [], Transformer.velocity, Mock(wraps=Trajectory.step)
     monkeypatch.setattr(Transformer, "velocity", watched)
     monkeypatch.setattr(Trajectory, "step", lambda *arguments: used(*arguments))
-    options = QUICK | {"policy": "auto", "sampler": {"attention": attention}}
+    options = QUICK | {"policy": "auto", "sampler": {"attention": attention, "ar_step": 0}}
     options["cache"] = {"steps": [0, 1, 2, 3], "reuse_guidance_from": 0.5}
     report = generator.generate(PROMPT, **options)
     assert report["reuse"]["chunks"][0]["computed"] == [1, 1, 0.5, 0.5]

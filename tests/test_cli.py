@@ -125,9 +125,10 @@ def test_a_log_that_cannot_be_written_does_not_end_the_run():
     run = shlex.join([sys.executable, "-m", "flowgen", "generate", *QUICK_FLAGS, PROMPT])
     script = f"set -eo pipefail; {run} --output a.mp4 2>&1 | true; {run} --output b.mp4 2>/dev/full"
     script += f"; {run} --seed -1 2>&- || echo $?"
+    script += f"; ({sys.executable} -m flowgen --version 2>&1 >/dev/full || true) | grep -c printed"
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     printed = subprocess.check_output(["bash", "-c", script], env=environment, text=True)
-    assert printed.split() == ["b.mp4", "2"]
+    assert printed.split() == ["b.mp4", "2", "1"]
     assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
 
 

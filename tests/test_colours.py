@@ -134,3 +134,8 @@ def test_a_clips_title_is_only_text(title):
         "-loop", "1", "-t", "0.1", "-i", "green.png", *tags, "-qp", "0", "[error] prematurely.mp4"
     )
     assert clip("[error] prematurely.mp4") == pytest.approx(GREEN, abs=2)
+
+
+def test_an_hdr_clip_may_have_an_odd_size():
+    ffmpeg("-i", "green.png", "-vf", f"{PQ}{DEEP},scale=65:49", "-lossless", "1", "a.webm")
+    assert clip("a.webm") == pytest.approx(GREEN, abs=5)

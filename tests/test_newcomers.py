@@ -118,7 +118,17 @@ def test_settings_that_the_user_left_alone_get_no_warning(model):
 
 @pytest.mark.parametrize(
     "syntax",
-    ["(rain:-1)", "(red fox: 1.3)", "((fox))", "<lora:fox:0.8>", "{a|b}", "embedding:bad", "BREAK"],
+    [
+        *(
+            "(rain:-1)",
+            "(red fox: 1.3)",
+            "(Boeing 747:1.3)",
+            "((red) car:1.2)",
+            "(fox:2)",
+            "((fox))",
+        ),
+        *("rain::-1", "[rain:snow:0.5]", "<lora:fox:0.8>", "{a|b}", "embedding:bad", "BREAK"),
+    ],
 )
 def test_another_tools_prompt_syntax_gets_a_warning(syntax):
     text = f"a street, {syntax} at night"
@@ -127,7 +137,8 @@ def test_another_tools_prompt_syntax_gets_a_warning(syntax):
 
 
 def test_ordinary_punctuation_gets_none():
-    prompt = "a clock (12:30), wide (16:9), a fox (red), a sign: TAKE A BREAK, [sic] {x} a--b"
+    prompt = "a clock (12:30), (time: 12), (2:1), (16:9), a fox (red), "
+    prompt += "a sign: TAKE A BREAK, [sic] {x} a--b"
     assert warnings_for(prompt=prompt) == ""
 
 

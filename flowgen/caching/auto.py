@@ -50,7 +50,8 @@ class AutoSettings(PolicySettings):
         default=2,
         ge=1,
         le=1000,
-        description="Steps computed at each chunk's start, unless the speedup leaves no room",
+        description="Steps computed at each chunk's start, unless the speedup leaves no room. "
+        "Under full attention it holds only for the first chunk",
     )
     stale_cost: float = Field(
         default=0.003,
@@ -61,8 +62,8 @@ class AutoSettings(PolicySettings):
     )
     balance: bool = Field(
         default=True,
-        description="Limit the steps of SkyReels' early chunks, so that more are left for the "
-        "later ones, which then read more stale keys",
+        description="Keep SkyReels' first chunk as front-loaded as the lists searched on Wan. This "
+        "leaves more steps for the later chunks, which then read more stale keys",
     )
     density: Weights = Field(
         default=[1],
@@ -89,7 +90,7 @@ class AutoSettings(PolicySettings):
     reuse_guidance_from: float | None = Field(
         default=None,
         ge=0,
-        le=1,
+        lt=1,
         description="SkyReels: from this share of a chunk's steps on, skip the negative CFG "
         "branch and repeat its last difference from the positive one",
     )

@@ -49,6 +49,7 @@ class IterationCost(NamedTuple):
     prices: dict[int, int]  # the FLOPs of each active chunk's own passes
     idle: int  # the FLOPs that are due, now or later, even if every chunk is reused
     token_passes: Sequence[TokenPass] = ()
+    deferred: int = 0  # the part of `idle` that is spent only if this or a later iteration computes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -30,6 +30,9 @@ MAX_ROUNDS = 6
 # Wan at 4, 3 and 2 times fewer steps, at least 50%, 43% and 35% lie in the first fifth. For each
 # share of the FLOPs, this is the largest share of its steps with which a chunk can match that.
 SHARES, MAX_SHARES = (1 / 4, 1 / 3, 1 / 2, 1), (0.2 / 0.5, 0.2 / 0.43, 0.2 / 0.35, 1)
+# Where the density has over this share in the first fifth, as at full size, the first chunk is also
+# given the early steps that it lacks of those figures, for up to `OVERSPEND` of the budget.
+FRONT_LOADED, OVERSPEND = 0.35, 0.025
 
 
 class Stretch(NamedTuple):
@@ -74,13 +77,18 @@ class Planner:
         self.least = self.cost(self._at(RATES[1], self.steps))
 
     def cost(self, plan: Sequence[ndarray]) -> int:
-        return self.idle + round(sum(map(_flops, plan, self.exact)))
+        return self.idle + round(sum(map(_flops, plan, self.exact)) - self._unspent(plan[-1])[-1])
+
+    def _unspent(self, last: ndarray) -> ndarray:
+        """Return, for each iteration of the last stretch, the deferred FLOPs that are still due."""
+        deferred = np.array([cost.deferred for cost in self.window.full_costs[-last.shape[1] :]])
+        return (deferred * (np.arange(len(deferred)) > np.flatnonzero(last.any(0))[-1])).cumsum()
 
     def computed(self, flops: float) -> list[frozenset[int]]:
         """Return the chunks that compute in each iteration, for a cost near `flops`."""
         (low, high), share = RATES, (flops - self.idle) / (self.most - self.idle)
-        limit = int(self.steps * (np.interp(share, SHARES, MAX_SHARES) if self.balance else 1))
-        limit = max(limit, math.ceil(self.steps * share))
+        most = float(np.interp(share, SHARES, MAX_SHARES)) if self.balance else 1
+        limit = max(int(self.steps * most), math.ceil(self.steps * share))
         dense, sparse = [prices > 0 for prices, _ in self.exact], self._at(high, self.steps)
         while high > 1.05 * low and flops < self.most:
             if self.cost(plan := self._at(rate := math.sqrt(low * high), limit)) > flops:
@@ -90,14 +98,28 @@ class Planner:
         # Both are about as good at this rate, so the first stretches take the denser one.
         plan, spare = [own.copy() for own in sparse], flops - self.cost(sparse)
         for number, prices in enumerate(self.exact):
-            if 0 < (extra := _flops(dense[number], prices) - _flops(plan[number], prices)) <= spare:
+            extra = _flops(dense[number], prices) - _flops(plan[number], prices)
+            if number == len(plan) - 1:
+                extra += self._unspent(plan[number])[-1] - self._unspent(dense[number])[-1]
+            if 0 < extra <= spare:
                 plan[number], spare = dense[number].copy(), spare - extra
-        self._spend(plan, spare, limit)
+        if self.balance and len(plan) == 1 and self.positions[self.steps // 5] > FRONT_LOADED:
+            self._fill_first_fifth(plan, 0.2 / most, flops * (1 + OVERSPEND))
+        self._spend(plan, flops - self.cost(plan), limit)
         return [
             frozenset(chunks[row] for row in np.flatnonzero(column))
             for chunks, own in zip(self.chunks, plan, strict=True)
             for column in own.T
         ]
+
+    def _fill_first_fifth(self, plan: list[ndarray], share: float, most: float) -> None:
+        """Add early steps to the first chunk until `share` of its steps lie in its first fifth."""
+        fifth = (first := plan[0][0])[: self.steps // 5]
+        while fifth.sum() < share * first.sum() and not fifth.all():
+            fifth[step := fifth.argmin()] = True
+            if self.cost(plan) > most:
+                fifth[step] = False
+                return
 
     def _prices(self, span: range, chunks: range) -> tuple[ndarray, ndarray]:
         costs = self.window.full_costs[span.start : span.stop]
@@ -216,6 +238,8 @@ class Planner:
         if not self.window.independent:
             gains, prices, missing = gains.sum(0)[None], prices.sum(0)[None], missing.any(0)[None]
         prices = prices + shared * ~plan.any(0)
+        if number == len(self.spans) - 1:
+            prices += self._unspent(plan)
         worth = np.where(missing & (prices < 2 * spare), gains / prices.clip(1), -np.inf)
         row, index = (int(at) for at in np.unravel_index(worth.argmax(), worth.shape))
         rows = np.array([row]) if self.window.independent else self.exact[number][0][:, index] > 0

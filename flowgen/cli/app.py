@@ -55,7 +55,10 @@ def main() -> None:
         # Token steps allocate ever new sizes, which would leave the GPU's memory full of gaps.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     try:
-        app(prog_name="flowgen")
+        try:
+            app(prog_name="flowgen")
+        finally:
+            sys.stdout.flush()
     except MemoryError:
         say("Error: The machine ran out of memory. Close other programs.", style="red")
         sys.exit(1)

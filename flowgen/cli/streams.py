@@ -2,8 +2,11 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
+
+from flowgen.errors import RunError
 
 
 class Lossy:
@@ -13,13 +16,25 @@ class Lossy:
         self.stream, self.ignored = stream, errors
 
     def write(self, text: str) -> int:
-        with suppress(self.ignored):
+        with self._guarded():
             self.stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with suppress(self.ignored):
+        with self._guarded():
             self.stream.flush()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with suppress(self.ignored):
+                yield
+        except OSError as error:
+            self.ignored = OSError  # or Python would report it again as it exits
+            raise RunError(
+                f"The work is done, but its result cannot be printed on standard output: "
+                f"{error.strerror}."
+            ) from error
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

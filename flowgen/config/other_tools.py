@@ -13,7 +13,7 @@ _ADVICE = {
     "inferencesteps numinferencesteps numsteps samplesteps": "Use --steps",
     "cfg cfgscale guidancescale sampleguidescale": "Use --guidance",
     "negativeprompt nprompt": "Use --negative",
-    "prompt positive positiveprompt": "Give the prompt in quotes, with no option before it",
+    "prompt positive positiveprompt": "Give the prompt or a batch's file with no option before it",
     "prompts promptfile": "For a file of prompts, use `flowgen batch FILE`",
     "resolution size videosize": "Use --width and --height; 540P is 960x544, and 720P 1280x720",
     "modelid task": "Use --model for a model's name, or --checkpoint for its folder",

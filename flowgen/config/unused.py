@@ -7,10 +7,12 @@ from typing import Any
 from flowgen.config.schema import Settings
 from flowgen.config.validation import flag
 
+# A colon and a number that is no time of day or aspect ratio.
+WEIGHT = r"(: *[-+]?\d?\.\d+|: *[-+]\d|(?<![\d ]) ?: *[0-2])"
 # What other tools interpret in a prompt, and what to do instead.
 SYNTAX = {
     r"(?i)<(lora|lyco|hypernet):[^<>]{1,200}>": "Merge a LoRA into the --checkpoint instead",
-    r"\([^():]{0,200}[^\s\d():] ?: *[-+]?(\d{1,2}(\.\d*)?|\.\d+) *\)": (
+    rf"\(([^()]|\([^()]{{0,80}}\)){{1,200}}{WEIGHT} *\)|\b\w{{1,40}}::-?\d[\d.]*": (
         "It has no weights, so even a negative one asks for the thing. Describe only what you "
         "want, and on SkyReels put the rest in --negative"
     ),
@@ -18,6 +20,7 @@ SYNTAX = {
     r"\{[^{}|]{0,200}\|[^{}]{0,200}\}|\b__[a-z][\w/-]{0,80}__\b": (
         "Nothing is chosen at random. Write each choice as a row for `flowgen batch`"
     ),
+    r"\[[^\[\]:]{0,200}(:[^\[\]:]{0,200})?:0?\.\d+\]": "It cannot change the prompt between steps",
     r"\bembedding:[\w.-]+": "It loads no textual inversion, so describe the thing",
     r"\bBREAK\b(?<![A-Z] BREAK)(?! [A-Z]{2})": "To change the prompt in time, use --prompt-at",
     r"(?<!\S)--(no|ar|seed|negative) \S+": "Give options outside the prompt's quotes",

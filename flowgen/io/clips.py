@@ -85,8 +85,10 @@ class Clip:
         """Yield the frames at the ascending indices `picks`, each fitted to the size `frame`."""
         (width, height), repeats, tags = self.size, Counter(picks), self.colours
         converter = None if tags.filters else colours.from_profile(tags.profile, "RGB")
+        # zscale cannot read subsampled colour at an odd size.
+        whole = "format=yuv444p16le," * bool(tags.filters and (width % 2 or height % 2))
         filters = (
-            f"select=gte(n\\,{picks[0]}),{tags.filters or 'null'},"
+            f"select=gte(n\\,{picks[0]}),{whole}{tags.filters or 'null'},"
             f"scale={width}:{height}:flags=bicubic+{ACCURATE},format=rgba"
         )
         arguments = (*self._source(), "-vf", filters, "-f", "rawvideo", "-")

@@ -22,7 +22,7 @@ BT709, UNKNOWN, BT2020 = 1, 2, 9
 PRIMARIES = {"bt709": 1, "bt470m": 4, "bt470bg": 5, "smpte170m": 6, "smpte240m": 7, "film": 8}
 PRIMARIES |= {"bt2020": 9, "smpte428": 10, "smpte431": 11, "smpte432": 12, "ebu3213": 22}
 TRANSFERS = {"bt470bg": 5, "linear": 8, "log100": 9, "log316": 10, "iec61966-2-1": 13}
-TRANSFERS |= {"smpte2084": 16, "smpte428": 17, "arib-std-b67": 18}
+TRANSFERS |= {"smpte2084": 16, "arib-std-b67": 18}
 SRGB_CURVE, HDR_CURVES = 13, (16, 18)
 # Any transfer that is not listed is a variant of BT.709's, which screens show as they show sRGB.
 OTHER_CURVES = set(TRANSFERS.values()) - {SRGB_CURVE}

@@ -96,7 +96,7 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
             for p in passes
             if p.tokens is not None
         ]
-        return IterationCost(ends + heads + sum(costs), shares, prices, ends + once, partial)
+        return IterationCost(ends + heads + sum(costs), shares, prices, ends + once, partial, once)
 
     def paper_baseline(self) -> int:
         return sum(map(self._paper_window, self.windows))

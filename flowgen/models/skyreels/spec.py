@@ -164,7 +164,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         if all(window.chunks - 1 <= (settings.kv.budget or 0) for window in windows):
             yield "kv.budget", "on a history that never outgrows it"
         if not settings.causal:
-            for key in ("kv.bits", "engine.offload_kv"):
+            for key in ("kv.bits", "engine.offload_kv", "cache.stale_cost", "cache.balance"):
                 yield key, "under full attention, which has no KV cache"
 
     def with_steps(self, settings: SkyReelsSettings, steps: int) -> SkyReelsSettings:
@@ -280,6 +280,12 @@ def _check_attention(settings: SkyReelsSettings) -> None:
         f"cache.finished_kv={cache.finished_kv}": cache.finished_kv != "exact",
         "--kv-budget": settings.kv.budget is not None,
     }
+    listed = cache.predicts and not cache.takes_speedup
+    if listed and not settings.causal and settings.sampler.ar_step:
+        raise InputError(
+            "Under full attention all chunks compute together, so cache.steps needs them on the "
+            "same step. Add --set sampler.ar_step=0."
+        )
     option = next((name for name, used in causal_only.items() if used), None)
     if option and not settings.causal:
         cause = "--end-image, which needs full" if settings.end_image else "full"

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any, cast
 
@@ -42,8 +43,8 @@ class BatchPlan:
         self.source = source = PromptFile(batch.file)
         self.warnings: dict[str, None] = {}
         self.placement: dict[str, Any] = {}  # the device and the dtype
-        if not 0 <= (options.get("seed") or 0) < SEEDS:
-            raise InputError(f"--seed cannot be {options['seed']}: use 0 to {SEEDS - 1}.")
+        if not isinstance(seed := options.get("seed") or 0, Integral) or not 0 <= seed < SEEDS:
+            raise InputError(f"--seed cannot be {seed!r}: use 0 to {SEEDS - 1}.")
         named = self._named()
         for line, problem in check_names({name: v.row.line for name, v in named.items()}, folder):
             source.note(line, problem)

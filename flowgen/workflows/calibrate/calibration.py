@@ -140,6 +140,11 @@ class Calibration:
         )
         for _ in search.improvements(start, changes):
             self.file.save_progress(build_preset(self.pipeline, self.job, search))
+        if plans and search.made + prompts <= runs:
+            self.progress.warning(
+                "The search ended with runs to spare, since no other change that it knows gives "
+                "another plan. More --steps leave more plans to choose from."
+            )
         self.trial_progress.done = prompts + runs
         # If the start cannot reach the speedup, the gain is over the first settings that can.
         first = next(trial for trial in search.trials if trial.kept).settings

@@ -103,9 +103,10 @@ class CalibrationJob:
         prompts, start = len(self.experiment.prompts), self.start
         measured = start.cache.reuses and start.speedup is None  # to learn the preset's own speedup
         others = prompts * (1 + measured) + 3 * len(self.held_out)
-        if not (least := others + 2 * prompts) <= runs <= MAX_RUNS:
+        least = others + 2 * prompts
+        if not isinstance(runs, int) or not least <= runs <= MAX_RUNS:
             raise InputError(
-                f"--runs cannot be {runs}: with {prompts} prompts and {len(self.held_out)} held "
+                f"--runs cannot be {runs!r}: with {prompts} prompts and {len(self.held_out)} held "
                 f"out, trying one change takes {least}. Give from that to {MAX_RUNS:,}, or fewer "
                 "prompts."
             )

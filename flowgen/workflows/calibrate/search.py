@@ -56,6 +56,7 @@ def plan_changes(best: Callable[[], Settings], fixed: Container[str]) -> Iterato
     if "cache.density" not in fixed:
         yield from (("cache.density", tilt) for tilt in ([2, 1, 0.5], [0.5, 1, 2]))
     others: list[Change] = [("cache.balance", False), ("cache.stale_cost", 1)]
+    others += [("cache.warmup_steps", 1), ("cache.warmup_steps", 4)]
     others += [("cache.stale_cost", 0), ("cache.reuse_guidance_from", 0.5)]
     yield from (change for change in others if change[0] not in fixed)
     for points, factor in () if "cache.density" in fixed else REFINEMENTS:
