@@ -165,11 +165,13 @@ class Generator:
         files = self._destination(request, fingerprint, output, report, save_latents, dry_run=True)
         if pipeline.checkpoint:
             pipeline.spec.check_weights()
-        result = pipeline.forecast(request, card=card)
+        from flowgen.workflows.dry_run import REFUSED_HERE, dry_run
+
+        result = dry_run(pipeline, request, card=card)
         try:
             files.unfinished.check_space(result["memory_plan"]["disk_gb"] * GIGA, fingerprint)
         except DiskError as refusal:
-            result["warnings"].append(f"It would be refused here and now. {refusal}")
+            result["warnings"].append(f"{REFUSED_HERE} {refusal}")
         return result
 
     def compare(

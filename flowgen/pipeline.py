@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flowgen.caching.costs import COST_TOLERANCE, RunStats
 from flowgen.config.presets import preset_file
 from flowgen.config.resolve import Options
 from flowgen.config.schema import GIGA, Settings
@@ -23,20 +22,17 @@ from flowgen.engine.fingerprint import (
     checkpoint_fingerprint,
     latents_fingerprint,
 )
-from flowgen.engine.forecast import Forecast, forecast
+from flowgen.engine.forecast import forecast
 from flowgen.engine.memory import (
     EXACT,
-    ROUNDED,
     MemoryPlan,
     MemoryPlanner,
     Precisions,
     explain_out_of_memory,
-    free_host_memory,
     real_limits,
-    stated_limits,
 )
 from flowgen.engine.outputs import UnfinishedVideo
-from flowgen.engine.report import Report, build_report
+from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
 from flowgen.errors import InputError
 from flowgen.io import hub
 from flowgen.io.files import weights_hash
@@ -49,8 +45,6 @@ from flowgen.paths import PathLike, expand
 if TYPE_CHECKING:
     import torch
 
-    from flowgen.engine.estimate import Estimate
-    from flowgen.engine.rates import Rates
     from flowgen.engine.run import Run
 
 
@@ -78,7 +72,7 @@ class Request(NamedTuple):
 
 
 class Pipeline:
-    """Runs one model on one device. It delays torch's slow import until `start` or `forecast`."""
+    """Runs one model on one device. It delays torch's slow import until `start`."""
 
     def __init__(
         self, model: str, checkpoint: PathLike | None, device: str | None, dtype: str | None
@@ -137,6 +131,7 @@ class Pipeline:
         `planned` skips the check of the speedup. Only a video made alone gets several `precisions`,
         since videos that are measured or scored together must not depend on the free memory.
         """
+        from flowgen.engine.estimate import estimate
         from flowgen.engine.rates import measured_rates
         from flowgen.engine.run import Run
         from flowgen.optim import device as machine
@@ -153,14 +148,20 @@ class Pipeline:
         fused = spec.fusion() if engine.fused and fusion.has_triton(device) else None
         options = (engine.attention, listener, engine.compile, engine.fp8, fused)
         run = Run(device, dtype, spec.head_dim, *options)
-        rates, fuses = measured_rates(device, dtype), bool(run.fused.stages) or engine.compile
         run.estimator = partial(
-            self._estimate, settings, self._planned, rates, dtype, fuses, bool(self._model)
+            estimate,
+            spec,
+            settings,
+            self._planned,
+            measured_rates(device, dtype),
+            itemsize=dtype.itemsize,
+            fused=bool(run.fused.stages) or engine.compile,
+            loaded=bool(self._model),
         )
         machine.reset_peak(device)
         run.memory_plan = self._planned
         run.warn(
-            _check_rounding(settings, run.memory_plan, {run.kernels.name, run.kernels.token_kernel})
+            check_rounding(settings, run.memory_plan, {run.kernels.name, run.kernels.token_kernel})
         )
         return run
 
@@ -168,7 +169,7 @@ class Pipeline:
         """Fit a run into the memory that is free now, or refuse it."""
         device, dtype = self._device_and_dtype()
         room = real_limits(settings, device, self._resident)
-        return self._planner(device, dtype).choose(settings, room, precisions)
+        return self.planner(device, dtype).choose(settings, room, precisions)
 
     def load(self, run: "Run", settings: Settings | None = None) -> Model:
         """Return the model, downloading and loading it on the first call.
@@ -297,12 +298,12 @@ class Pipeline:
     def report(self, request: Request, run: "Run", seconds: float, path: Path | None) -> Report:
         from flowgen.optim import device as machine
 
-        run.warn(_check_speedup(request.settings, run.forecast, run.stats))
+        run.warn(check_speedup(request.settings, run.forecast, run.stats))
         return build_report(
             request.settings,
             run.forecast,
             run.stats,
-            placement=self._placement(run.device, run.dtype),
+            placement=self.placement(run.device, run.dtype),
             inputs=request.input_report,
             kept_frames=request.kept_frames,
             kv_bytes=run.kv_bytes,
@@ -319,91 +320,11 @@ class Pipeline:
             kernels=run.kernels.described | {"compiled": run.compiled, "fused": run.fused_stages},
         )
 
-    def forecast(self, request: Request, alone: bool = True, card: str | None = None) -> Report:
-        """Return a dry run's report. A video made `alone` is also fitted to the memory free now.
-
-        It refuses what no machine could run, and warns of what this one could not, since the
-        forecast may be meant for another machine or time. A `card` names the GPU of another.
-        """
-        from flowgen.engine.rates import measured_rates, published_rates
-        from flowgen.optim import device as machine
-        from flowgen.optim.fusion import has_triton
-
+    def find_weights(self) -> bool:
+        """Use the model's weights if they are already downloaded, and return whether it has any."""
         if not self._has_weights and (folder := hub.local_folder(self.spec)):
             self._use_weights(folder)
-        device, dtype = self._device_and_dtype(dry_run=True, elsewhere=bool(card))
-        if device.type == "cpu":  # a GPU may be another machine's
-            self._check_kernels(request.settings, device, dtype)
-        predicted = forecast(self.spec.plan(request.settings, dtype))
-        stats = predicted.expected if predicted.certain else None
-        settings, planner = request.settings, self._planner(device, dtype)
-        warnings = (
-            request.warnings + predicted.warnings + _check_speedup(settings, predicted, stats)
-        )
-        bits = (*EXACT, *ROUNDED) if alone else EXACT
-        plan = planner.choose(settings, stated_limits(settings, device), bits)
-        present = alone and machine.is_present(device) and not card
-        try:
-            if present:
-                here = self.plan_memory(settings, bits)
-                plan = plan if settings.max_memory else here
-                self._check_kernels(settings, device, dtype)
-            elif plan.whole_host > (free := free_host_memory()):
-                raise InputError(
-                    f"This run needs {plan.whole_host / GIGA:.0f} GB of host memory, and this "
-                    f"machine has {free / GIGA:.0f} GB free. Add --set engine.host_memory="
-                    f"{free / GIGA:.0f} to see what would fit."
-                )
-        except InputError as refusal:
-            warnings.append(f"It would be refused here and now. {refusal}")
-        estimate = None
-        if card or present:
-            rates = published_rates(card) if card else measured_rates(device, dtype)
-            fused = settings.engine.fused and (bool(card) or has_triton(device))
-            estimate = self._estimate(settings, plan, rates, dtype, fused, False, predicted)
-        return build_report(
-            request.settings,
-            predicted,
-            stats,
-            placement=self._placement(device, dtype),
-            kv_bytes=plan.kv,
-            estimate=estimate,
-            download_gb=0 if self._has_weights else self.spec.download_gb,
-            plan=plan,
-            first_frames=self.first_frames(settings),
-            device_bytes=None if plan.on_cpu else plan.device,
-            host_bytes=plan.whole_host,
-            inputs=request.input_report,
-            kept_frames=request.kept_frames,
-            warnings=warnings + _check_rounding(settings, plan, {settings.engine.attention}),
-        )
-
-    def _estimate(
-        self,
-        settings: Settings,
-        plan: MemoryPlan,
-        rates: "Rates",
-        dtype: "torch.dtype",
-        fused: bool,
-        loaded: bool,
-        predicted: Forecast,
-    ) -> "Estimate | None":
-        from flowgen.engine.estimate import estimate
-
-        work = self.spec.workload(settings, dtype.itemsize, plan.on_cpu)
-        how: Any = {"speedup": settings.speedup, "fused": fused, "loaded": loaded}
-        return work and estimate(predicted, work, plan, rates, **how)
-
-    def _check_kernels(
-        self, settings: Settings, device: "torch.device", dtype: "torch.dtype"
-    ) -> None:
-        from flowgen.attention.kernels import Kernels
-        from flowgen.optim import fp8
-
-        if settings.engine.fp8:
-            fp8.check(device, dtype)
-        if settings.engine.attention not in ("auto", "fastest"):
-            Kernels(settings.engine.attention, device, dtype, self.spec.head_dim)
+        return self._has_weights
 
     @property
     def _resident(self) -> int:
@@ -414,15 +335,13 @@ class Pipeline:
     def _offloaded(self) -> int:
         return self._loaded.savings.offload_weights if self._loaded else 0
 
-    def _device_and_dtype(
-        self, dry_run: bool = False, elsewhere: bool = False
-    ) -> tuple["torch.device", "torch.dtype"]:
+    def _device_and_dtype(self) -> tuple["torch.device", "torch.dtype"]:
         from flowgen.optim.device import choose_device, choose_dtype
 
-        device = choose_device("cuda" if elsewhere else self.device, self.spec.parameters, dry_run)
+        device = choose_device(self.device, self.spec.parameters)
         return device, choose_dtype(self.dtype, device)
 
-    def _planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
+    def planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
         return MemoryPlanner(self.spec, dtype.itemsize, device.type == "cpu", self._offloaded)
 
     def first_frames(self, settings: Settings) -> list[int]:
@@ -433,7 +352,7 @@ class Pipeline:
     def _use_weights(self, folder: Path) -> None:
         self.spec, self._has_weights = self.spec.with_weights(folder), True
 
-    def _placement(self, device: "torch.device", dtype: "torch.dtype") -> dict[str, str | None]:
+    def placement(self, device: "torch.device", dtype: "torch.dtype") -> dict[str, str | None]:
         return {
             "checkpoint": None if self.checkpoint is None else str(self.checkpoint),
             "device": str(device),
@@ -447,7 +366,8 @@ def _in_background(function: Callable[[], None]) -> Callable[[], None]:
 
     def work() -> None:
         try:
-            ended.set_result(function())
+            function()
+            ended.set_result(None)
         except BaseException as error:
             ended.set_exception(error)
 
@@ -460,30 +380,3 @@ def check_device_name(device: str | None) -> None:
         raise InputError(f'device must be text, such as "cuda:0", not {device!r}.')
     if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
         raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
-
-
-def _check_rounding(settings: Settings, plan: MemoryPlan, kernels: set[str]) -> list[str]:
-    warnings = []
-    if plan.savings.kv_bits != settings.kv.bits:
-        warnings.append(
-            f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
-            "changes the video slightly. More memory, or a smaller size, would leave them exact."
-        )
-    rounded = {"engine.fp8": settings.engine.fp8, "Sage attention": "sage" in kernels}
-    return warnings + [
-        f"{name} computes in 8 bits, which changes the video. `flowgen compare` shows how much."
-        for name, used in rounded.items()
-        if used
-    ]
-
-
-def _check_speedup(settings: Settings, forecast: Forecast, stats: RunStats | None) -> list[str]:
-    if settings.speedup is None or stats is None:
-        return []
-    gain = forecast.no_reuse / stats.flops
-    if abs(settings.speedup / gain - 1) <= COST_TOLERANCE:
-        return []
-    return [
-        f"{settings.policy} lands on {gain:.2f} times fewer FLOPs, not {settings.speedup:g}: each "
-        "step that it computes is too large a share of the budget. More steps land nearer."
-    ]

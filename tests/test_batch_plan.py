@@ -10,6 +10,7 @@ from PIL import Image
 
 from flowgen import Generator, InputError
 from flowgen.io import pictures
+from flowgen.workflows import dry_run
 from tests.support import files_under, flowgen
 
 
@@ -141,8 +142,8 @@ def test_rows_that_differ_only_in_text_share_one_forecast_and_one_decoding(gener
     Image.new("RGB", (32, 32)).save("a.png")
     rows = (f"a,a.png,{2 + n / 1000}=take {n}" for n in range(20))
     Path("p.csv").write_text("\n".join(["prompt,image,prompt_at", *rows]))
-    forecast, read = Mock(wraps=generator._pipeline.forecast), Mock(wraps=pictures.read_picture)
-    monkeypatch.setattr(generator._pipeline, "forecast", forecast)
+    forecast, read = Mock(wraps=dry_run.dry_run), Mock(wraps=pictures.read_picture)
+    monkeypatch.setattr(dry_run, "dry_run", forecast)
     monkeypatch.setattr(pictures, "read_picture", read)
     assert generator.batch("p.csv", "v", steps=4, dry_run=True)["counts"]["jobs"] == 20
     assert (forecast.call_count, read.call_count) == (1, 1)

@@ -60,6 +60,7 @@ def test_the_first_time_remaining_is_the_estimate_of_this_machine(generator, mon
 
     left, slow = [], Rates(1e6, 1e6, 1e6, 1e6, "a test", (1, 1))
     monkeypatch.setattr("flowgen.engine.rates.measured_rates", lambda *_: slow)
+    monkeypatch.setattr("flowgen.workflows.dry_run.measured_rates", lambda *_: slow)
     options = QUICK | {"steps": 20}
     estimate = generator.dry_run(PROMPT, **options)["estimate_s"]
     report = generator.generate(PROMPT, listener=Watch(), **options)

@@ -68,8 +68,8 @@ class CachedAttention:
         keys, values = self.cache.read(layer, access, keys, values)
         if access.tokens is None:
             return self.kernels.attend(queries, keys, values)
-        whole = queries.shape[2] // len(access.tokens) * self.cache.chunk_tokens
-        return self.kernels.attend_part(queries, keys, values, whole)
+        count = queries.shape[2] // len(access.tokens) * self.cache.chunk_tokens
+        return self.kernels.attend_part(queries, keys, values, whole=count)
 
     def evict(self, eviction: Eviction) -> None:
         """Make room between passes: compress by the kept queries, or drop the oldest chunks."""

@@ -40,8 +40,8 @@ _ADVICE = {
     "promptenhancer": "Leave it out; the prompt is read as it is, so write it in detail",
     "lora loraname": "Merge the LoRA into the weights, and give them as --checkpoint",
 }
-_SAMPLER_KEYS = ("ar_step", "causal_block_size", "base_num_frames", "overlap_history", "shift")
-_SAMPLER_KEYS += ("addnoise_condition", "window_size", "noise2clean_kvrange")
+_SAMPLER_KEYS = ["ar_step", "causal_block_size", "base_num_frames", "overlap_history", "shift"]
+_SAMPLER_KEYS += ["addnoise_condition", "window_size", "noise2clean_kvrange"]
 
 
 def _bare(name: str) -> str:

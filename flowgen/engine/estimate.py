@@ -3,11 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
+from flowgen.config.schema import Settings
 from flowgen.engine.forecast import Forecast
 from flowgen.engine.memory import MemoryPlan
 from flowgen.engine.rates import TRANSFER, Rates
 from flowgen.engine.saver import LARGE_SNAPSHOT, MAX_LOSS
-from flowgen.models.base import Workload
+from flowgen.models.base import ModelSpec
 
 READING = (4e9, 0.8e9)  # bytes of weights per second, from the page cache and from an SSD
 IMPORTS = (3, 10)  # seconds, for torch, diffusers and transformers
@@ -16,10 +17,9 @@ WRITING = 1e9  # bytes of a snapshot per second
 
 
 class Estimate(NamedTuple):
-    """The seconds that a run takes without its download: each pair is a low and a high estimate."""
+    """The seconds that a run takes, without its download."""
 
-    total: tuple[float, float]
-    denoise: tuple[float, float]
+    total: tuple[float, float]  # low and high
     decode: float
     seconds_per_flop: float  # of the transformer
     share: float  # of the forecast's FLOPs that the policy is expected to execute
@@ -31,23 +31,26 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    forecast: Forecast,
-    work: Workload,
+    spec: ModelSpec[Any],
+    settings: Settings,
     memory: MemoryPlan,
     rates: Rates,
+    forecast: Forecast,
     *,
-    speedup: float | None,
+    itemsize: int,
     fused: bool,
     loaded: bool = False,
-) -> Estimate:
-    """Estimate a run. A model that is already `loaded` needs no imports and no weights."""
+) -> Estimate | None:
+    """Estimate a run, if its model describes its work. A `loaded` one starts at once."""
+    if (work := spec.workload(settings, itemsize, memory.on_cpu)) is None:
+        return None
     # One token's way through one layer. A pass also reads each weight once.
     traffic = work.fused_bytes if fused else work.plain_bytes
     computing = work.linear_flops / rates.matrix + work.attention_flops / rates.attention
     computing += (traffic + work.layer_bytes / work.pass_tokens) / rates.memory
     launching = LAUNCH * work.launches / work.pass_tokens
-    offloaded = memory.savings.offload_weights * work.layer_bytes
-    offloaded += memory.savings.offload_kv * work.seen_bytes
+    savings = memory.savings
+    offloaded = savings.offload_weights * work.layer_bytes + savings.offload_kv * work.seen_bytes
     copying = offloaded / work.layers / work.pass_tokens / TRANSFER  # while other layers compute
     seconds = computing + launching if memory.on_cpu else max(computing, launching, copying)
     per_flop = seconds / (work.linear_flops + work.attention_flops)
@@ -55,8 +58,8 @@ def estimate(
     expected = forecast.expected.flops
     if forecast.certain:
         flops: tuple[float, ...] = (expected, expected)
-    elif speedup:
-        flops = (forecast.no_reuse / speedup,) * 2
+    elif settings.speedup:
+        flops = (forecast.no_reuse / settings.speedup,) * 2
     else:
         flops = tuple(share * forecast.no_reuse for share in work.usual_shares)
     low, high = (count * per_flop * error for count, error in zip(flops, rates.error, strict=True))
@@ -74,7 +77,6 @@ def estimate(
         snapshots //= max(math.floor((MAX_LOSS - memory.snapshot / WRITING) / each), 1)
     return Estimate(
         total=(fastest + low + decode * rates.error[0], slowest + high + decode * rates.error[1]),
-        denoise=(low, high),
         decode=decode,
         seconds_per_flop=per_flop,
         share=sum(flops) / 2 / expected,

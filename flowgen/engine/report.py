@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from flowgen.caching.costs import RunStats
+from flowgen.caching.costs import COST_TOLERANCE, RunStats
 from flowgen.config.schema import GIGA, Settings
 from flowgen.engine.forecast import Forecast
 from flowgen.engine.memory import MemoryPlan
@@ -113,3 +113,30 @@ def _describe(plan: MemoryPlan, estimate: "Estimate | None") -> dict[str, Any]:
         "snapshot_gb": plan.snapshot / GIGA,
         "state_written_gb": estimate and estimate.state_bytes / GIGA,
     }
+
+
+def check_rounding(settings: Settings, plan: MemoryPlan, kernels: set[str]) -> list[str]:
+    warnings = []
+    if plan.savings.kv_bits != settings.kv.bits:
+        warnings.append(
+            f"To fit the memory, keys and values are stored in {plan.savings.kv_bits} bits, which "
+            "changes the video slightly. More memory, or a smaller size, would leave them exact."
+        )
+    rounded = {"engine.fp8": settings.engine.fp8, "Sage attention": "sage" in kernels}
+    return warnings + [
+        f"{name} computes in 8 bits, which changes the video. `flowgen compare` shows how much."
+        for name, used in rounded.items()
+        if used
+    ]
+
+
+def check_speedup(settings: Settings, forecast: Forecast, stats: RunStats | None) -> list[str]:
+    if settings.speedup is None or stats is None:
+        return []
+    gain = forecast.no_reuse / stats.flops
+    if abs(settings.speedup / gain - 1) <= COST_TOLERANCE:
+        return []
+    return [
+        f"{settings.policy} lands on {gain:.2f} times fewer FLOPs, not {settings.speedup:g}: each "
+        "step that it computes is too large a share of the budget. More steps land nearer."
+    ]

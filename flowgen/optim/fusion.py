@@ -152,7 +152,7 @@ def trial(
             plain, fused = (partial(_outputs, s, arguments) for s in (stage, fusion.stages[stage]))
             own = cache(fused)
             cases = [(lambda n=n, own=own: own()[n], out.float()) for n, out in enumerate(plain())]
-            error, failure = trials.attempt(cases, device)  # type: ignore[arg-type]
+            error, failure = trials.attempt(cases, device)
             if failure or (error or 0) > TOLERANCE:
                 results[name] = failure or f"its result is off by {error:.0%}"
             else:

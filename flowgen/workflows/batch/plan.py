@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from numbers import Integral
@@ -30,6 +30,12 @@ EXCLUSIVE = (("frames", "seconds"), ("image", "video"))  # a row's key overrides
 
 class BatchPlan:
     """A batch's jobs. Of rows that differ only in prompts and seeds, the longest is checked."""
+
+    jobs: list[Job]
+    files: list[Path]  # that the batch reads, and no output may replace
+    groups: dict[str, list[NamedRow]]
+    _open: Callable[..., Inputs]
+    _hash: Callable[[Path], str]
 
     def __init__(
         self,
@@ -78,7 +84,7 @@ class BatchPlan:
         given = [source.path, *([] if batch.names is None else [expand(batch.names)])]
         given += [path for request in requests.values() for path in request.inputs.paths.values()]
         policies = {request.settings.policy for request in requests.values()}
-        self.files = pipeline.files_read(given, policies)  # which no output may replace
+        self.files = pipeline.files_read(given, policies)
 
     def _check_rows(self) -> Iterator[str]:
         """Warn about what only a look at every row shows."""
@@ -133,7 +139,8 @@ class BatchPlan:
         """Return a row's request without the inputs' pixels, which are read when the job runs."""
         spec, options = self.pipeline.spec, self._merged(values)
         prompt = values["prompt"][:MAX_PROMPT]
-        paths = tuple((key, expand(p)) for key, p in options.items() if key in INPUT_KEYS and p)
+        given: dict[str, Any] = dict(options)
+        paths = tuple((key, expand(given[key])) for key in INPUT_KEYS if given.get(key) is not None)
         limit = self.pipeline.host_limit(spec.resolve(prompt, options)[0]) if paths else math.inf
         inputs = self._open(paths, limit)
         settings, warnings = spec.resolve(prompt, options, inputs)
@@ -182,7 +189,9 @@ class BatchPlan:
         )
         cost_key = repr([costly, [*paths], self.pipeline.first_frames(settings)])
         if cost_key not in self.forecasts:
-            report = self.pipeline.forecast(request, alone=False)
+            from flowgen.workflows.dry_run import dry_run  # which imports torch
+
+            report = dry_run(self.pipeline, request, alone=False)
             self.forecasts[cost_key] = {k: report["pflops"][k] for k in ("executed", "no_reuse")}
             self.placement = {key: report["settings"][key] for key in ("device", "dtype")}
             self.warnings |= dict.fromkeys(report["warnings"] + self.pipeline.spec.check(settings))

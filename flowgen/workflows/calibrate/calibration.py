@@ -164,7 +164,7 @@ class Calibration:
         experiment, rows = self.experiment, list[dict[str, Any]]()
         for index, prompt in enumerate(self.job.held_out, start=len(experiment.prompts)):
             own = {"prompt": prompt, "seed": (before.seed + index) % SEEDS}
-            videos = {}
+            videos: dict[str, np.ndarray] = {}
             for name, settings in {
                 "plain": experiment.reference,
                 "before": before,

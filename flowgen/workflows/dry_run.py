@@ -1,0 +1,91 @@
+"""Forecasts a video's report without weights, a network or a GPU.
+
+A dry run refuses what no machine could run. It only warns of what this machine could not, since the
+forecast may be meant for another machine or time.
+"""
+
+import torch
+
+from flowgen.attention.kernels import Kernels
+from flowgen.config.schema import GIGA, Settings
+from flowgen.engine.estimate import estimate
+from flowgen.engine.forecast import forecast
+from flowgen.engine.memory import EXACT, ROUNDED, MemoryPlan, free_host_memory, stated_limits
+from flowgen.engine.rates import measured_rates, published_rates
+from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
+from flowgen.errors import InputError
+from flowgen.optim import fp8
+from flowgen.optim.device import choose_device, choose_dtype, is_present
+from flowgen.optim.fusion import has_triton
+from flowgen.pipeline import Pipeline, Request
+
+REFUSED_HERE = "It would be refused here and now."
+
+
+def dry_run(
+    pipeline: Pipeline, request: Request, alone: bool = True, card: str | None = None
+) -> Report:
+    """Return the forecast report, for the GPU that `card` names or else for this machine.
+
+    A video made `alone`, and not in a batch, is also fitted to the memory that is free now.
+    """
+    has_weights, settings, spec = pipeline.find_weights(), request.settings, pipeline.spec
+    device = choose_device("cuda" if card else pipeline.device, spec.parameters, dry_run=True)
+    dtype, here = choose_dtype(pipeline.dtype, device), alone and is_present(device) and not card
+    if device.type == "cpu":  # a GPU may be another machine's
+        _check_kernels(settings, device, dtype, spec.head_dim)
+    predicted = forecast(spec.plan(settings, dtype))
+    stats = predicted.expected if predicted.certain else None
+    warnings = request.warnings + predicted.warnings + check_speedup(settings, predicted, stats)
+    bits = (*EXACT, *ROUNDED) if alone else EXACT
+    plan = pipeline.planner(device, dtype).choose(settings, stated_limits(settings, device), bits)
+    try:
+        if here:
+            fitted = pipeline.plan_memory(settings, bits)
+            plan = plan if settings.max_memory else fitted
+            _check_kernels(settings, device, dtype, spec.head_dim)
+        else:
+            _check_host(plan)
+    except InputError as refusal:
+        warnings.append(f"{REFUSED_HERE} {refusal}")
+    seconds = None
+    if card or here:
+        rates = published_rates(card) if card else measured_rates(device, dtype)
+        fused = settings.engine.fused and (bool(card) or has_triton(device))
+        seconds = estimate(
+            spec, settings, plan, rates, predicted, itemsize=dtype.itemsize, fused=fused
+        )
+    return build_report(
+        settings,
+        predicted,
+        stats,
+        placement=pipeline.placement(device, dtype),
+        kv_bytes=plan.kv,
+        estimate=seconds,
+        download_gb=0 if has_weights else spec.download_gb,
+        plan=plan,
+        first_frames=pipeline.first_frames(settings),
+        device_bytes=None if plan.on_cpu else plan.device,
+        host_bytes=plan.whole_host,
+        inputs=request.input_report,
+        kept_frames=request.kept_frames,
+        warnings=warnings + check_rounding(settings, plan, {settings.engine.attention}),
+    )
+
+
+def _check_host(plan: MemoryPlan) -> None:
+    if plan.whole_host > (free := free_host_memory()):
+        raise InputError(
+            f"This run needs {plan.whole_host / GIGA:.0f} GB of host memory, and this machine has "
+            f"{free / GIGA:.0f} GB free. Add --set engine.host_memory={free / GIGA:.0f} to see "
+            "what would fit."
+        )
+
+
+def _check_kernels(
+    settings: Settings, device: torch.device, dtype: torch.dtype, head_dim: int
+) -> None:
+    if settings.engine.fp8:
+        fp8.check(device, dtype)
+    if settings.engine.attention not in ("auto", "fastest"):
+        Kernels(settings.engine.attention, device, dtype, head_dim)
