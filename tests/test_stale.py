@@ -23,7 +23,7 @@ def edit(path, **values):
     [
         ("transformer/config.json", {"eps": 0.01}, "checkpoint.eps="),
         ("vae/config.json", {"latents_std": [2] * 16}, "checkpoint.vae.latents_std="),
-        ("tokenizer/tokenizer.json", {"normalizer": None}, "another tokenizer"),
+        ("tokenizer/tokenizer.json", {"normalizer": None}, "checkpoint.tokenizer="),
     ],
 )
 def test_a_batch_notices_an_edited_checkpoint(mini_copy, file, values, cause):

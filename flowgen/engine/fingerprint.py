@@ -20,8 +20,6 @@ PLANNER_CHOSE_BITS = "rounded_to_fit"
 # What a checkpoint's small files say. These keys are compared only where both sides have them,
 # since the first release has none, and nor has a batch that began before its download.
 CHECKPOINT = "checkpoint."
-DIGESTS = {"weights": "other weights", "image": "another --image", "video": "another --video"}
-DIGESTS |= {"end_image": "another --end-image", f"{CHECKPOINT}tokenizer": "another tokenizer"}
 LATER_KEY = "cache.stale_cost"  # a setting of `auto` that the first release does not have
 KEEPS_ITS_PLAN = (
     "was begun by an earlier flowgen, and keeps the plan of auto that it began with. A new output "
@@ -72,8 +70,7 @@ def difference(wanted: Fingerprint, found: Fingerprint) -> str | None:
         except KeyError:
             return f"it does not record its {key}"
         if value != wanted[key]:
-            other = DIGESTS.get(key, f"{key}={value!r:.60}, not {wanted[key]!r:.60}")
-            return f"it was made with {other}"
+            return f"it was made with {key}={value!r:.60}, not {wanted[key]!r:.60}"
     return None
 
 

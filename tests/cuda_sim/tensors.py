@@ -11,6 +11,8 @@ from tests.cuda_sim.findings import note
 from tests.cuda_sim.streams import GPU
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # these take host indices
+PRODUCTS = {"linear", "conv2d", "conv3d", "conv_transpose2d", "convolution", "matmul", "mm", "bmm"}
+PRODUCTS |= {"addmm", "_addmm_activation"}
 READ_BACK = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select")
 
 
@@ -125,7 +127,12 @@ def _run_on_gpu(call):
         kwargs["pin_memory"] = False
     if func is torch.ops.aten.bmm.dtype:  # which only CUDA has
         func, args = torch.ops.aten.bmm.default, [tensor.float() for tensor in args[:2]]
-    result = func(*args, **kwargs)
+    if call.name in PRODUCTS and args[0].dtype == torch.bfloat16 and not call.written:
+        # A GPU sums in float32 too, and most CPUs emulate bfloat16 many times more slowly.
+        args, kwargs = tree_map(lambda t: t.float() if torch.is_tensor(t) else t, (args, kwargs))
+        result = func(*args, **kwargs).bfloat16()
+    else:
+        result = func(*args, **kwargs)
     if call.written and isinstance(result, torch.Tensor):
         return call.written[0]
     inputs = {id(tensor.held): tensor for tensor in call.from_gpu}

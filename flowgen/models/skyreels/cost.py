@@ -169,7 +169,7 @@ def footprint(
         fixed=others + 3450 * (1 + vae.blocks) * vae.width**2 * vae_itemsize,
         stages={
             "text": text_encoder_bytes(config.text_dim, len(settings.texts), rows, itemsize),
-            "denoise": text + _denoising_bytes(config, settings, window, itemsize, savings),
+            "denoise": text + _denoising_bytes(config, settings, window, itemsize, savings, on_cpu),
             "decode": text + decoding,
         },
         keeps_kv=False,
@@ -184,13 +184,16 @@ def _denoising_bytes(
     window: Window,
     itemsize: int,
     savings: MemorySavings,
+    on_cpu: bool,
 ) -> int:
     dim, branches = config.dim, settings.branches
     tokens = window.frames * settings.frame_tokens
     # Residuals, embeddings, the RoPE table, and the latents with their solvers' copies.
     held = tokens * (dim * (4 * branches + itemsize) + 4 * config.head_dim + 8 * 4 * PATCH_VALUES)
     passing = branches * (window.block * settings.frame_tokens if settings.causal else tokens)
-    hidden = 2 * config.ffn_dim * itemsize // savings.ffn_slices
+    lean = itemsize == 2 and not on_cpu  # then few float32 copies are made, and none for GELU
+    copies = 1 if lean and not settings.engine.fp8 else 2
+    hidden = copies * config.ffn_dim * itemsize // savings.ffn_slices
     hidden *= FP8_ROUNDING if settings.engine.fp8 else 1
     feed_forward = passing * (dim * (4 + 3 * itemsize) + hidden)
     attention = passing * dim * (16 + 4 * itemsize)
