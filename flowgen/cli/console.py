@@ -47,6 +47,7 @@ class ProgressDisplay(Listener):
         self.started: float | None = None  # when denoising did
         self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
         self.seconds_left: float | None = None  # if the run has an estimate
+        self.announced: set[str] = set()  # stages that a log has named
         self.planned: float | None = None
         self.running = threading.Event()  # set once the checks and forecasts are over
 
@@ -91,7 +92,8 @@ class ProgressDisplay(Listener):
         self.bar.update(self.task, description=LABELS[name])
         if console.is_interactive:
             self.bar.start()
-        elif name in ("weights", "load"):
+        elif name in ("weights", "load") and name not in self.announced:
+            self.announced.add(name)
             say(LABELS[name])
 
     def download(self, repository: str, size: int, folder: Path, free: int) -> None:

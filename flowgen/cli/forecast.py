@@ -34,4 +34,4 @@ def _duration(low: float, high: float) -> str:
 
 
 def _size(gigabytes: float) -> str:
-    return f"{gigabytes:.3g} GB" if gigabytes >= 0.1 else f"{1000 * gigabytes:.0f} MB"
+    return f"{gigabytes:.3g} GB" if gigabytes >= 0.1 else f"{1000 * gigabytes:.3g} MB"

@@ -10,7 +10,10 @@ from flowgen.engine.rates import TRANSFER, Rates
 from flowgen.engine.saver import LARGE_SNAPSHOT, MAX_LOSS
 from flowgen.models.base import ModelSpec
 
-READING = (4e9, 0.8e9)  # bytes of weights per second, from the page cache and from an SSD
+# Bytes of weights per second, at best and at worst, by `on_cpu`. A CPU also converts them.
+READING = {False: (4e9, 0.8e9), True: (1e9, 0.5e9)}
+# The share of its peak rates that a CPU sustains on a model that does not fit its caches.
+CPU_SUSTAINS = 0.69
 IMPORTS = (3, 10)  # seconds, for torch, diffusers and transformers
 LAUNCH = 1e-5  # seconds of the host's time for each kernel, which bounds a small model
 WRITING = 1e9  # bytes of a snapshot per second
@@ -47,6 +50,7 @@ def estimate(
     # One token's way through one layer. A pass also reads each weight once.
     traffic = work.fused_bytes if fused else work.plain_bytes
     computing = work.linear_flops / rates.matrix + work.attention_flops / rates.attention
+    computing /= CPU_SUSTAINS if memory.on_cpu else 1
     computing += (traffic + work.layer_bytes / work.pass_tokens) / rates.memory
     launching = LAUNCH * work.launches / work.pass_tokens
     savings = memory.savings
@@ -64,12 +68,14 @@ def estimate(
         flops = tuple(share * forecast.no_reuse for share in work.usual_shares)
     low, high = (count * per_flop * error for count, error in zip(flops, rates.error, strict=True))
     decode = work.convolution_flops / rates.convolution + work.vae_flops / rates.matrix
-    decode += work.vae_bytes / rates.memory
+    decode = decode / (CPU_SUSTAINS if memory.on_cpu else 1) + work.vae_bytes / rates.memory
     text = work.text_flops / rates.matrix
     # On a GPU, the text encoder's weights are read while the transformer's are.
     weights = (sum if memory.on_cpu else max)((work.weight_bytes * (not loaded), work.text_bytes))
-    fastest = (0 if loaded else IMPORTS[0]) + work.weight_bytes * (not loaded) / READING[0]
-    slowest = (0 if loaded else IMPORTS[1]) + weights / READING[1] + text  # the text is not cached
+    fastest, slowest = (
+        imports * (not loaded) + weights / reading + text
+        for imports, reading in zip(IMPORTS, READING[memory.on_cpu], strict=True)
+    )
 
     snapshots = work.pieces - 1
     if memory.snapshot > LARGE_SNAPSHOT:
