@@ -63,6 +63,15 @@ def test_rows_run_in_turns_and_count_what_generate_does(generator):
         assert len(row["latency_s"]["denoise"]["runs"]) == 2
 
 
+def test_the_tuned_peer_is_compiled_and_reported_beside_the_plain_one(generator, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda block, **_: compiled.append(block))
+    result = generator.bench(["none"], tuned_peer=True, mp4=False, **SMALL | {"steps": 2})
+    assert [row["policy"] for row in result["rows"]] == ["none", "diffusers", "diffusers, tuned"]
+    assert len(compiled) == 5 and result["peer_tuning"] == "native attention, torch.compile"
+    assert result["rows"][0]["faster_than_tuned_peer"] > 0 and "Vs tuned" in text(result)
+
+
 def test_ratios_are_of_medians():
     def laps(flops, *seconds):
         return [TimedRun({"denoise": each}, {"host": each}, flops, each / 50) for each in seconds]

@@ -70,7 +70,7 @@ def test_the_survey_finds_the_polynomial_between_signal_and_residual(per_chunk):
 @pytest.mark.parametrize(
     ("model", "options", "fitted"),
     [
-        ("skyreels-mini", SKYREELS | {"runs": 5}, {"density"}),
+        ("skyreels-mini", SKYREELS | {"runs": 5}, {"density", "warmup_steps"}),
         ("skyreels-mini", SKYREELS | {"policy": "teacache"}, {"warmup_steps", "polynomial"}),
         (
             "magi-mini",
