@@ -16,6 +16,11 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Build the deferred schema, which older pydantic leaves out in a Ray worker."""
+        type(self).model_rebuild()
+        super().__setstate__(state)
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
