@@ -6,23 +6,14 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
-from flowgen.config.cards import CARDS, card_name
 from flowgen.config.resolve import Options
-from flowgen.config.schema import GIGA
-from flowgen.engine.fingerprint import (
-    KEEPS_ITS_PLAN,
-    Fingerprint,
-    difference,
-    is_first_release,
-    latents_fingerprint,
-)
-from flowgen.engine.memory import EXACT, ROUNDED
-from flowgen.engine.outputs import Destination, begun_fingerprints, default_stem
 from flowgen.engine.report import Report, to_json
-from flowgen.errors import DiskError, InputError
+from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.paths import PathLike
-from flowgen.pipeline import Pipeline, Request
+from flowgen.pipeline import Pipeline
+from flowgen.workflows.repeat import Source
+from flowgen.workflows.video import OutputPaths, VideoJob, for_card
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -42,9 +33,9 @@ class Frames(NamedTuple):
 class VideoStream:
     """An iterator over a video's `Frames`. The work happens as it is iterated."""
 
-    def __init__(self, pipeline: Pipeline, request: Request, run: "Run") -> None:
+    def __init__(self, job: VideoJob, run: "Run") -> None:
         self.report: Report | None = None  # set once the last frames have been read
-        self._stopping, self._frames = run.stopping, self._produce(pipeline, request, run)
+        self._stopping, self._frames = run.stopping, self._produce(job, run)
 
     def __iter__(self) -> Self:
         return self
@@ -63,12 +54,13 @@ class VideoStream:
         """End the stream after the current denoising step. Any thread may call this."""
         self._stopping.set()
 
-    def _produce(
-        self, pipeline: Pipeline, request: Request, run: "Run"
-    ) -> abc.Generator[Frames, None, None]:
+    def _produce(self, job: VideoJob, run: "Run") -> abc.Generator[Frames, None, None]:
         import numpy as np
 
-        started, start = time.perf_counter(), 0
+        pipeline, request, started, start = job.pipeline, job.request, time.perf_counter(), 0
+        job.find_reused(run)
+        if run.stopping.is_set():
+            return
         kept = (
             Frames(np.array(f)[None], 0, 0.0) for f in request.inputs.kept_frames(request.settings)
         )
@@ -93,60 +85,87 @@ class Generator:
         model: str = "skyreels",
         *,
         checkpoint: PathLike | None = None,
+        text_encoder: PathLike | None = None,
+        vae: PathLike | None = None,
         device: str | None = None,
         dtype: str | None = None,
     ) -> None:
-        self._pipeline = Pipeline(model, checkpoint, device, dtype)
+        self._pipeline = Pipeline(model, checkpoint, device, dtype, text_encoder, vae)
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | None = None,
         *,
+        from_: Source | None = None,
+        redo_from: float | str | None = None,
+        draft: bool = False,
         output: PathLike | None = None,
         report: PathLike | None = None,
         save_latents: PathLike | None = None,
+        trace: PathLike | None = None,
         listener: Listener | None = None,
         **options: Unpack[Options],
     ) -> Report:
-        """Write one video and its report, and return the report."""
-        started, pipeline = time.perf_counter(), self._pipeline
-        request = _as_begun(pipeline.request(prompt, options), output)
-        fingerprint = latents_fingerprint(request.settings, request.input_frames)
-        with self._destination(request, fingerprint, output, report, save_latents) as destination:
-            precisions = destination.unfinished.precisions(fingerprint) or (*EXACT, *ROUNDED)
-            run = pipeline.start(request.settings, listener, precisions=precisions)
-            run.warn(request.warnings)
-            run.seconds["load"] = time.perf_counter() - started
-            try:
-                with pipeline.explain_oom():
-                    self._render(request, run, destination)
-                seconds = time.perf_counter() - started
-                result = pipeline.report(request, run, seconds, destination.video.path)
-                destination.report.write(to_json(result))
-                destination.publish()
-            except BaseException:
-                if run.saver and run.saver.resumable:
-                    run.listener.kept(destination.unfinished.path)
-                raise
-        return result
+        """Write one video and its report, and return the report.
 
-    def stream(
-        self, prompt: str, *, listener: Listener | None = None, **options: Unpack[Options]
-    ) -> VideoStream:
-        """Check the settings, and return an iterator over the frames. It writes no file."""
-        request = self._pipeline.request(prompt, options)
-        settings = request.settings.changed("engine.resume", False)
-        run = self._pipeline.start(settings, listener, precisions=(*EXACT, *ROUNDED))
-        run.warn(request.warnings)
-        return VideoStream(self._pipeline, request._replace(settings=settings), run)
+        `from_` is an earlier video, its report's file, or the report itself.
+        """
+        job = VideoJob(self._pipeline, prompt, options, from_, redo_from, draft)
+        return job.generate(OutputPaths(output, report, save_latents, trace), listener)
 
-    def dry_run(
+    def samples(
         self,
-        prompt: str,
+        prompt: str | None = None,
+        samples: int = 4,
         *,
+        from_: Source | None = None,
+        redo_from: float | str | None = None,
+        draft: bool = False,
         output: PathLike | None = None,
         report: PathLike | None = None,
         save_latents: PathLike | None = None,
+        trace: PathLike | None = None,
+        dry_run: bool = False,
+        card: str | None = None,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> dict[str, Any]:
+        """Generate on successive seeds. Return their `reports` and the contact `sheet`'s path."""
+        from flowgen.workflows.samples import Samples
+
+        card = for_card(self._pipeline, card, options)
+        job = VideoJob(self._pipeline, prompt, options, from_, redo_from, draft)
+        made = Samples(job, samples, OutputPaths(output, report, save_latents, trace))
+        return made.dry_run(card) if dry_run else made.run(listener)
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        from_: Source | None = None,
+        redo_from: float | str | None = None,
+        draft: bool = False,
+        listener: Listener | None = None,
+        **options: Unpack[Options],
+    ) -> VideoStream:
+        """Check the settings, and return an iterator over the frames. It writes no video."""
+        job = VideoJob(self._pipeline, prompt, options, from_, redo_from, draft)
+        job.request = job.request._replace(
+            settings=job.request.settings.changed("engine.resume", False)
+        )
+        return VideoStream(job, job.start(listener))
+
+    def dry_run(
+        self,
+        prompt: str | None = None,
+        *,
+        from_: Source | None = None,
+        redo_from: float | str | None = None,
+        draft: bool = False,
+        output: PathLike | None = None,
+        report: PathLike | None = None,
+        save_latents: PathLike | None = None,
+        trace: PathLike | None = None,
         card: str | None = None,
         **options: Unpack[Options],
     ) -> Report:
@@ -155,24 +174,9 @@ class Generator:
         This needs no weights, network or GPU, and writes none of the files. With a `card`, such
         as "rtx4090", the forecast is for that GPU's memory and published rates.
         """
-        pipeline, card = self._pipeline, card and card_name(card)
-        if card and pipeline.device == "cpu":
-            raise InputError("--card forecasts a run on a GPU. Leave out --device cpu.")
-        if card:
-            options["max_memory"] = options.get("max_memory") or CARDS[card].memory
-        request = _as_begun(pipeline.request(prompt, options), output)
-        fingerprint = latents_fingerprint(request.settings, request.input_frames)
-        files = self._destination(request, fingerprint, output, report, save_latents, dry_run=True)
-        if pipeline.checkpoint:
-            pipeline.spec.check_weights()
-        from flowgen.workflows.dry_run import REFUSED_HERE, dry_run
-
-        result = dry_run(pipeline, request, card=card)
-        try:
-            files.unfinished.check_space(result["memory_plan"]["disk_gb"] * GIGA, fingerprint)
-        except DiskError as refusal:
-            result["warnings"].append(f"{REFUSED_HERE} {refusal}")
-        return result
+        card = for_card(self._pipeline, card, options)
+        job = VideoJob(self._pipeline, prompt, options, from_, redo_from, draft)
+        return job.dry_run(OutputPaths(output, report, save_latents, trace), card)
 
     def compare(
         self,
@@ -188,7 +192,7 @@ class Generator:
         from flowgen.workflows.compare.results import ComparisonFolder
         from flowgen.workflows.experiment import Experiment
 
-        experiment = Experiment(self._pipeline, prompts, policies, options)
+        experiment = Experiment(self._pipeline, prompts, policies, self._for_many(options))
         if not experiment.policies:
             raise InputError("Every comparison runs `none`. Name another policy to set against it.")
         with ComparisonFolder(output_dir, experiment.files) as folder:
@@ -213,7 +217,7 @@ class Generator:
         """
         from flowgen.workflows.calibrate.job import CalibrationJob, PresetFile
 
-        job = CalibrationJob(self._pipeline, prompts, options, held_out, runs)
+        job = CalibrationJob(self._pipeline, prompts, self._for_many(options), held_out, runs)
         with PresetFile(output, job.files) as file:
             from flowgen.workflows.calibrate.calibration import Calibration
 
@@ -258,6 +262,7 @@ class Generator:
             dry_run=dry_run,
         )
         folder = BatchFolder(output_dir, report_dir)
+        options = self._for_many(options)
         return Batch(self._pipeline, batch, options, folder, listener or Listener()).run()
 
     def bench(
@@ -291,7 +296,7 @@ class Generator:
             tuned_peer=tuned_peer,
             mp4=mp4,
             profile=profile,
-            options=options,
+            options=self._for_many(options),
         )
         pipeline, experiment = self._pipeline, job.check(self._pipeline)
         with BenchFolder(report, pipeline.spec.name, experiment.files) as folder:
@@ -306,41 +311,8 @@ class Generator:
             folder.publish()
         return result
 
-    def _destination(
-        self,
-        request: Request,
-        fingerprint: Fingerprint,
-        video: PathLike | None,
-        report: PathLike | None,
-        latents: PathLike | None,
-        dry_run: bool = False,
-    ) -> Destination:
-        settings = request.settings
-        stem = default_stem(settings.prompt, settings.seed)
-        inputs = self._pipeline.files_read(request.inputs.paths.values(), [settings.policy])
-        return Destination(stem, fingerprint, video, report, latents, inputs, dry_run)
-
-    def _render(self, request: Request, run: "Run", destination: Destination) -> None:
-        from safetensors.torch import save
-
-        file = destination.latents
-        latents = self._pipeline.render(
-            request, run, destination.unfinished, keeps_latents=file is not None
-        )
-        if file:
-            with run.stage("write"):
-                file.write(save(latents))
-
-
-def _as_begun(request: Request, output: PathLike | None) -> Request:
-    """Return the request with the first release's plan, if that release began this video."""
-    settings, frames = request.settings, request.input_frames
-    if (cache := settings.cache.as_first_released()) is None:
-        return request
-    same = latents_fingerprint(settings.changed("cache", cache), frames)
-    stored = begun_fingerprints(default_stem(settings.prompt, settings.seed), output)
-    rounded = [found | {"kv.bits": same["kv.bits"]} for found in stored if found]
-    if not any(is_first_release(found) and not difference(same, found) for found in rounded):
-        return request
-    warnings = [*request.warnings, f"This video {KEEPS_ITS_PLAN}"]
-    return request._replace(settings=settings.changed("cache", cache), warnings=warnings)
+    def _for_many(self, options: Options) -> Options:
+        """Return the options of a command that makes many videos, with their weights selected."""
+        if options.get("earlier_runs") or options.get("reused_frames"):
+            raise InputError("Only `generate` builds on earlier runs. Leave out earlier_runs.")
+        return self._pipeline.take(options)

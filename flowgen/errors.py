@@ -24,6 +24,12 @@ class DiskError(RunError):
     """A run's state cannot be saved, so any other run there would fail too."""
 
 
+class OutOfReach(InputError):
+    """A speedup that the policy cannot reach, with the highest that it can."""
+
+    fastest = 1.0
+
+
 class LineError(InputError):
     """An error in one line of a file. The caller adds the file's name to the message."""
 

@@ -1,6 +1,10 @@
 """The callbacks through which a caller follows the progress of a run."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 STAGES = ("load", "text", "denoise", "decode", "write")  # those that a report times
 
@@ -34,6 +38,9 @@ class Listener:
 
     def preview(self, path: Path) -> None:
         """The frames so far can be played from this file, until the video is complete."""
+
+    def live_preview(self, picture: "ndarray", path: Path | None) -> None:
+        """The model expects these few small frames, side by side as uint8 RGB, also in `path`."""
 
     def kept(self, folder: Path) -> None:
         """The run is ending early, and the same request will resume from this folder."""

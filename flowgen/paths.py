@@ -14,7 +14,7 @@ def expand(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(
             f"flowgen takes the path of a file, not a {type(path).__name__} object. Give a text or "
-            "a Path, and save a picture or a clip to a file first."
+            "a Path."
         )
     # Path.expanduser would raise on `~draft.mp4`.
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -37,3 +37,12 @@ def write_cache_file(path: Path, content: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def trim_cache(folder: Path, max_bytes: int) -> None:
+    """Delete a cache's least recently used files until the rest fit."""
+    with suppress(OSError):  # another process may be doing the same
+        total = 0
+        for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
+            if (total := total + entry.stat().st_size) > max_bytes:
+                (folder / entry.name).unlink()

@@ -2,25 +2,28 @@
 
 import gc
 import math
+import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, cast
 
+from flowgen.config.parts import PART_KEYS, Parts
 from flowgen.config.presets import preset_file
 from flowgen.config.resolve import Options
-from flowgen.config.schema import GIGA, Settings
-from flowgen.config.timed_prompts import first_frames
+from flowgen.config.schema import GIGA, INPUT_KEYS, EarlierRun, Settings
+from flowgen.config.timed_prompts import prompt_changes
+from flowgen.engine import latent_store
 from flowgen.engine.fingerprint import (
     PLANNER_CHOSE_BITS,
     Fingerprint,
     checkpoint_fingerprint,
-    latents_fingerprint,
+    digest,
 )
 from flowgen.engine.forecast import forecast
 from flowgen.engine.memory import (
@@ -33,14 +36,15 @@ from flowgen.engine.memory import (
 )
 from flowgen.engine.outputs import UnfinishedVideo
 from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
+from flowgen.engine.request import Request
+from flowgen.engine.weights import Weights, stamps
 from flowgen.errors import InputError
-from flowgen.io import hub
 from flowgen.io.files import weights_hash
-from flowgen.io.inputs import InputFrames, Inputs
+from flowgen.io.inputs import Inputs
 from flowgen.io.mp4 import Mp4Writer
 from flowgen.listener import Listener
-from flowgen.models.base import Model, Segment, find_model, model_from
-from flowgen.paths import PathLike, expand
+from flowgen.models.base import Model, ModelSpec, Segment, find_model
+from flowgen.paths import PathLike
 
 if TYPE_CHECKING:
     import torch
@@ -51,66 +55,109 @@ if TYPE_CHECKING:
 DTYPES = ("float32", "bfloat16")
 
 
-class Request(NamedTuple):
-    """A video's settings and inputs, after every check that needs no weights."""
-
-    settings: Settings
-    inputs: Inputs
-    input_frames: InputFrames
-    input_report: dict[str, Any]
-    warnings: list[str]
-
-    @property
-    def kept_frames(self) -> int:
-        return (self.settings.keep_clip and self.inputs.clip_length(self.settings.fps)) or 0
-
-    def writer(self, unfinished: UnfinishedVideo) -> Mp4Writer:
-        """Start the writer of the video's MP4 and of its preview."""
-        settings = self.settings
-        shape = (settings.width, settings.height, settings.fps, settings.lossless)
-        return Mp4Writer(unfinished.video, *shape, unfinished.preview, self.inputs.sound)
-
-
 class Pipeline:
-    """Runs one model on one device. It delays torch's slow import until `start`."""
+    """Runs one model on one device. It delays torch's slow import until `start`.
+
+    The weights and the placement are its own unless a request names others. `weights`, `spec`,
+    `device` and `dtype` are those of the latest request.
+    """
 
     def __init__(
-        self, model: str, checkpoint: PathLike | None, device: str | None, dtype: str | None
+        self,
+        model: str,
+        checkpoint: PathLike | None,
+        device: str | None,
+        dtype: str | None,
+        text_encoder: PathLike | None = None,
+        vae: PathLike | None = None,
     ) -> None:
-        check_device_name(device)
-        if dtype is not None and dtype not in DTYPES:
-            fp8 = " For FP8, add --set engine.fp8=true." * ("8" in str(dtype))
-            names = "the text " * (not isinstance(dtype, str)) + " or ".join(DTYPES)
-            raise InputError(f"--dtype cannot be {dtype!r}: use {names}.{fp8}")
-        self.device, self.dtype = device, dtype
-        self.checkpoint = None if checkpoint is None else expand(checkpoint).absolute()
-        self.spec = find_model(model)
+        self.own_placement = self.device, self.dtype = check_placement(device, dtype)
+        named = {"checkpoint": checkpoint, "text_encoder": text_encoder, "vae": vae}
+        self.own_parts, self._base = Parts().updated(named), find_model(model)
+        self._own_weights = self.weights = Weights(self._base, self.own_parts)
         self._model: Model | None = None
-        self._has_weights, self._fp8, self.weights_hash = False, False, ""
+        self._loaded_for: tuple[Any, ...] = ()  # all that the loaded model depends on
+        self._fp8, self.weights_hash = False, ""
         # The plan that the model was loaded for, and the latest run's.
         self._loaded: MemoryPlan | None = None
         self._planned: MemoryPlan | None = None
         self._loaded_checkpoint: Fingerprint = {}
-        if checkpoint and not expand(checkpoint).exists() and (own := model_from(str(checkpoint))):
-            raise InputError(f"{checkpoint} is not on this machine. --model {own} downloads it.")
-        source = self.checkpoint or self.spec.source
-        if isinstance(source, Path):
-            self._use_weights(source)
+
+    @property
+    def spec(self) -> ModelSpec[Any]:
+        return self.weights.spec
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.weights.parts.checkpoint
+
+    def select(self, values: Mapping[str, Any]) -> None:
+        """Switch to the weights that some options or settings name. Only their headers are read."""
+        parts = self.own_parts.updated(values)
+        known = (self.weights, self._own_weights, *filter(None, self._loaded_for[:1]))
+        same = (each for each in known if (each.parts, each.stamps) == (parts, stamps(parts)))
+        self.weights = next(same, None) or Weights(self._base, parts)
+
+    def take(self, options: Options) -> Options:
+        """Adopt a request's weights and placement, and return it with its pictures as files."""
+        if options.get("model") not in (None, name := self._base.name):
+            model = options["model"]
+            raise InputError(
+                f"These settings are for {model}, not {name}. Use Generator({model!r})."
+            )
+        asked = check_placement(options.get("device"), options.get("dtype"))
+        self.device, self.dtype = (
+            a or own for a, own in zip(asked, self.own_placement, strict=True)
+        )
+        self.select(options)
+        taken: dict[str, Any] = dict(options)
+        for key in INPUT_KEYS:
+            if not isinstance(taken.get(key), str | os.PathLike | None):
+                from flowgen.io.arrays import as_file
+
+                fps = self.spec.resolve("a", {"fps": options.get("fps"), "policy": "none"})[0].fps
+                taken[key] = as_file(key, taken[key], fps)
+        return cast(Options, taken)
 
     def request(self, prompt: str, options: Options) -> Request:
         """Build a request. Its settings are checked before the inputs are read, and again after."""
+        options = self.take(options)
         settings, warnings = self.spec.resolve(prompt, options)
         inputs = Inputs(options, self.host_limit(settings))
         if inputs.paths:
             settings, warnings = self.spec.resolve(prompt, options, inputs)
         given, described, cropped = inputs.read(settings)
-        return Request(settings, inputs, given, described, warnings + cropped)
+        files = inputs.described | self.weights.described
+        return Request(settings, inputs, given, described, warnings + cropped, files)
+
+    def record(
+        self,
+        request: Request,
+        plan: MemoryPlan | None = None,
+        placement: "tuple[torch.device, torch.dtype] | None" = None,
+    ) -> EarlierRun:
+        """Return what a report says of a run, so that another can repeat it or build on it."""
+        settings, (device, kind) = request.settings, placement or self.placement(dry_run=True)
+        dtype = str(kind).removeprefix("torch.")
+        weights = request.files.get("checkpoint", {}).get("hash")
+        name = digest(request.fingerprint | {"weights": weights, "on": [device.type, dtype]})
+        if plan:
+            settings = settings.changed("kv.bits", plan.savings.kv_bits)
+        parts = self.own_parts.updated(dict(settings))._asdict()
+        paths = {key: parts[key] and str(parts[key]) for key in PART_KEYS}
+        changes = prompt_changes(settings, self.spec.chunk_frames(settings))
+        return EarlierRun(
+            settings=settings.model_dump() | paths | {"device": str(device), "dtype": dtype},
+            files=dict(request.files),
+            prompts=[{"frame": request.kept_frames + at, "prompt": text} for at, text in changes],
+            latents=name,
+        )
 
     def files_read(self, inputs: Iterable[Path], policies: Iterable[str]) -> list[Path]:
         """Return the files that runs with these inputs and policies read, the model's included."""
         spec = self.spec
         presets = (path for policy in policies for path in preset_file(spec.presets, policy))
-        return [*inputs, *presets, *spec.weight_files, *spec.other_files]
+        return [*inputs, *presets, *self.weights.parts.paths, *spec.weight_files, *spec.other_files]
 
     def host_limit(self, settings: Settings) -> float:
         """Return the bytes of host memory that the user allows. This does not import torch."""
@@ -137,8 +184,9 @@ class Pipeline:
         from flowgen.optim import device as machine
         from flowgen.optim import fp8, fusion
 
+        self.select(dict(settings))
         spec, engine = self.spec, settings.engine
-        device, dtype = self._device_and_dtype()
+        device, dtype = self.placement()
         machine.check_usable(device)
         if engine.fp8:
             fp8.check(device, dtype)
@@ -159,6 +207,7 @@ class Pipeline:
             loaded=bool(self._model),
         )
         machine.reset_peak(device)
+        run.weights = self.weights
         run.memory_plan = self._planned
         run.warn(
             check_rounding(settings, run.memory_plan, {run.kernels.name, run.kernels.token_kernel})
@@ -167,24 +216,22 @@ class Pipeline:
 
     def plan_memory(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
         """Fit a run into the memory that is free now, or refuse it."""
-        device, dtype = self._device_and_dtype()
+        device, dtype = self.placement()
         room = real_limits(settings, device, self._resident)
         return self.planner(device, dtype).choose(settings, room, precisions)
 
     def load(self, run: "Run", settings: Settings | None = None) -> Model:
         """Return the model, downloading and loading it on the first call.
 
-        It is reloaded only for a run with another number of offloaded layers or FP8 setting. On a
-        GPU, the prompts of any `settings` are encoded while the transformer's weights are read.
+        It is reloaded for a run with other weights, LoRAs, placement, offloading or FP8 setting.
+        On a GPU, the prompts of any `settings` are encoded while the DiT's weights are read.
         """
         from flowgen.optim import fp8
 
-        offloaded = run.savings.offload_weights
-        if self._model is None or (offloaded, run.fp8) != (self._offloaded, self._fp8):
-            if not self._has_weights:
-                run.listener.stage("download")
-                self._use_weights(hub.download(self.spec, run.listener))
-            self.spec = self.spec.with_extra_files()
+        self.weights, offloaded = run.weights or self.weights, run.savings.offload_weights
+        wanted = (self.weights, run.device, run.dtype, offloaded, run.fp8)
+        if self._model is None or wanted != self._loaded_for:
+            self.weights.fetch(run.listener)
             self.unload()
             with run.stage("load"):
                 self.weights_hash = weights_hash(
@@ -199,36 +246,45 @@ class Pipeline:
                 read_weights()
                 if run.fp8:
                     fp8.quantise(model.blocks)
-            self._model = model
+            self._model, self._loaded_for = model, wanted
             self._loaded, self._fp8 = run.memory_plan, run.fp8
         return self._model
 
     def stream(self, request: Request, run: "Run") -> Iterator[Segment]:
-        """Yield the video's new frames as they finish, until `run.stopping` is set."""
+        """Yield the video's frames as they finish, until `run.stopping` is set."""
         from flowgen.engine.generate import generate
         from flowgen.engine.run import Stopped
 
+        settings = request.settings
         with self.explain_oom(), suppress(Stopped):
-            for segment in generate(
-                self.load(run, request.settings), request.settings, run, request.input_frames
-            ):
+            model = self.load(run, settings)
+            for segment in generate(model, settings, run, request.input_frames, run.reused):
                 yield segment
                 if run.stopping.is_set():
                     return
 
+    def writer(self, request: Request, run: "Run", unfinished: UnfinishedVideo) -> Mp4Writer:
+        return request.writer(unfinished, self._record_of(request, run))
+
     def write(
         self, request: Request, run: "Run", writer: Mp4Writer, skipped: int = 0
     ) -> Iterator[Segment]:
-        """Stream the video into `writer`, after a kept clip and less the first `skipped` frames."""
+        """Stream the video into `writer`, after a kept clip and less the first `skipped` frames.
+
+        Its latents go to the store, for a later run to build on.
+        """
         with run.stage("write"):
             for frame in request.inputs.kept_frames(request.settings):
                 writer.write(frame)
-        for segment in self.stream(request, run):
-            frames, skipped = segment.frames[skipped:], max(skipped - len(segment.frames), 0)
-            if len(frames):
+        with latent_store.keeping(str(self._record_of(request, run).latents)) as keep:
+            for segment in self.stream(request, run):
+                frames, skipped = segment.frames[skipped:], max(skipped - len(segment.frames), 0)
                 with run.stage("write"):
-                    writer.write(frames.numpy().data)
-            yield segment
+                    if len(frames):
+                        writer.write(frames.numpy().data)
+                    if segment.latents.numel():
+                        keep((segment.window, segment.latents))
+                yield segment
 
     def render(
         self,
@@ -238,6 +294,7 @@ class Pipeline:
         *,
         keeps_latents: bool,
         mp4: bool = True,
+        on_frames: Callable[["torch.Tensor"], None] = lambda frames: None,
     ) -> dict[str, "torch.Tensor"]:
         """Make the video in its unfinished folder, and return each window's latents if asked to."""
         import torch
@@ -246,7 +303,7 @@ class Pipeline:
         latents: dict[str, list[torch.Tensor]] = defaultdict(list)
         with ExitStack() as held:
             held.enter_context(self.saving(request, run, unfinished))
-            writer = held.enter_context(request.writer(unfinished)) if mp4 else None
+            writer = held.enter_context(self.writer(request, run, unfinished)) if mp4 else None
             for segment in (
                 self.write(request, run, writer) if writer else self.stream(request, run)
             ):
@@ -255,6 +312,7 @@ class Pipeline:
                     run.listener.preview(unfinished.preview)
                 if keeps_latents:
                     latents[f"latents.{segment.window}"].append(segment.latents)
+                on_frames(segment.frames)
             if writer:
                 with run.stage("write"):
                     writer.finish()
@@ -267,7 +325,7 @@ class Pipeline:
 
         assert run.memory_plan is not None
         settings, bits = request.settings, run.savings.kv_bits
-        fingerprint = latents_fingerprint(settings, request.input_frames)
+        fingerprint = request.fingerprint
         fingerprint |= {"kv.bits": bits, PLANNER_CHOSE_BITS: bits != settings.kv.bits}
         unfinished.check_space(run.memory_plan.disk, fingerprint)
         self.load(run, settings)
@@ -288,7 +346,7 @@ class Pipeline:
 
     def unload(self) -> None:
         if self._model is not None:
-            self._model = self._loaded = None
+            self._model, self._loaded, self._loaded_for = None, None, ()
             gc.collect()  # torchao ties each FP8 layer into a cycle
 
     def explain_oom(self) -> AbstractContextManager[None]:
@@ -300,15 +358,13 @@ class Pipeline:
 
         run.warn(check_speedup(request.settings, run.forecast, run.stats))
         return build_report(
-            request.settings,
+            request,
+            self._record_of(request, run),
             run.forecast,
             run.stats,
-            placement=self.placement(run.device, run.dtype),
-            inputs=request.input_report,
-            kept_frames=request.kept_frames,
             kv_bytes=run.kv_bytes,
             plan=run.memory_plan,
-            first_frames=self.first_frames(request.settings),
+            replayed=run.replayed,
             resumed=run.resumed,
             estimate=run.estimate,
             warnings=run.warnings,
@@ -320,11 +376,8 @@ class Pipeline:
             kernels=run.kernels.described | {"compiled": run.compiled, "fused": run.fused_stages},
         )
 
-    def find_weights(self) -> bool:
-        """Use the model's weights if they are already downloaded, and return whether it has any."""
-        if not self._has_weights and (folder := hub.local_folder(self.spec)):
-            self._use_weights(folder)
-        return self._has_weights
+    def _record_of(self, request: Request, run: "Run") -> EarlierRun:
+        return self.record(request, run.memory_plan, (run.device, run.dtype))
 
     @property
     def _resident(self) -> int:
@@ -335,29 +388,14 @@ class Pipeline:
     def _offloaded(self) -> int:
         return self._loaded.savings.offload_weights if self._loaded else 0
 
-    def _device_and_dtype(self) -> tuple["torch.device", "torch.dtype"]:
+    def placement(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
         from flowgen.optim.device import choose_device, choose_dtype
 
-        device = choose_device(self.device, self.spec.parameters)
+        device = choose_device(self.device, self.spec.parameters, dry_run)
         return device, choose_dtype(self.dtype, device)
 
     def planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
         return MemoryPlanner(self.spec, dtype.itemsize, device.type == "cpu", self._offloaded)
-
-    def first_frames(self, settings: Settings) -> list[int]:
-        return (
-            first_frames(settings, self.spec.chunk_frames(settings)) if settings.prompt_at else [0]
-        )
-
-    def _use_weights(self, folder: Path) -> None:
-        self.spec, self._has_weights = self.spec.with_weights(folder), True
-
-    def placement(self, device: "torch.device", dtype: "torch.dtype") -> dict[str, str | None]:
-        return {
-            "checkpoint": None if self.checkpoint is None else str(self.checkpoint),
-            "device": str(device),
-            "dtype": str(dtype).removeprefix("torch."),
-        }
 
 
 def _in_background(function: Callable[[], None]) -> Callable[[], None]:
@@ -375,8 +413,13 @@ def _in_background(function: Callable[[], None]) -> Callable[[], None]:
     return ended.result
 
 
-def check_device_name(device: str | None) -> None:
+def check_placement(device: str | None, dtype: str | None) -> tuple[str | None, str | None]:
     if device is not None and not isinstance(device, str):
         raise InputError(f'device must be text, such as "cuda:0", not {device!r}.')
     if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
         raise InputError(f"--device cannot be {device!r}: use cpu, cuda or cuda:N.")
+    if dtype is not None and dtype not in DTYPES:
+        fp8 = " For FP8, add --set engine.fp8=true." * ("8" in str(dtype))
+        names = "the text " * (not isinstance(dtype, str)) + " or ".join(DTYPES)
+        raise InputError(f"--dtype cannot be {dtype!r}: use {names}.{fp8}")
+    return device, dtype

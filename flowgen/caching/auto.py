@@ -117,6 +117,10 @@ class AutoSettings(PolicySettings):
         return self.steps is None
 
     @property
+    def forced_steps(self) -> int:
+        return 0 if self.steps else self.warmup_steps + 1
+
+    @property
     def stale_reach(self) -> Literal["none", "anchor", "any"]:
         return "any" if self.steps else "none" if self.emphasis else "anchor"
 

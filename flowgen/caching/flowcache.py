@@ -46,3 +46,6 @@ class FlowCache(Policy):
             for chunk in iteration.steps
         }
         return {(chunk, branch): computes[chunk] for chunk, branch in iteration.pairs()}
+
+    def trace(self, chunk: int) -> dict[str, float]:
+        return self.accumulators[chunk].compared

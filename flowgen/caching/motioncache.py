@@ -67,9 +67,12 @@ class MotionCache(Policy):
         self.accumulators: dict[int, Accumulator] = defaultdict(lambda: Accumulator(settings))
         self.computes: dict[int, int] = defaultdict(int)  # of each chunk, after its warm-up
         self.token_totals: dict[tuple[int, int], Tensor] = {}
+        # For each chunk in its token phase, the sums that were last compared, and the threshold.
+        self.compared: dict[int, tuple[Tensor, float]] = {}
 
     def decide(self, iteration: Iteration, signals: Signals) -> Decisions:
         decisions: Decisions = {}
+        self.compared = {}
         branches, threshold = range(iteration.branches), self.settings.threshold_at(iteration)
         for chunk, step in iteration.steps.items():
             forced = self.settings.forces_chunk(iteration, chunk)
@@ -88,6 +91,13 @@ class MotionCache(Policy):
         self.token_totals = {key: t for key, t in self.token_totals.items() if key in decisions}
         return decisions
 
+    def trace(self, chunk: int) -> dict[str, float]:
+        """In the token phase, the accumulator is the mean over the first branch's tokens."""
+        if chunk not in self.compared:
+            return self.accumulators[chunk].compared
+        totals, threshold = self.compared[chunk]
+        return {"accumulator": float(totals.mean()), "threshold": threshold}
+
     def _in_chunk_phase(self, chunk: int, step: int) -> bool:
         if self.settings.phase1_steps is not None:
             return step < self.settings.warmup_steps + self.settings.phase1_steps
@@ -99,6 +109,7 @@ class MotionCache(Policy):
         settings = self.settings
         weights = settings.alpha + (1 - settings.alpha) * motion
         totals = self.token_totals[key] = weights * distance + self.token_totals.get(key, 0)
+        self.compared.setdefault(key[0], (totals, threshold))
         selected = reset = due = totals >= threshold
         if settings.vote and settings.vote_rule == "majority":
             selected = reset = (2 * due.sum(0) > len(due)).expand_as(due)
@@ -108,5 +119,5 @@ class MotionCache(Policy):
         share = len(tokens) / selected.numel()
         if share == 0 or share < settings.min_share:
             return False
-        totals.masked_fill_(reset, 0)
+        self.token_totals[key] = totals.masked_fill(reset, 0)
         return True if share == 1 else tokens

@@ -6,8 +6,8 @@ torch, so that settings can be checked before torch loads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar, cast
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar, cast
 
 from pydantic import Field
 
@@ -50,6 +50,13 @@ class Policy(Stateful, ABC):
         Forecasts call it too, on copies of the policy and with estimated signals of another shape.
         It must therefore change nothing outside the policy.
         """
+
+    def trace(self, chunk: int) -> Mapping[str, Any]:
+        """Return named numbers behind the last decision on a chunk, for `--trace`.
+
+        `accumulator` and `threshold` have fields of their own, and the rest go under `values`.
+        """
+        return {}
 
 
 class BudgetPlanner(Hashable, Protocol):
@@ -111,6 +118,10 @@ class ThresholdSettings(PolicySettings):
     @property
     def residual_kind(self) -> str | None:
         return self.residual if self.reuses else None
+
+    @property
+    def forced_steps(self) -> int:
+        return self.warmup_steps + self.force_last
 
     def unused(self) -> Iterator[tuple[str, str]]:
         if not self.reuses:
@@ -176,13 +187,17 @@ class Accumulator(Stateful):
     def __init__(self, settings: ReuseSettings) -> None:
         self.settings = settings
         self.total = 0.0
+        self.compared: dict[str, float] = {}  # in the last decision, unless it was forced
 
     def computes(
         self, forced: bool, iteration: Iteration, signals: Signals, chunk: int | None
     ) -> bool:
+        self.compared = {}
         if not forced:
             self.total += self.settings.distance(signals.change(chunk))
-            if self.total < self.settings.threshold_at(iteration):
+            threshold = self.settings.threshold_at(iteration)
+            self.compared = {"accumulator": self.total, "threshold": threshold}
+            if self.total < threshold:
                 return False
         self.total = 0.0
         return True

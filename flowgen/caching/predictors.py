@@ -49,6 +49,10 @@ class Predictor(Stateful):
         """Move an active chunk on by one step, whether or not this iteration computed it."""
         self.stepper.advance(chunk, step)
 
+    def velocity(self, chunk: int) -> Tensor | None:
+        """Return a chunk's last computed velocity, if the predictor and not the model holds it."""
+        return None
+
 
 class ExtrapolatingPredictor(Predictor):
     """Moves each chunk along a `Trajectory` of its computed velocities, as `auto` does."""
@@ -67,6 +71,10 @@ class ExtrapolatingPredictor(Predictor):
         )
         if trajectory.index == len(trajectory.sigmas) - 1:
             del self.trajectories[chunk]
+
+    def velocity(self, chunk: int) -> Tensor | None:
+        points = self.trajectories[chunk].points if chunk in self.trajectories else []
+        return points[-1].velocity if points else None
 
     def state(self) -> State:
         return state_of(self.trajectories)

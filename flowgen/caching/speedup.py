@@ -1,17 +1,17 @@
 """Implements `--speedup`: splits a FLOP budget among windows, and steers a threshold to meet it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from flowgen.caching.costs import COST_TOLERANCE, Iteration, RunStats, WindowCosts
 from flowgen.caching.policy import Decisions, Policy, PolicySettings, Signals, policy_settings
 from flowgen.config.schema import Settings
-from flowgen.errors import InputError
+from flowgen.errors import OutOfReach
 from flowgen.state import State, Stateful, to_device
 
 if TYPE_CHECKING:
@@ -172,6 +172,9 @@ class SteeredPolicy(Policy):
         self.lookahead.follow(iteration, decisions)
         return decisions
 
+    def trace(self, chunk: int) -> Mapping[str, Any]:
+        return {"threshold": self.threshold, **self.policy.trace(chunk)}
+
     def _must_compute(self, index: int) -> bool:
         """Return whether an unforeseen skip now would leave the budget underspent for good."""
         full = self.lookahead.window_costs.full_costs[index]
@@ -218,11 +221,13 @@ class FlopBudget:
         least, most = zip(*map(cache(self._cost_range), windows), strict=True)  # most are alike
         slowest, fastest = no_reuse / (setup + sum(most)), no_reuse / (setup + sum(least))
         if not slowest / MARGIN <= settings.speedup <= fastest * MARGIN:
-            raise InputError(
+            refusal = OutOfReach(
                 f"A speedup of {settings.speedup:g} is out of reach. With these settings "
                 f"{settings.policy} gives from {slowest:.2f}, reusing nothing, to {fastest:.2f}, "
                 "computing only its forced steps. Give a --speedup between them."
             )
+            refusal.fastest = fastest
+            raise refusal
         spare = (no_reuse / settings.speedup - setup - sum(least)) / (sum(most) - sum(least) or 1)
         self.allowances = [
             low + spare * (high - low) for low, high in zip(least, most, strict=True)

@@ -37,6 +37,9 @@ class TeaCache(Policy):
         ]
         return {(chunk, branch): computes[branch] for chunk, branch in iteration.pairs()}
 
+    def trace(self, chunk: int) -> dict[str, float]:
+        return self.accumulators[0].compared
+
     def _forces(self, iteration: Iteration, branch: int) -> bool:
         # SkyReels counts two calls an iteration and wraps the count at the number of iterations.
         # The second warm-up that results is part of its published cost.

@@ -14,16 +14,19 @@ from flowgen.cli.compare import compare
 from flowgen.cli.console import say
 from flowgen.cli.doctor import doctor
 from flowgen.cli.generate import generate
-from flowgen.cli.models import download, presets
+from flowgen.cli.models import download, models, presets
 from flowgen.cli.streams import protect_streams
 from flowgen.cli.usage import Command, Commands
 from flowgen.errors import FlowgenError
 from flowgen.version import __version__
 
 app = typer.Typer(
-    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    cls=Commands,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (generate, batch, compare, calibrate, bench, presets, download, doctor):
+for command in (generate, batch, compare, calibrate, bench, models, presets, download, doctor):
     app.command(cls=Command)(command)
 
 

@@ -3,35 +3,32 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from flowgen.cli.console import BatchDisplay, say
 from flowgen.cli.options import (
     files,
     generator_and_options,
+    jobs,
     with_shared_options,
 )
 
 LISTED = 20  # failed jobs, at the end
 
 
-def _jobs(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Jobs")
-
-
 @with_shared_options()
 def batch(
     file: Annotated[str, Argument(help="Text, CSV, TSV, JSON, JSON Lines or YAML; - is stdin.")],
-    output_dir: Annotated[Path, files("For the videos, and nothing else.")],
+    output_dir: Annotated[Path, files("For the videos, and nothing else.", "--output-dir", "-o")],
     report_dir: Annotated[Path | None, files("Default: DIR-reports, beside it.")] = None,
-    samples: Annotated[int | None, _jobs("Videos for each row. Default: 1; vbench 5.")] = None,
-    layout: Annotated[str | None, _jobs("Name the videos for vbench or physics-iq.")] = None,
-    names: Annotated[Path | None, _jobs("vbench: the short prompts that name the videos.")] = None,
-    dimension: Annotated[list[str] | None, _jobs("Only this VBench dimension; repeatable.")] = None,
-    inputs: Annotated[Path | None, _jobs("The folder of the rows' pictures and clips.")] = None,
-    shard: Annotated[str | None, _jobs("K/N: only every Nth job, from the Kth; K from 0.")] = None,
-    workers: Annotated[int | None, _jobs("Run this many models at once, on Ray.")] = None,
-    ray_address: Annotated[str | None, _jobs("Join this cluster: HOST:PORT or auto.")] = None,
+    samples: Annotated[int | None, jobs("Videos for each row. Default: 1; vbench 5.")] = None,
+    layout: Annotated[str | None, jobs("Name the videos for vbench or physics-iq.")] = None,
+    names: Annotated[Path | None, jobs("vbench: the short prompts that name the videos.")] = None,
+    dimension: Annotated[list[str] | None, jobs("Only this VBench dimension; repeatable.")] = None,
+    inputs: Annotated[Path | None, jobs("The folder of the rows' pictures and clips.")] = None,
+    shard: Annotated[str | None, jobs("K/N: only every Nth job, from the Kth; K from 0.")] = None,
+    workers: Annotated[int | None, jobs("Run this many models at once, on Ray.")] = None,
+    ray_address: Annotated[str | None, jobs("Join this cluster: HOST:PORT or auto.")] = None,
     overwrite: Annotated[
         bool, files("Replace videos that were made with other settings.", "--overwrite")
     ] = False,

@@ -15,9 +15,9 @@ from flowgen.cli.options import (
 )
 
 
-@with_shared_options("kv_bits", "prompt_at", "keep_clip", "lossless")
+@with_shared_options("kv_bits", "prompt_at", "keep_clip", "lossless", "metadata")
 def calibrate(
-    output: Annotated[Path, files("The preset to write, a .yaml file.")],
+    output: Annotated[Path, files("The preset to write, a .yaml file.", "--output", "-o")],
     prompt: Annotated[
         list[str] | None, Argument(help="A few prompts like those that you will use.")
     ] = None,

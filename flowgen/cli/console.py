@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,8 @@ from rich.console import Console
 from flowgen.listener import Listener
 
 if TYPE_CHECKING:
+    from numpy import ndarray
+    from rich.console import RenderableType
     from rich.progress import Progress, TaskID
 
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 PLANNING_EVERY = 8  # seconds; an ordinary run, which must import torch, has begun by then
+PICTURE_LINES = 10
 LABELS = {
     "weights": "Making random weights",
     "load": "Loading the model",
@@ -48,6 +51,7 @@ class ProgressDisplay(Listener):
         self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
         self.seconds_left: float | None = None  # if the run has an estimate
         self.announced: set[str] = set()  # stages that a log has named
+        self.picture: list[RenderableType] = []  # the live preview, once there is one
         self.planned: float | None = None
         self.running = threading.Event()  # set once the checks and forecasts are over
 
@@ -57,7 +61,13 @@ class ProgressDisplay(Listener):
         from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
         columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}"))
-        bar = Progress(SpinnerColumn(), *columns, console=console, transient=True)
+        picture = self.picture
+
+        class WithPicture(Progress):
+            def get_renderables(self) -> Iterable["RenderableType"]:
+                yield from (*picture, *super().get_renderables())
+
+        bar = WithPicture(SpinnerColumn(), *columns, console=console, transient=True)
         bar.add_task("", total=1, left="")
         return bar
 
@@ -127,6 +137,13 @@ class ProgressDisplay(Listener):
     def preview(self, path: Path) -> None:
         say(f"The video so far: {path}")
 
+    def live_preview(self, picture: "ndarray", path: Path | None) -> None:
+        if path and "picture" not in self.announced:
+            self.announced.add("picture")
+            say(f"A live preview: {path}")
+        if console.is_interactive and console.color_system in ("truecolor", "256"):
+            self.picture[:] = [] if console.no_color else [_as_text(picture)]
+
     def kept(self, folder: Path) -> None:
         say(f"What is finished is kept in {folder}. Run the same command again to go on.")
 
@@ -166,6 +183,31 @@ class BatchDisplay(ProgressDisplay):
         self.bar.update(self.whole, completed=self.done, left=f"{count}, {left}")
         ending = f"Failed {name}: {error}" if error else f"Done {name}"
         say(f"{time.strftime('%F %T')} [{count}, {left}] {ending}", "red" if error else None)
+
+
+def _as_text(picture: "ndarray") -> "RenderableType":
+    """Draw a picture with half blocks, two rows of pixels to a line, small enough to fit."""
+    from PIL import Image
+    from rich.segment import ControlType, Segment, Segments
+
+    rows, columns = picture.shape[:2]
+    scale = min((console.width - 1) / columns, min(PICTURE_LINES, console.height // 2) * 2 / rows)
+    size = (max(int(columns * scale), 1), 2 * max(int(rows * scale / 2), 1))
+    pixels = Image.fromarray(picture).resize(size).tobytes()
+    codes = [
+        f"2;{r};{g};{b}"
+        if console.color_system == "truecolor"
+        else f"5;{16 + 36 * (r // 48) + 6 * (g // 48) + b // 48}"
+        for r, g, b in zip(pixels[::3], pixels[1::3], pixels[2::3], strict=True)
+    ]
+    block, segments = "\u2584" if console.encoding.startswith("utf") else " ", []
+    for top in range(0, len(codes), 2 * size[0]):
+        pairs = zip(codes[top : top + size[0]], codes[top + size[0] :], strict=False)
+        line = "".join(f"\x1b[48;{upper};38;{lower}m{block}" for upper, lower in pairs)
+        # As a control code, the line is printed as it is. Styling each cell anew ten times a second
+        # would hold up sampling.
+        segments += [Segment(f"{line}\x1b[0m", None, [(ControlType.HOME,)]), Segment.line()]
+    return Segments(segments)
 
 
 def aligned(lines: Sequence[Sequence[str]]) -> list[str]:

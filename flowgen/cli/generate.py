@@ -1,30 +1,44 @@
 """`flowgen generate`"""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from flowgen.cli.console import ProgressDisplay, say
-from flowgen.cli.forecast import describe
-from flowgen.cli.options import (
-    files,
-    generator_and_options,
-    with_shared_options,
-)
+from flowgen.cli.console import BatchDisplay, ProgressDisplay, say
+from flowgen.cli.options import Trace, files, generator_and_options, panel, with_shared_options
 from flowgen.errors import InputError
 
 if TYPE_CHECKING:
     from flowgen.engine.report import Report
 
+_loop = panel("Trying and building on a result")
+
 
 @with_shared_options()
 def generate(
-    prompt: Annotated[str, Argument(help="What the video shows.")],
-    output: Annotated[Path | None, files("Default: a new name under outputs/.")] = None,
+    prompt: Annotated[str | None, Argument(help="What the video shows.")] = None,
+    draft: Annotated[
+        bool, _loop("Make a cheap version with the same composition.", "--draft")
+    ] = False,
+    samples: Annotated[
+        int | None, _loop("Make this many on successive seeds, and a contact sheet.")
+    ] = None,
+    source: Annotated[
+        Path | None, _loop("Repeat this video or report, changed by the other options.", "--from")
+    ] = None,
+    redo_from: Annotated[
+        str | None, _loop("With --from: keep only what lies before this time.", metavar="TIME")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        files("An .mp4, .webm, .gif or .webp. Default: a new name in outputs/.", "--output", "-o"),
+    ] = None,
     report: Annotated[Path | None, files("Default: beside the video, as .json.")] = None,
     save_latents: Annotated[Path | None, files("Also write latents, as safetensors.")] = None,
+    trace: Trace = None,
     dry_run: Annotated[
         bool, files("Print a forecast of the report, and make nothing.", "--dry-run")
     ] = False,
@@ -35,32 +49,41 @@ def generate(
     **shared: Any,
 ) -> None:
     """Make one video and its report."""
+    from flowgen.workflows.repeat import read_record
+    from flowgen.workflows.video import random_seed
+
     if card and not dry_run:
         raise InputError("--card is for a forecast. Add --dry-run, or choose a GPU with --device.")
+    if source and not shared["model"]:
+        shared["model"] = read_record(source).settings.get("model")
+    if str(shared["seed"]).lower() == "random":
+        shared["seed"] = seed = random_seed()
+        say(f"The seed is {seed}. To resume this run if it stops, give --seed {seed}.")
     generator, options = generator_and_options(**shared)
-    with ProgressDisplay() as display:
-        if dry_run:
-            result = generator.dry_run(
-                prompt,
-                output=output,
-                report=report,
-                save_latents=save_latents,
-                card=card,
-                **options,
+    own: dict[str, Any] = {"from_": source, "redo_from": redo_from, "draft": draft, **options}
+    own |= {"output": output, "report": report, "save_latents": save_latents, "trace": trace}
+    with ProgressDisplay() if samples is None else BatchDisplay() as display:
+        if samples is not None:
+            result = generator.samples(
+                prompt, samples, dry_run=dry_run, card=card, listener=display, **own
             )
-            for message in result["warnings"]:
-                display.warning(message)
+        elif dry_run:
+            result = generator.dry_run(prompt, card=card, **own)
         else:
-            result = generator.generate(
-                prompt,
-                output=output,
-                report=report,
-                save_latents=save_latents,
-                listener=display,
-                **options,
+            result = generator.generate(prompt, listener=display, **own)
+        reports = result.get("reports", [result])
+        for message in reports[0]["warnings"] if dry_run else ():
+            display.warning(message)
+    if dry_run:
+        say(
+            "\n".join(
+                [*[f"For each of the {samples} videos:"] * bool(samples), *_forecast(reports[0])]
             )
-    say("\n".join(describe(result)) if dry_run else _summary(result))
-    print(json.dumps(result, indent=2) if dry_run or as_json else result["video"]["path"])
+        )
+    else:
+        say(f"The contact sheet: {result['sheet']}" if samples else _summary(result))
+    paths = (str(each["video"]["path"]) for each in reports)
+    print(json.dumps(result, indent=2) if dry_run or as_json else "\n".join(paths))
 
 
 def _summary(report: "Report") -> str:
@@ -71,3 +94,37 @@ def _summary(report: "Report") -> str:
         f"{pflops['executed'] / pflops['no_reuse']:.0%} of the FLOPs of --policy none "
         "at the same sampler settings."
     )
+
+
+def _forecast(report: "Report") -> Iterator[str]:
+    """Put a dry run's report into a few sentences."""
+    estimate, plan, peaks = report["estimate_s"], report["memory_plan"], report["peak_memory_gb"]
+    if estimate["low"] is None:
+        yield "Time: unknown without that GPU. For an estimate, name one, as in --card rtx4090."
+    else:
+        span = _duration(estimate["low"], estimate["high"])
+        yield f"Time: {span}, estimated from {estimate['source']}."
+    size = report["download_gb"]
+    yield "Download: " + {0: "nothing.", None: "its size is unknown."}.get(
+        size, f"about {size} GB first."
+    )
+    written = plan["state_written_gb"] or 0
+    total = f", and {written:.3g} GB written in all" * (written > plan["disk_gb"] + 1)
+    yield f"Disk: {_size(plan['disk_gb'])} for the state that a run resumes from{total}."
+    card = "" if peaks["device"] is None else f"{_size(plan['needs_gb'])} on the card, and "
+    yield f"Memory: {card}{_size(plan['host_gb'])} on the host."
+    layers = {"KV cache": plan["offload_kv"], "weights": plan["offload_weights"]}
+    moved = [f"the {name} of {count} layers" for name, count in layers.items() if count]
+    yield f"Offloaded to the host: {' and '.join(moved) or 'nothing'}."
+
+
+def _duration(low: float, high: float) -> str:
+    unit, name = (
+        (1, "seconds") if high < 100 else (60, "minutes") if high < 10_000 else (3600, "hours")
+    )
+    digits = int(unit > 1 and high < 10 * unit)
+    return f"{low / unit:.{digits}f} to {high / unit:.{digits}f} {name}"
+
+
+def _size(gigabytes: float) -> str:
+    return f"{gigabytes:.3g} GB" if gigabytes >= 0.1 else f"{1000 * gigabytes:.3g} MB"

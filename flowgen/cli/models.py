@@ -1,12 +1,49 @@
-"""`flowgen presets` and `flowgen download`"""
+"""`flowgen models`, `flowgen presets` and `flowgen download`"""
 
+import json
 from typing import Annotated
 
 from rich.console import Console
 from rich.table import Table
-from typer import Argument
+from typer import Argument, Option
 
-from flowgen.cli.console import ProgressDisplay
+from flowgen.cli.console import ProgressDisplay, aligned, say
+from flowgen.cli.options import model_names
+
+
+def models(
+    as_json: Annotated[bool, Option("--json", help="Print the table as JSON.")] = False,
+) -> None:
+    """List the models with their sizes and memory, and whether each is on this machine."""
+    from flowgen.engine.weights import describe
+    from flowgen.models.base import MODELS, find_model
+
+    rows = [describe(find_model(name)) for name in MODELS]
+    if as_json:
+        print(json.dumps({"schema": 1, "models": rows}, indent=2))
+        return
+    sizes = {"Download": "download_gb", "Weights": "weights_gb", "GPU": "memory_gb"}
+    sizes["Least GPU"] = "least_memory_gb"
+    lines = [["Model", "Parameters", "Frame", *sizes, "On disk"]]
+    for row in rows:
+        count = row["parameters"]
+        lines.append(
+            [
+                row["name"],
+                f"{count / 1e9:.1f}B" if count > 1e9 else f"{count / 1e6:.1f}M",
+                f"{row['width']}x{row['height']}",
+                *(
+                    f"{row[key]:.3g} GB" if (row[key] or 0) > 0.05 else "-"
+                    for key in sizes.values()
+                ),
+                "yes" if row["folder"] else "no",
+            ]
+        )
+    print("\n".join(aligned(lines)))
+    say(
+        "Memory is a forecast for the default video. `GPU` needs no offloading. `Least GPU` "
+        "offloads to the host, which `generate --dry-run --max-memory GB` details."
+    )
 
 
 def presets(
@@ -36,7 +73,9 @@ def presets(
         console.print(f"[bold]{spec.name}[/]: {spec.description}", table, "")
 
 
-def download(model: Annotated[str, Argument(help="As for `generate --model`.")]) -> None:
+def download(
+    model: Annotated[str, Argument(help="As for `generate --model`.", autocompletion=model_names)],
+) -> None:
     """Fetch a model's weights ahead of time, and print their folder."""
     from flowgen.io import hub
     from flowgen.models.base import find_model

@@ -1,6 +1,7 @@
 """The options that shape a video, which several commands take."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -17,77 +18,103 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
-def _video(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Video (the model sets the defaults)")
+def panel(title: str) -> Callable[..., Any]:
+    """Return a maker of options that the help lists under this title."""
+
+    def option(text: str, *names: str, **more: Any) -> Any:
+        return Option(*names, help=text, rich_help_panel=title, **more)
+
+    return option
 
 
-def _inputs(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Start and end")
+def model_names() -> list[str]:
+    from flowgen.models.base import MODELS
+
+    return list(MODELS)
 
 
-def files(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Output")
+def _policy_names() -> list[str]:
+    from flowgen.caching.policy import POLICIES
+    from flowgen.config.presets import preset_names, without_presets
 
+    return [*preset_names("skyreels"), *without_presets(POLICIES)]
+
+
+_weights, _video = panel("Model"), panel("Video (the model sets the defaults)")
+_inputs, speed, files = panel("Start and end"), panel("Speed and memory"), panel("Output")
+jobs = panel("Jobs")
 
 Policies = Annotated[str, Option(help="Presets or YAML files, with commas between.")]
 Prompts = Annotated[Path | None, Option(help="Or a file of prompts.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: the GPU.")]
-MODELS = (
-    "skyreels, skyreels-14b, skyreels-14b-720p, magi, magi-base, magi-24b, magi-24b-base, or the "
-    "toys skyreels-mini and magi-mini."
+Device = Annotated[str | None, speed("cpu, cuda or cuda:N. Default: the GPU.")]
+Trace = Annotated[Path | None, files("Also write each step's signal and decision, as JSON lines.")]
+POLICIES = (
+    "none; auto; teacache, flowcache or motioncache with -slow or -fast; or a YAML file. Default: "
+    f"{DEFAULT_POLICY}."
 )
-POLICIES = "none; auto; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
 
 
 def _shared(
-    model: Annotated[str, Option(help=MODELS)] = "skyreels",
-    policy: Annotated[str, Option(help=POLICIES)] = DEFAULT_POLICY,
-    speedup: Annotated[
-        float | None, Option(help="Make the policy need this many times fewer FLOPs than none.")
+    model: Annotated[
+        str | None,
+        _weights("One of `flowgen models`. Default: skyreels.", autocompletion=model_names),
     ] = None,
-    kv_budget: Annotated[
-        int | None, Option(help="Compress the history's keys and values to this many chunks.")
-    ] = None,
-    kv_bits: Annotated[int | None, Option(help="Store keys and values in 8 or 4 bits.")] = None,
     checkpoint: Annotated[
-        Path | None, Option(help="Local weights: a folder, or a MAGI config file.")
+        Path | None, _weights("Local weights: a folder, a transformer's file, or a MAGI config.")
     ] = None,
-    device: Device = None,
-    dtype: Annotated[
-        str | None, Option(help="bfloat16 (default on a GPU) or float32 (on a CPU).")
+    text_encoder: Annotated[Path | None, _weights("A UMT5 file (SkyReels).")] = None,
+    vae: Annotated[Path | None, _weights("A Wan 2.1 VAE file (SkyReels).")] = None,
+    lora: Annotated[
+        list[str] | None, _weights("Merge a LoRA (SkyReels).", metavar="FILE[:STRENGTH]")
     ] = None,
-    max_memory: Annotated[
-        float | None,
-        Option(metavar="GB", help="Fit the device's share into this. Default: what is free."),
+    seed: Annotated[
+        str | None, _video("A number, or `random` for generate. Default: 0.", metavar="N")
     ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="A sampler., cache., kv. or engine. key."),
-    ] = None,
-    seed: Annotated[int, _video("Gives the same noise under every policy and device.")] = 0,
     frames: Annotated[int | None, _video("The length in frames; any count works.")] = None,
     seconds: Annotated[float | None, _video("The length in seconds.")] = None,
     width: Annotated[int | None, _video("A multiple of 16.")] = None,
     height: Annotated[int | None, _video("A multiple of 16.")] = None,
+    aspect: Annotated[str | None, _video("The frame's shape, such as 9:16, or `input`.")] = None,
     fps: Annotated[float | None, _video("Frames per second.")] = None,
     steps: Annotated[int | None, _video("Denoising steps for each chunk.")] = None,
     guidance: Annotated[float | None, _video("How closely to follow the prompt.")] = None,
     negative: Annotated[str | None, _video("What the video should not show (SkyReels).")] = None,
     prompt_at: Annotated[
         list[str] | None,
-        Option(
-            metavar="TIME=PROMPT", help="Another prompt from this time on, in seconds or as 1:30."
-        ),
+        _video("Another prompt from this time on, in seconds or as 1:30.", metavar="TIME=PROMPT"),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        _video("A sampler., cache., kv. or engine. key.", "--set", metavar="KEY=VALUE"),
     ] = None,
     image: Annotated[Path | None, _inputs("Start from this picture.")] = None,
     end_image: Annotated[Path | None, _inputs("End on this picture (SkyReels).")] = None,
     video: Annotated[Path | None, _inputs("Continue this clip from its end.")] = None,
     keep_clip: Annotated[
-        bool, _inputs("Put the clip, with its sound, before the new frames.", "--keep-clip")
-    ] = False,
+        bool | None, _inputs("Put the clip, with its sound, before the new frames.")
+    ] = None,
+    policy: Annotated[str | None, speed(POLICIES, autocompletion=_policy_names)] = None,
+    speedup: Annotated[
+        float | None, speed("Make the policy need this many times fewer FLOPs than none.")
+    ] = None,
+    kv_budget: Annotated[
+        int | None, speed("Compress the history's keys and values to this many chunks.")
+    ] = None,
+    kv_bits: Annotated[int | None, speed("Store keys and values in 8 or 4 bits.")] = None,
+    device: Device = None,
+    dtype: Annotated[
+        str | None, speed("bfloat16 (default on a GPU) or float32 (on a CPU).")
+    ] = None,
+    max_memory: Annotated[
+        float | None,
+        speed("Fit the device's share into this. Default: what is free.", metavar="GB"),
+    ] = None,
     lossless: Annotated[
-        bool, files("Keep the exact RGB frames. Few players can show them.", "--lossless")
-    ] = False,
+        bool | None, files("Keep the exact RGB frames. Few players can show them.")
+    ] = None,
+    metadata: Annotated[
+        bool | None, files("Put the prompt and settings into the video, as is the default.")
+    ] = None,
 ) -> None:
     """Declare the shared options. typer reads this signature, and nothing calls it."""
 
@@ -113,8 +140,18 @@ def generator_and_options(**shared: Any) -> tuple["Generator", "Options"]:
     overrides = dict(map(_parse_assignment, shared.pop("assignments") or ()))
     from flowgen.api import Generator
 
-    placement = {name: shared.pop(name) for name in ("model", "checkpoint", "device", "dtype")}
-    return Generator(**placement), cast("Options", shared | {"overrides": overrides})
+    placement = {name: shared.pop(name) for name in ("device", "dtype")}
+    with suppress(TypeError, ValueError):  # anything else is explained with the other settings
+        shared["seed"] = int(shared["seed"])
+    return Generator(shared.pop("model") or "skyreels", **placement), cast(
+        "Options",
+        shared
+        | {
+            "overrides": overrides,
+            "lora": shared["lora"] or None,
+            "prompt_at": shared.get("prompt_at") or None,
+        },
+    )
 
 
 def policy_list(text: str) -> list[str]:

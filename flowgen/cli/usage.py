@@ -15,7 +15,7 @@ class Commands(TyperGroup):
         if (
             args
             and (" " in args[0] or args[0].startswith("--"))
-            and args[0] not in _names(self, ctx)
+            and args[0].partition("=")[0] not in _names(self, ctx)
         ):
             raise InputError(f"Begin with a command, as in {EXAMPLE}. `flowgen --help` lists them.")
         return super().parse_args(ctx, args)

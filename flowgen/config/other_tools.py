@@ -16,7 +16,7 @@ _ADVICE = {
     "prompt positive positiveprompt": "Give the prompt or a batch's file with no option before it",
     "prompts promptfile": "For a file of prompts, use `flowgen batch FILE`",
     "resolution size videosize": "Use --width and --height; 540P is 960x544, and 720P 1280x720",
-    "modelid task": "Use --model for a model's name, or --checkpoint for its folder",
+    "modelid task": "Use --model for a model's name, or --checkpoint for its weights",
     "ckpt ckptdir ckptname modelpath unetname configfile": "Use --checkpoint",
     "outdir outputdir savedir filenameprefix": "Use --output FILE.mp4, or --output-dir in a batch",
     "outputpath savefile": "Use --output",
@@ -25,7 +25,7 @@ _ADVICE = {
     "videopath prefixvideopath": "Use --video",
     "mode": "Leave it out; --image or --video sets the mode",
     "generator noiseseed baseseed": "Use --seed",
-    "batchsize numvideosperprompt": "Use `flowgen batch FILE --samples N`",
+    "batchsize numvideosperprompt": "Use --samples",
     "teacache useretsteps": "Use --policy teacache-slow or teacache-fast",
     "teacachethresh rell1thresh": "Use --policy teacache with --set cache.threshold=X",
     "offload offloadmodel lowvram blockswap": "Leave it out; --max-memory decides on offloading",
@@ -38,7 +38,11 @@ _ADVICE = {
     "sampler samplername scheduler samplesolver": "Leave it out; each model has its own solver",
     "denoise strength": "Leave it out; --image and --video are continued, and not redrawn",
     "promptenhancer": "Leave it out; the prompt is read as it is, so write it in detail",
-    "lora loraname": "Merge the LoRA into the weights, and give them as --checkpoint",
+    "loras loraname lorapath lorascale lorastrength strengthmodel": "Use --lora FILE:STRENGTH",
+    "clipname t5 textencoderpath": "Use --text-encoder",
+    "vaename vaepath": "Use --vae",
+    "aspectratio ar": "Use --aspect",
+    "draft": "Only `generate` makes drafts. Here, use --policy auto with a high --speedup",
 }
 _SAMPLER_KEYS = ["ar_step", "causal_block_size", "base_num_frames", "overlap_history", "shift"]
 _SAMPLER_KEYS += ["addnoise_condition", "window_size", "noise2clean_kvrange"]

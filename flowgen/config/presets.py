@@ -89,6 +89,11 @@ def find_preset(model: str | Path, policies: Registry[Any], policy: str) -> tupl
     )
 
 
+def is_named(model: str | Path, policies: Registry[Any], policy: str) -> bool:
+    """Return whether `policy` is a name, and not the path of a file."""
+    return bool(_full_name(model, policy)) or policy.lower() in without_presets(policies)
+
+
 def preset_file(model: str | Path, policy: str) -> list[Path]:
     """Return the path that `policy` may name, unless it names a bundled preset."""
     return [] if _full_name(model, policy) else [expand(policy)]

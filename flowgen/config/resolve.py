@@ -2,19 +2,21 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypedDict
 
 from pydantic import BaseModel, ValidationError
 
 from flowgen.config import DEFAULT_POLICY
 from flowgen.config.other_tools import advice_for_keyword
-from flowgen.config.presets import Preset, find_preset
-from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, CacheSettings, Settings
+from flowgen.config.parts import PART_KEYS, parse_loras
+from flowgen.config.presets import Preset, find_preset, is_named
+from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, CacheSettings, Settings, size_for
 from flowgen.config.timed_prompts import first_frames, parse_spans
-from flowgen.config.unused import check_unused, unused_settings
+from flowgen.config.unused import check_few_steps, check_unused, unused_settings
 from flowgen.config.validation import explain, flag, unknown_key
 from flowgen.errors import InputError
 from flowgen.paths import PathLike, expand
@@ -49,6 +51,7 @@ class ModelSchema(Protocol):
     def constraints(
         self, settings: Any, chosen: Set[str], clip_length: int | None
     ) -> Iterator[Constraint]: ...
+    def default_policy(self, given: Mapping[str, Any]) -> tuple[str, str] | None: ...
     def warnings(self, settings: Any) -> list[str]: ...
     def unused(self, settings: Any) -> Iterator[tuple[str, str]]: ...
     def chunk_frames(self, settings: Any) -> list[range]: ...
@@ -68,19 +71,25 @@ class Options(TypedDict, total=False):
     policy: str | None
     prompt_at: Mapping[Any, str] | Sequence[Any] | None  # {seconds: prompt}
     negative: str | None
-    seed: int | None
+    seed: int | Literal["random"] | None
     frames: int | None
     seconds: float | None
     width: int | None
     height: int | None
+    aspect: str | float | None  # "9:16", or "input"
     fps: float | None
     steps: int | None
     guidance: float | None
     speedup: float | None
     lossless: bool | None
-    image: PathLike | None
-    end_image: PathLike | None
-    video: PathLike | None
+    metadata: bool | None
+    image: Any  # a path, a PIL image or an array
+    end_image: Any
+    video: Any  # a path, or frames as an array or a list
+    lora: Any  # one or a list of "FILE[:STRENGTH]" or (file, strength)
+    checkpoint: PathLike | None
+    text_encoder: PathLike | None
+    vae: PathLike | None
     keep_clip: bool | None
     kv_budget: int | None
     kv_bits: int | None
@@ -91,9 +100,16 @@ class Options(TypedDict, total=False):
     cache: Mapping[str, Any] | None
     kv: Mapping[str, Any] | None
     engine: Mapping[str, Any] | None
+    # The rest of a report's settings.
+    model: str | None
+    device: str | None
+    dtype: str | None
+    reused_frames: int | None
+    earlier_runs: Sequence[Mapping[str, Any]] | None
 
 
-FLAGS = [flag(name) for name in Options.__annotations__ if name not in ("overrides", *SECTIONS)]
+NOT_FLAGS = ("overrides", *SECTIONS, "reused_frames", "earlier_runs")
+FLAGS = [flag(name) for name in Options.__annotations__ if name not in NOT_FLAGS]
 
 
 def resolve(
@@ -107,6 +123,7 @@ def resolve(
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if unknown := given.keys() - Options.__annotations__.keys():
         raise InputError(" ".join(map(_explain_bad_keyword, sorted(unknown))))
+    given = {name: value for name, value in given.items() if name not in ("device", "dtype")}
     for name in given.keys() & {"overrides", *SECTIONS}:
         if not isinstance(given[name], Mapping):
             example = 'overrides={"sampler.shift": 5}'
@@ -120,9 +137,12 @@ def resolve(
         if value is not None and str(overrides.setdefault(key, value)) != str(value):
             raise InputError(f"{flag(key)} and {key} are one setting. Give one of them.")
     given["prompt_at"] = parse_spans(given.get("prompt_at", ()))
-    given |= {name: str(expand(given[name]).absolute()) for name in INPUT_KEYS if name in given}
-    seconds = given.pop("seconds", None)
-    policy, preset = find_preset(spec.presets, policies, str(given.pop("policy", DEFAULT_POLICY)))
+    given["lora"] = parse_loras(given.get("lora"))
+    paths = (name for name in (*INPUT_KEYS, *PART_KEYS) if name in given)
+    given |= {name: str(expand(given[name]).absolute()) for name in paths}
+    seconds, aspect = given.pop("seconds", None), given.pop("aspect", None)
+    policy, preset, substituted = _policy(spec, policies, given | overrides)
+    given.pop("policy", None)
 
     method = str(preset.cache.get("method", "")).lower()
     if overrides.get("cache.method", method) != method:
@@ -182,15 +202,66 @@ def resolve(
     if settings.speedup is not None and not cache.reuses:
         raise InputError("--speedup needs a policy that reuses work, such as --policy motioncache.")
     threshold = overrides.get("cache.threshold")
-    if settings.speedup is not None and threshold not in (None, tuned.get("threshold")):
+    chosen = threshold not in (None, tuned.get("threshold")) and "cache.method" not in overrides
+    if settings.speedup is not None and chosen:  # a report's settings have both
         raise InputError("--speedup chooses cache.threshold. Give one of them.")
-    settings, adjusted = _apply_constraints(spec, settings, {*given, *overrides}, inputs)
-    warnings = adjusted + spec.warnings(settings) + warnings
+    user_set = {*given, *overrides}
+    if aspect is not None:
+        settings = _with_aspect(settings, aspect, user_set, inputs)
+        user_set |= {"width", "height"}
+    settings, adjusted = _apply_constraints(spec, settings, user_set, inputs)
+    warnings = substituted + adjusted + spec.warnings(settings) + warnings
+    warnings += check_few_steps(settings)
     unused = [*unused_settings(settings), *spec.unused(settings)]
     warnings += check_unused(unused, flatten(settings), _usual(spec, settings, tuned, preset))
     if settings.prompt_at:
         first_frames(settings, spec.chunk_frames(settings))
     return settings, warnings + _check_tuning(preset, settings, spec)
+
+
+def _policy(
+    spec: ModelSchema, policies: Registry[Any], given: Mapping[str, Any]
+) -> tuple[str, Preset, list[str]]:
+    """Return the policy's name and preset, and a warning if it stands in for the default."""
+    if "policy" not in given and (other := spec.default_policy(given)):
+        note = f"{other[1]} rules out the default policy, {DEFAULT_POLICY}. Using {other[0]}."
+        return *find_preset(spec.presets, policies, other[0]), [note]
+    name = str(given.get("policy", DEFAULT_POLICY))
+    # A report's settings hold every value of a preset file, which need not be there any more.
+    whole = "cache.method" in given and not is_named(spec.presets, policies, name)
+    if whole and "policy" in given and not expand(name).is_file():
+        return name, Preset(cache={"method": given["cache.method"]}), []
+    return *find_preset(spec.presets, policies, name), []
+
+
+def _with_aspect(
+    settings: Settings, aspect: Any, user_set: Set[str], inputs: OpenedInputs | None
+) -> Settings:
+    if {"width", "height"} <= user_set:
+        raise InputError("--width and --height leave --aspect nothing to set. Leave one out.")
+    if (ratio := _ratio(aspect)) is None:
+        if not user_set & {*INPUT_KEYS}:
+            raise InputError("--aspect input needs --image, --end-image or --video.")
+        if not inputs:  # they are opened after this first check
+            return settings
+        width, height = next(iter(inputs.sizes.values()))
+        ratio = width / height
+    fixed = {name: getattr(settings, name) for name in ("width", "height") if name in user_set}
+    width, height = size_for(ratio, settings.width * settings.height, **fixed)
+    return settings.model_copy(update={"width": width, "height": height})
+
+
+def _ratio(aspect: Any) -> float | None:
+    """Parse `9:16`, `9x16`, `9/16` or a number as width over height. `input` gives None."""
+    if (text := str(aspect).strip().lower().replace(",", ".")) == "input":
+        return None
+    sides = re.fullmatch(r"(\d+\.?\d*)(?: *[:x/\u00d7] *(\d+\.?\d*))?", text)
+    if not sides or not float(sides[2] or 1) / 8 <= float(sides[1]) <= 8 * float(sides[2] or 1) > 0:
+        raise InputError(
+            f"--aspect cannot be {aspect!r:.40}. Give the width first, as in 9:16, from 1:8 to "
+            "8:1, or `input`."
+        )
+    return float(sides[1]) / float(sides[2] or 1)
 
 
 def parse_value(key: str, text: str) -> Any:
@@ -216,8 +287,6 @@ def _dotted_keys(settings: type[Settings], cache: type[CacheSettings]) -> list[s
 def _explain_bad_keyword(name: str) -> str:
     if advice := advice_for_keyword(name):
         return f"There is no setting {name}. {advice}"
-    if name in ("model", "checkpoint", "device", "dtype"):
-        return f"Give {name} to the Generator itself, as in Generator({name}=...)."
     return unknown_key(name, Options.__annotations__)
 
 

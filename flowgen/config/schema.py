@@ -1,12 +1,15 @@
 """The latent's geometry, and the settings that every model has. A model's class adds `sampler`."""
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from flowgen.config.parts import Lora
 from flowgen.config.validation import Section
 
 INPUT_KEYS = ("image", "end_image", "video")  # the settings that name an input file
@@ -21,8 +24,9 @@ TIME_STRIDE = 4  # video frames per latent frame
 
 LAST_TOKENS = 50  # the queries that `token` granularity uses
 
-MAX_FRAMES = 100_000
+MAX_FRAMES, MAX_SIDE = 100_000, 4096
 SEEDS = 2**32  # torch's CPU generator reads 32 bits, so a larger seed would repeat a smaller
+MAX_RUNS = 200  # extensions and redos of one video
 MAX_PROMPT = 20_000  # characters
 
 FINISHED_KV = (
@@ -31,6 +35,21 @@ FINISHED_KV = (
     "computed step"
 )
 PLANNED = "If unset, the memory planner chooses"
+
+
+def size_for(ratio: float, area: int, width: int = 0, height: int = 0) -> tuple[int, int]:
+    """Return a valid frame of nearly this aspect ratio, with the given side or else this area."""
+
+    def near(side: float) -> set[int]:
+        return {min(max(16 * round(side / 16) + step, 32), MAX_SIDE) for step in (-16, 0, 16)}
+
+    def error(size: tuple[int, int]) -> float:  # a crop matters more than a change of area
+        resized = 0 if width or height else abs(math.log(size[0] * size[1] / area))
+        return 2 * abs(math.log(size[0] / size[1] / ratio)) + resized
+
+    widths = {width} if width else near(height * ratio or math.sqrt(area * ratio))
+    heights = {height} if height else near(width / ratio or math.sqrt(area / ratio))
+    return min(sorted(product(widths, heights)), key=error)
 
 
 class KVSettings(Section):
@@ -124,6 +143,11 @@ class CacheSettings(Section):
     def check(self, steps: int) -> None:
         """Refuse settings that do not fit a sampler of this many steps."""
 
+    @property
+    def forced_steps(self) -> int:
+        """How many of a chunk's steps are computed, however little they change."""
+        return 0
+
     def as_first_released(self) -> Self | None:
         """Return the settings with which the first release ran the same request, if they differ."""
         return None
@@ -147,6 +171,15 @@ class TimedPrompt(Section):
     prompt: Prompt
 
 
+class EarlierRun(Section):
+    """What a report says of a run that a later one can repeat or build on."""
+
+    settings: dict[str, Any]
+    files: dict[str, Any] = Field(default={})
+    prompts: list[dict[str, Any]] = Field(default=[])
+    latents: str | None = Field(default=None, pattern="^[0-9a-f]+$")  # their name in the store
+
+
 class EngineSettings(Section):
     attention: Literal[
         "auto", "fastest", "flash", "cudnn", "efficient", "onednn", "flash3", "sage"
@@ -162,6 +195,7 @@ class EngineSettings(Section):
     compile: bool = Field(default=False, description="Run the layers through `torch.compile`")
     fp8: bool = Field(default=False, description="Use FP8 linear layers, which changes the video")
     resume: bool = Field(default=True, description="Save state during a run, and resume from it")
+    preview: bool = Field(default=True, description="Show the predicted frames during a run")
     host_memory: float | None = Field(
         default=None, gt=0, description="The GB of host memory to use, if less than what is free"
     )
@@ -200,6 +234,9 @@ class EngineSettings(Section):
 
 
 class Settings(Section, ABC):
+    if TYPE_CHECKING:
+        sampler: Any
+
     model: str
     policy: str
     prompt: Prompt
@@ -219,6 +256,14 @@ class Settings(Section, ABC):
     end_image: str | None = None
     video: str | None = None
     keep_clip: bool = False
+    metadata: bool = True
+    checkpoint: str | None = None
+    text_encoder: str | None = None
+    vae: str | None = None
+    lora: list[Lora] = Field(default=[])
+    # The first frames come from the latents of the last of the earlier runs, oldest first.
+    reused_frames: int = Field(default=0, ge=0)
+    earlier_runs: list[EarlierRun] = Field(default=[], max_length=MAX_RUNS)
     cache: SerializeAsAny[CacheSettings]
     kv: KVSettings = Field(default_factory=KVSettings)
     engine: EngineSettings = Field(default_factory=EngineSettings)

@@ -25,6 +25,13 @@ def parse_spans(given: Any) -> list[dict[str, Any]]:
     return [{"seconds": seconds, "prompt": prompt} for seconds, prompt in spans]
 
 
+def parse_time(time: Any, option: str) -> float:
+    parts = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,9}(?:[.,]\d+)?|\.\d+) *s?", str(time).strip())
+    if not parts:
+        raise InputError(f"{option} cannot start at {time!r:.40}. Give seconds, or 1:30.")
+    return 60 * int(parts[1] or 0) + float(parts[2].replace(",", "."))
+
+
 def first_frames(settings: "Settings", chunks: Sequence[range]) -> list[int]:
     """Return the frame at which each prompt takes over, given each sampled chunk's frames."""
     firsts: dict[int, int] = {}
@@ -58,9 +65,20 @@ def _span(given: Any) -> tuple[float, Any]:
         time, prompt = given
     else:
         raise InputError(f"--prompt-at takes TIME=PROMPT, as in {EXAMPLE}, not {given!r:.60}.")
-    parts = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,9}(?:[.,]\d+)?|\.\d+) *s?", str(time).strip())
-    if not parts:
-        raise InputError(f"--prompt-at cannot start at {time!r:.40}. Give seconds, or 1:30.")
-    if not (seconds := 60 * int(parts[1] or 0) + float(parts[2].replace(",", "."))):
+    if not (seconds := parse_time(time, "--prompt-at")):
         raise InputError("The video's own prompt holds from 0. Give --prompt-at a later time.")
     return seconds, prompt
+
+
+def prompt_changes(settings: "Settings", chunks: Sequence[range]) -> list[tuple[int, str]]:
+    """Return each prompt with the frame at which it takes over, those of reused frames included."""
+    firsts = first_frames(settings, chunks) if settings.prompt_at else [0]
+    own, cut = list(zip(firsts, settings.prompts.values(), strict=True)), settings.reused_frames
+    if not cut:
+        return own
+    earlier = settings.earlier_runs[-1].prompts  # whose frames count a kept clip's too
+    changes = [(each["frame"] - earlier[0]["frame"], each["prompt"]) for each in earlier]
+    changes = [change for change in changes if change[0] < cut]
+    at_cut = [prompt for frame, prompt in own if frame <= cut][-1]
+    changes += [(cut, at_cut)] * (not changes or changes[-1][1] != at_cut)
+    return changes + [change for change in own if change[0] > cut]

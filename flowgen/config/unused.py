@@ -11,7 +11,7 @@ from flowgen.config.validation import flag
 WEIGHT = r"(: *[-+]?\d?\.\d+|: *[-+]\d|(?<![\d ]) ?: *[0-2])"
 # What other tools interpret in a prompt, and what to do instead.
 SYNTAX = {
-    r"(?i)<(lora|lyco|hypernet):[^<>]{1,200}>": "Merge a LoRA into the --checkpoint instead",
+    r"(?i)<(lora|lyco|hypernet):[^<>]{1,200}>": "Give a LoRA as --lora FILE:STRENGTH",
     rf"\(([^()]|\([^()]{{0,80}}\)){{1,200}}{WEIGHT} *\)|\b\w{{1,40}}::-?\d[\d.]*": (
         "It has no weights, so even a negative one asks for the thing. Describe only what you "
         "want, and on SkyReels put the rest in --negative"
@@ -58,3 +58,15 @@ def unused_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         for name in ("key_granularity", "query_granularity", "mix_lambda"):
             yield f"kv.{name}", "without --kv-budget"
     yield from ((f"cache.{name}", reason) for name, reason in settings.cache.unused())
+
+
+def check_few_steps(settings: Settings) -> list[str]:
+    """Warn if a cache must compute most steps anyway, as with a LoRA that distils the sampler."""
+    steps, cache = settings.steps, settings.cache
+    if not cache.reuses or 2 * cache.forced_steps <= steps:
+        return []
+    return [
+        f"{steps} steps are too few for a step cache to help. {settings.policy} computes "
+        f"{min(cache.forced_steps, steps)} of them anyway, and any that it skips changes the video "
+        "a lot. Use --policy none."
+    ]

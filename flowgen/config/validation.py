@@ -63,7 +63,9 @@ def explain(error: ValidationError, known: Collection[str], section: str = "") -
     if problem["type"] == "string_unicode":
         reason = "it is not valid UTF-8"
     elif key == "--seed" and problem["input"] == -1:
-        reason = "a seed is never random here. Give 0 or more, such as --seed $RANDOM"
+        reason = "give 0 or more, or --seed random"
+    elif key == "--seed" and problem["input"] == "random":
+        reason = "only `generate` takes that, since a rerun here must find the same videos"
     elif key == "prompt" and isinstance(problem["input"], list | tuple):
         reason = "it must be one text. For several, use `batch`, or `prompt_at` within one video"
     return f"{key} cannot be {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."

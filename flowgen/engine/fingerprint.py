@@ -2,19 +2,22 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from flowgen.caching.policy import POLICIES
-from flowgen.config.resolve import flatten
-from flowgen.config.schema import EngineSettings, Settings
+from flowgen.config.parts import PART_KEYS
+from flowgen.config.resolve import SECTIONS, flatten
+from flowgen.config.schema import INPUT_KEYS, EngineSettings, Settings
 from flowgen.io.inputs import InputFrames
 from flowgen.models.base import MODELS, ModelSpec
 
 Fingerprint = dict[str, Any]
 
 # These may differ between two machines that make the same video.
-LOCAL_KEYS = ("policy", "image", "end_image", "video", "max_memory", "engine")
-OUTPUT_KEYS = ("lossless", "keep_clip")  # they do not change the latents
+LOCAL_KEYS = ("policy", *INPUT_KEYS, *PART_KEYS, "lora", "earlier_runs", "max_memory", "engine")
+OUTPUT_KEYS = ("lossless", "keep_clip", "metadata")  # they do not change the latents
 # Notes that the planner chose `kv.bits`. It is never compared.
 PLANNER_CHOSE_BITS = "rounded_to_fit"
 # What a checkpoint's small files say. These keys are compared only where both sides have them,
@@ -36,13 +39,44 @@ def settings_fingerprint(settings: Settings) -> Fingerprint:
 
 
 def latents_fingerprint(settings: Settings, given: InputFrames) -> Fingerprint:
-    """Return all that determines the latents, as far as it is known before the model loads."""
     inputs = {
         name: None if frames is None else hashlib.sha256(frames.tobytes()).hexdigest()[:16]
         for name, frames in given._asdict().items()
     }
     values = settings_fingerprint(settings)
     return {key: value for key, value in values.items() if key not in OUTPUT_KEYS} | inputs
+
+
+def files_fingerprint(settings: Settings, files: Mapping[str, Any]) -> Fingerprint:
+    """Identify the LoRAs, parts and reused latents. A run that has none has no key for them."""
+    found = {key: files[key]["hash"] for key in ("text_encoder", "vae") if key in files}
+    if settings.lora:
+        pairs = zip(files["lora"], settings.lora, strict=True)
+        found["lora"] = [[file["hash"], lora.strength] for file, lora in pairs]
+    if settings.earlier_runs:
+        found["earlier_latents"] = settings.earlier_runs[-1].latents
+    return found
+
+
+def canonical_json(content: Mapping[str, Any]) -> str:
+    """Return the same text for equal content, whatever its order and whether 8 is 8.0."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    return json.dumps(json.loads(json.dumps(content), parse_float=number), sort_keys=True)
+
+
+def digest(fingerprint: Fingerprint) -> str:
+    """Name stored work. Defaults are left out, so that a release's new settings rename nothing."""
+
+    def is_default(key: str) -> bool:
+        with suppress(KeyError):
+            return bool(fingerprint[key] == _assumed(key, fingerprint)) and key != "cache.method"
+        return fingerprint[key] is None
+
+    kept = {key: value for key, value in fingerprint.items() if not is_default(key)}
+    return hashlib.sha256(canonical_json(kept).encode()).hexdigest()[:32]
 
 
 def checkpoint_fingerprint(spec: ModelSpec[Any]) -> Fingerprint:
@@ -82,8 +116,10 @@ def _assumed(key: str, wanted: Fingerprint) -> Any:
     owner: Any = MODELS[wanted["model"]].settings_type
     if section == "cache":
         owner = POLICIES[wanted["cache.method"]]
-    elif section:
+    elif section and section in SECTIONS:
         owner = owner.model_fields[section].annotation
+    elif section:
+        raise KeyError(key)
     if (field := owner.model_fields[name]).is_required():
         raise KeyError(key)
     return field.get_default(call_default_factory=True)

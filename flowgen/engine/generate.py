@@ -1,6 +1,6 @@
 """Generates one video: encodes the prompt, then samples and decodes each window in turn."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -21,20 +21,41 @@ Output = tuple[int, Tensor]  # a window's number, and finished latents `[16, F, 
 
 @torch.inference_mode()
 def generate(
-    model: Model, settings: Settings, run: Run, inputs: InputFrames = NO_INPUTS
+    model: Model,
+    settings: Settings,
+    run: Run,
+    inputs: InputFrames = NO_INPUTS,
+    reused: Iterable[Output] = (),
 ) -> Iterator[Segment]:
     """Yield exactly `settings.frames` frames as they finish. `run` records the work and time."""
     texts = run.encode_text(model, settings)
     with run.stage("denoise"):
         generation = model.begin(settings, texts, run, inputs)
+        if run.preview:
+            run.preview.fit(generation)
+    if settings.reused_frames:
+        yield from _decoded(generation.reuse(reused), run)
     for window, latents in sample(generation, run):
-        segments = generation.decode(window, latents)
-        while True:
-            with run.stage("decode"):
-                segment = next(segments, None)
-            if segment is None:
-                break
-            yield segment
+        yield from _decoded(generation.decode(window, latents), run)
+
+
+@torch.inference_mode()
+def decode(
+    model: Model, settings: Settings, run: Run, inputs: InputFrames, pieces: Iterable[Output]
+) -> Iterator[Segment]:
+    """Yield the frames of a video from all of its stored latents."""
+    generation = model.begin(settings, run.encode_text(model, settings), run, inputs)
+    for window, latents in pieces:
+        yield from _decoded(generation.decode(window, latents.to(run.device)), run)
+
+
+def _decoded(segments: Iterator[Segment], run: Run) -> Iterator[Segment]:
+    while True:
+        with run.stage("decode"):
+            segment = next(segments, None)
+        if segment is None:
+            return
+        yield segment
 
 
 def sample(generation: Generation, run: Run) -> Iterator[Output]:
@@ -80,7 +101,7 @@ def _sample_window(
         predictor = policy_settings(plan.settings).predictor(runner)
         spent = run.stats.totals[start - 1] if start else plan.setup_flops()
         policy = run.policy or run.forecast.policy(number, run.stats, spent)
-        loop = SamplingLoop(policy, scheduler, runner, predictor)
+        loop = SamplingLoop(policy, scheduler, runner, predictor, run.trace)
         if resumed:
             scheduler.restore(resumed)
             runner.restore(resumed)
@@ -92,7 +113,12 @@ def _sample_window(
         with run.stage("denoise"):
             for iteration, passes in iterations:
                 _check_finite(runner, iteration)
-                run.record(number, plan.cost(plan.windows[number], iteration, passes))
+                if run.preview:
+                    run.preview.update(iteration, runner, predictor)
+                cost = plan.cost(plan.windows[number], iteration, passes)
+                if run.trace:
+                    run.trace.record(number, iteration, cost)
+                run.record(number, cost)
                 if (latents := runner.finished(iteration)) is not None:
                     return latents
         raise AssertionError("the scheduler promised more outputs")
@@ -113,5 +139,5 @@ def _check_finite(runner: ModelRunner, iteration: Iteration) -> None:
         raise RunError(
             f"The latents became NaN or infinite in iteration {iteration.index + 1} of "
             f"{iteration.count}. Check that the checkpoint is intact; if it is, try a lower "
-            "--guidance or --dtype float32."
+            "--guidance or LoRA strength, or --dtype float32."
         )

@@ -1,11 +1,13 @@
 """The sampling loop. Both models, every policy and the forecast all go through it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 from flowgen.caching.costs import Iteration
 from flowgen.caching.policy import Decisions, Policy
 from flowgen.caching.predictors import Predictor
+from flowgen.engine.trace import Trace
 from flowgen.errors import InputError
 from flowgen.models.base import ChunkScheduler, ModelRunner
 from flowgen.state import Stateful
@@ -17,9 +19,14 @@ class SamplingLoop(Stateful):
     saved: ClassVar = {"index": "index", "policy": "policy", "trajectories": "predictor"}
 
     def __init__(
-        self, policy: Policy, scheduler: ChunkScheduler, runner: ModelRunner, predictor: Predictor
+        self,
+        policy: Policy,
+        scheduler: ChunkScheduler,
+        runner: ModelRunner,
+        predictor: Predictor,
+        trace: Trace | None = None,
     ) -> None:
-        self.policy, self.scheduler = policy, scheduler
+        self.policy, self.scheduler, self.trace = policy, scheduler, trace
         self.runner, self.predictor = runner, predictor
         self.index = 0  # of the next iteration
 
@@ -28,7 +35,8 @@ class SamplingLoop(Stateful):
         while self.index < self.scheduler.iterations:
             iteration = self.scheduler.iteration(self.index)
             self.runner.observe(iteration)
-            decisions = self.policy.decide(iteration, self.runner)
+            decide = partial(self.trace.decide, self.policy) if self.trace else self.policy.decide
+            decisions = decide(iteration, self.runner)
             _check(decisions, iteration)
             passes = self.scheduler.passes(iteration, decisions)
             self.runner.execute(iteration, passes)

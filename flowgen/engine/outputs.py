@@ -15,12 +15,13 @@ from flowgen.engine.fingerprint import PLANNER_CHOSE_BITS, Fingerprint, differen
 from flowgen.engine.memory import EXACT, ROUNDED, Precisions
 from flowgen.errors import DiskError, InputError
 from flowgen.io.files import FileSet, Lock, PendingFile, can_lock, check_writable
+from flowgen.io.mp4 import FORMATS
 from flowgen.paths import PathLike, expand
 
 SUFFIX = ".unfinished"
 
 DEFAULT_FOLDER = Path("outputs")
-OTHER_VIDEOS = (".gif", ".webp", ".webm", ".mov", ".mkv", ".avi", ".png")
+OTHER_VIDEOS = (".mov", ".mkv", ".avi", ".png")
 
 
 def folder_of(video: Path) -> Path:
@@ -36,8 +37,9 @@ class UnfinishedVideo:
     Only the holder of the video's lock may change it.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.preview = path, path / "unfinished.mp4"
+    def __init__(self, path: Path, suffix: str = ".mp4") -> None:
+        self.path, self.suffix = path, suffix  # of the finished video
+        self.preview, self.picture = path / "unfinished.mp4", path / "preview.png"
         # A new name, since a killed run's ffmpeg may still write.
         self.video = path / f"{secrets.token_hex(4)}.partial"
 
@@ -101,9 +103,8 @@ class UnfinishedVideo:
         """Delete flowgen's own files, but keep the state and preview if the video can resume."""
         self._remove("*.partial")
         if complete or not self.has_state:
-            self._remove(
-                self.preview.name, "state-*/*.partial", "state-*/*.damaged", "state-*/*.npz", "lock"
-            )
+            self._remove(self.preview.name, self.picture.name)
+            self._remove("state-*/*.partial", "state-*/*.damaged", "state-*/*.npz", "lock")
             for folder in (*self.path.glob("state-*"), self.path):
                 with suppress(OSError):
                     folder.rmdir()
@@ -138,7 +139,7 @@ def default_stem(prompt: str, seed: int) -> str:
 
 
 class Destination(FileSet):
-    """Claims the output files of a run: the video, its report, and optionally its latents."""
+    """Claims the output files of a run: the video, its report, and any latents or trace."""
 
     unfinished: UnfinishedVideo
 
@@ -149,6 +150,7 @@ class Destination(FileSet):
         video: PathLike | None,
         report: PathLike | None,
         latents: PathLike | None,
+        trace: PathLike | None,
         inputs: Iterable[Path] = (),
         dry_run: bool = False,
     ) -> None:
@@ -163,6 +165,7 @@ class Destination(FileSet):
             self._begin(self.video)
             self.report = self._companion(self._default_report() if report is None else report)
             self.latents = None if latents is None else self._companion(latents)
+            self.trace = None if trace is None else self._companion(trace)
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -184,13 +187,15 @@ class Destination(FileSet):
         return self._begin(file)
 
     def _named(self, path: PathLike) -> PendingFile:
-        if (given := expand(path)).suffix.lower() != ".mp4":
+        if (suffix := (given := expand(path)).suffix.lower()) not in FORMATS:
             example = f"{path}.mp4"
             if given.is_dir() or given.suffix.lower() in OTHER_VIDEOS:
                 example = str(given / "video.mp4" if given.is_dir() else given.with_suffix(".mp4"))
-            raise InputError(f"--output must name an .mp4 file, such as {example}.")
+            raise InputError(
+                f"--output must name an .mp4, .webm, .gif or .webp file, such as {example}."
+            )
         file = self._checked(path)
-        self.unfinished = folder = UnfinishedVideo(folder_of(file.target))
+        self.unfinished = folder = UnfinishedVideo(folder_of(file.target), suffix)
         self.inputs.protect_folder(folder.path)  # before the lock, whose release tidies the folder
         if self.dry_run:
             return file

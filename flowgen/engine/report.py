@@ -7,9 +7,10 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from flowgen.caching.costs import COST_TOLERANCE, RunStats
-from flowgen.config.schema import GIGA, Settings
+from flowgen.config.schema import GIGA, EarlierRun, Settings
 from flowgen.engine.forecast import Forecast
 from flowgen.engine.memory import MemoryPlan
+from flowgen.engine.request import Request
 from flowgen.listener import STAGES
 from flowgen.version import __version__
 
@@ -29,16 +30,13 @@ def to_json(content: Mapping[str, Any]) -> bytes:
 
 
 def build_report(
-    settings: Settings,
+    request: Request,
+    record: EarlierRun,
     forecast: Forecast,
     stats: RunStats | None,
     *,
-    placement: Mapping[str, str | None],
-    inputs: Mapping[str, Any],
     kv_bytes: int,
     plan: MemoryPlan | None,
-    first_frames: list[int],
-    kept_frames: int,
     warnings: list[str],
     path: str | None = None,
     seconds: Mapping[str, float] | None = None,
@@ -47,14 +45,15 @@ def build_report(
     device_name: str | None = None,
     kernels: Mapping[str, object] | None = None,
     resumed: dict[str, float] | None = None,
+    replayed: Mapping[str, float] | None = None,
     estimate: "Estimate | None" = None,
     download_gb: int | None = None,
 ) -> Report:
-    """Build a report, with null for what is left out. `placement` is checkpoint, device, dtype."""
+    """Build a report, with null for what is left out."""
     libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
     peaks = {"device": device_bytes, "host": host_bytes, "kv_cache": kv_bytes}
-    if plan:
-        settings = settings.changed("kv.bits", plan.savings.kv_bits)
+    settings, placement = request.settings, record.settings
+    reused = {"frames": settings.reused_frames, "replayed": replayed}
     return {
         "schema": SCHEMA,
         "version": __version__,
@@ -62,17 +61,15 @@ def build_report(
         "policy": settings.policy,
         "prompt": settings.prompt,
         "seed": settings.seed,
-        "settings": {**placement, **settings.model_dump()},
+        "settings": record.settings,
         "video": {
             "path": path,
-            "frames": kept_frames + settings.frames,
+            "frames": request.kept_frames + settings.frames,
             **settings.model_dump(include={"width", "height", "fps"}),
         },
-        "inputs": dict(inputs),
-        "prompts": [
-            {"frame": kept_frames + frame, "prompt": prompt}
-            for frame, prompt in zip(first_frames, settings.prompts.values(), strict=True)
-        ],
+        "inputs": dict(request.input_report),
+        **record.model_dump(exclude={"settings"}),
+        "reused": reused if settings.reused_frames else None,
         "resumed": resumed,
         "latency_s": {name: seconds[name] if seconds else None for name in ("total", *STAGES)},
         "estimate_s": estimate.described()

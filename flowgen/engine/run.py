@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,8 @@ from flowgen.caching.costs import IterationCost, RunStats
 from flowgen.caching.policy import Policy
 from flowgen.config.schema import Settings
 from flowgen.engine.memory import MemoryPlan
+from flowgen.engine.trace import Trace, to_line
+from flowgen.io.files import PendingFile
 from flowgen.listener import STAGES, Listener
 from flowgen.models.base import MemorySavings, Model
 from flowgen.optim.compiling import Compiler, Execution
@@ -29,7 +31,9 @@ from flowgen.state import State
 if TYPE_CHECKING:
     from flowgen.engine.estimate import Estimate
     from flowgen.engine.forecast import Forecast
+    from flowgen.engine.preview import LivePreview
     from flowgen.engine.saver import StateSaver
+    from flowgen.engine.weights import Weights
 
 PRIOR_SHARE = 0.02  # of a run; after this much, its own pace counts as much as the estimate
 
@@ -75,6 +79,11 @@ class Run:
         self.memory_plan: MemoryPlan | None = None
         self.buffers = HostBuffers(device)
         self.saver: StateSaver | None = None
+        self.preview: LivePreview | None = None
+        self.trace: Trace | None = None
+        self.weights: Weights | None = None
+        self.reused: Iterable[tuple[int, torch.Tensor]] = ()  # an earlier run's latents
+        self.replayed: dict[str, float] | None = None  # what it took to sample those again
         self.resumed: dict[str, float] | None = None  # what a resumed run had done before
         self.estimator: Callable[[Forecast], Estimate | None] = lambda forecast: None
         self._clock: tuple[float, int] | None = None  # the time and FLOPs after the first iteration
@@ -105,6 +114,8 @@ class Run:
     @property
     def progress(self) -> float:
         """The share done, in forecast FLOPs, since iterations differ a hundredfold in cost."""
+        if not self.stats.totals:  # reused frames come before any sampling
+            return 0.0
         expected = self.forecast.expected
         return expected.totals[len(self.stats.totals) - 1] / expected.flops
 
@@ -116,6 +127,15 @@ class Run:
             yield
         wait_for(self.device)
         self.seconds[name] += time.perf_counter() - started
+
+    @contextmanager
+    def tracing(self, file: PendingFile | None) -> Iterator[None]:
+        """Write the trace to a file, if there is one, within this context."""
+        with file.stream() if file else nullcontext() as write:
+            self.trace = Trace(lambda line: write(to_line(line))) if write else None
+            yield
+        if file and self.resumed:
+            self.warn([f"This run was resumed, so {file.path} lacks the steps before that."])
 
     def warn(self, messages: Iterable[str]) -> None:
         for message in messages:

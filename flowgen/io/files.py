@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -63,6 +63,22 @@ class PendingFile:
     def write(self, content: bytes) -> None:
         with self._explained():
             self.partial.write_bytes(content)
+
+    @contextmanager
+    def stream(self) -> Iterator[Callable[[bytes], None]]:
+        """Yield a function that writes the content a part at a time."""
+
+        def write(content: bytes) -> None:
+            with self._explained():
+                file.write(content)
+                file.flush()
+
+        file = self.partial.open("wb")
+        try:
+            yield write
+        finally:
+            with suppress(OSError):  # a failure has been raised by `write`
+                file.close()
 
     def flush(self) -> None:
         """Sync the partial file to disk. Some file systems report a full disk only now."""
@@ -167,7 +183,7 @@ class FileSet:
     def _checked(self, path: PathLike) -> PendingFile:
         file = PendingFile(expand(path))
         if any(file.target == other.target for other in self.files):
-            raise InputError(f"{path} is named twice. The video, report and latents need one each.")
+            raise InputError(f"{path} is named twice. Give each output its own file.")
         self.inputs.protect(file.path)
         check_writable(file.target.parent)
         if not self.dry_run:

@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, Settings
+from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, Settings, size_for
 from flowgen.config.validation import flag
 from flowgen.errors import InputError, RunError
+from flowgen.io.files import weights_hash
 from flowgen.paths import expand
 
 if TYPE_CHECKING:
@@ -61,6 +63,11 @@ class Inputs:
         self.sizes = {"video": self.clip.size} if self.clip else {}
         self.sizes |= {name: picture.size for name, picture in self.pictures.items()}
 
+    @cached_property
+    def described(self) -> dict[str, Any]:
+        """The name and hash of each file, as a report's `files` has them."""
+        return {key: {"name": p.name, "hash": weights_hash([p])} for key, p in self.paths.items()}
+
     def clip_length(self, fps: float) -> int | None:
         return self.clip.length(fps) if self.clip else None
 
@@ -96,9 +103,12 @@ class Inputs:
             path = str(self.paths[name])
             described[name] = {"path": path, "width": width, "height": height, "crop": list(box)}
             if (lost := 1 - (right - left) * (bottom - top) / (width * height)) > MAX_SILENT_CROP:
+                fitting = size_for(width / height, frame[0] * frame[1])
+                follows = ", as does --aspect input" * (name == next(iter(self.sizes)))
                 warnings.append(
                     f"{flag(name)} is {width}x{height}, and {lost:.0%} of it is cropped to fill "
-                    f"{frame[0]}x{frame[1]}. A --width and --height in its proportions keep it all."
+                    f"{frame[0]}x{frame[1]}. --width {fitting[0]} --height {fitting[1]} follows "
+                    f"its proportions{follows}."
                 )
         pixels = {}
         for name in list(self.pictures):

@@ -1,5 +1,6 @@
-"""Writes RGB frames to an H.264 MP4 through ffmpeg."""
+"""Writes RGB frames through ffmpeg, as an H.264 MP4 or as WebM, GIF or WebP."""
 
+import re
 import signal
 import subprocess
 from collections import deque
@@ -8,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from flowgen.errors import RunError
+from flowgen.errors import InputError, RunError
 from flowgen.io.ffmpeg import ACCURATE, run_ffmpeg, start_ffmpeg
 
 BACKLOG = 2**28  # bytes of frames that may wait for ffmpeg: a SkyReels window at 720p
@@ -22,12 +23,54 @@ PLAYABLE = (
     *("-c:v", "libx264", "-crf", "17"),
 )
 LOSSLESS = ("-c:v", "libx264rgb", "-qp", "0")
+VP9 = ("-c:v", "libvpx-vp9", "-row-mt", "1", "-cpu-used", "4", "-fflags", "+bitexact")
+WEBP = ("-c:v", "libwebp_anim", "-loop", "0", "-pix_fmt", "bgra")
+# A palette for each frame, since one for all would keep every frame in memory until the end.
+GIF = ("-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1")
+MAX_GIF_FPS = 50  # browsers slow a faster one down to 10
 # The preview is a second file that plays as it grows, since the main encoder buffers for seconds.
 PREVIEW = (
     *PLAYABLE[:-1],
     *("23", "-preset", "ultrafast", "-tune", "zerolatency", "-flush_packets", "1"),
     *("-movflags", "+empty_moov+default_base_moof+frag_every_frame"),
 )
+
+
+class Format(NamedTuple):
+    usual: tuple[str, ...]
+    lossless: tuple[str, ...] | None
+    container: tuple[str, ...]
+    sound: str | None = None  # its codec. The formats that have none have no metadata either
+
+
+FORMATS = {
+    ".mp4": Format(PLAYABLE, LOSSLESS, ("-movflags", "+faststart", "-f", "mp4"), "aac"),
+    ".webm": Format(
+        (*PLAYABLE[:2], *VP9, "-crf", "20", "-b:v", "0"),
+        (*VP9, "-lossless", "1", "-pix_fmt", "gbrp"),
+        ("-f", "webm"),
+        "libopus",
+    ),
+    ".webp": Format((*WEBP, "-quality", "90"), (*WEBP, "-lossless", "1"), ("-f", "webp")),
+    ".gif": Format(GIF, None, ("-f", "gif")),
+}
+
+
+def check_format(suffix: str, fps: float, lossless: bool, has_sound: bool) -> list[str]:
+    """Refuse what a kind of file cannot hold, and warn of what it leaves out."""
+    if lossless and not FORMATS[suffix].lossless:
+        raise InputError("A GIF has only 256 colours. Use .webp or .mp4, or give --no-lossless.")
+    if suffix == ".gif" and fps > MAX_GIF_FPS:
+        raise InputError(f"A GIF plays at up to {MAX_GIF_FPS} fps. Use .webp, or a lower --fps.")
+    silent = has_sound and not FORMATS[suffix].sound
+    return [f"A {suffix} file has no sound, so the clip's is left out."] * silent
+
+
+def read_comment(path: Path) -> str:
+    """Return the comment in an MP4's or WebM's metadata, which is empty if it has none."""
+    source = ("-format_whitelist", "mov,matroska", "-i", f"file:{path}")
+    found = re.search(r"(?im)^comment=(.*)$", run_ffmpeg(*source, "-f", "ffmetadata").text)
+    return re.sub(r"\\(.)", r"\1", found[1]) if found else ""
 
 
 class Sound(NamedTuple):
@@ -37,7 +80,7 @@ class Sound(NamedTuple):
     start: float  # on the file's own clock, since ffmpeg's zero depends on the streams in use
     duration: float
 
-    def options(self, number: int) -> tuple[str, ...]:
+    def options(self, number: int, codec: str = "aac") -> tuple[str, ...]:
         """Return the options that encode the sound, if its file is ffmpeg's input `number`."""
         # Filling gaps with silence keeps a track that starts late in step with the frames.
         filters = (
@@ -46,8 +89,8 @@ class Sound(NamedTuple):
         )
         track = ("-copyts", "-map", f"{number}:a:0", "-af", filters)
         # The clip's own tags, such as where it was filmed, stay out of the video.
-        untagged = ("-map_metadata", "-1", "-map_chapters", "-1")
-        return (*track, *untagged, "-c:a", "aac", "-b:a", "192k")
+        untagged = ("-map_metadata:s", "-1", "-map_chapters", "-1")
+        return (*track, *untagged, "-c:a", codec, "-b:a", "192k")
 
     def problem(self) -> str | None:
         """Return why the sound cannot be encoded, which would otherwise fail the whole video."""
@@ -69,18 +112,42 @@ class Mp4Writer:
         lossless: bool,
         preview: Path | None = None,
         sound: Sound | None = None,
+        comment: str | None = None,
+        suffix: str = ".mp4",
     ) -> None:
+        kind, self.folder = FORMATS[suffix], path.parent
         source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{fps}"]
         # "file:" keeps a name with a colon or a leading dash from being read as anything else.
-        target = ["-movflags", "+faststart", "-f", "mp4", "-y", f"file:{path}"]
+        target = [*kind.container, "-y", f"file:{path}"]
         if preview:
             preview.unlink(missing_ok=True)  # a killed run's ffmpeg may still write to the old one
-            target += ["-map", "0:v", *PREVIEW, "-f", "mp4", "-y", f"file:{preview}"]
-        codec = LOSSLESS if lossless else PLAYABLE
-        tracks = ("-i", f"file:{sound.path}", "-map", "0:v", *sound.options(1)) if sound else ()
-        self.folder = path.parent
+            target += [
+                "-map",
+                "0:v",
+                "-map_metadata",
+                "-1",
+                *PREVIEW,
+                "-f",
+                "mp4",
+                "-y",
+                f"file:{preview}",
+            ]
+        codec = (lossless and kind.lossless) or kind.usual
+        inputs, tracks, tags = ["-i", "-"], ["-map", "0:v"], "-1"
+        if sound and kind.sound:
+            inputs += ["-i", f"file:{sound.path}"]
+            tracks += sound.options(1, kind.sound)
+        if comment and kind.sound:  # in a file, since it may be too long for a command line
+            file, tags = path.with_suffix(".tags.partial"), str(inputs.count("-i"))
+            escaped = re.sub(r"[=;#\\]", r"\\\g<0>", comment)
+            try:
+                file.write_text(f";FFMETADATA1\ncomment={escaped}\n", "ascii")
+            except OSError as error:
+                raise self._failure(str(error.strerror)) from error
+            inputs += ["-f", "ffmetadata", "-i", f"file:{file}"]
         self.process = start_ffmpeg(
-            *("-v", "error", "-probesize", "32", *source, "-i", "-", *tracks, *codec, *target),
+            *("-v", "error", "-probesize", "32", *source, *inputs, *tracks),
+            *("-map_metadata", tags, *codec, *target),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -1,12 +1,17 @@
-"""Reads a checkpoint's safetensors, torch and JSON config files, and explains what is wrong."""
+"""Reads a checkpoint's safetensors, torch and JSON config files, and explains what is wrong.
+
+Quantised weights are converted as they are read: fp8, plain or with ComfyUI's scales, and quanto's
+int8. Each tensor's dtype and companions decide that, since a file's name can be wrong.
+"""
 
 import errno
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
@@ -18,10 +23,21 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-Header = tuple[tuple[int, ...], str]  # a tensor's shape and dtype
+Listing = dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and dtype
 FLOATS = ("F32", "F16", "BF16", "torch.float32", "torch.float16", "torch.bfloat16")
+PICKLES = (".pth", ".bin")
+FP8 = ("F8_E4M3", "F8_E5M2")
+DATA = "._data"  # quanto's ending for a weight's integers
+SCALES = (".scale_weight", ".weight_scale", ".weight._scale")
+# These concern activations, which are not quantised here, or only mark the file as quantised.
+UNNEEDED = re.compile(r"(.*\.)?(scale_input|input_scale|output_scale|comfy_quant|scaled_fp8)")
 
 M = TypeVar("M", bound=BaseModel)
+
+
+class Header(NamedTuple):
+    tensors: Listing
+    metadata: dict[str, str]
 
 
 def find_shards(folder: Path, suffix: str = ".safetensors") -> list[Path]:
@@ -41,28 +57,40 @@ class TensorFiles:
     """Named tensors in safetensors or torch files, checked by header and read one at a time.
 
     `rename` maps a stored name to the one that callers use, or to None to skip the tensor.
+    Quantised weights are refused unless `quantised`.
     """
 
-    def __init__(self, paths: list[Path], rename: Callable[[str], str | None] = str) -> None:
-        self.paths = paths
+    def __init__(
+        self, paths: list[Path], rename: Callable[[str], str | None] = str, quantised: bool = False
+    ) -> None:
+        self.paths, self.quantised = paths, quantised
         self.place = paths[0] if len(paths) == 1 else paths[0].parent
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._origins: dict[str, tuple[Path, str]] = {}
+        self.metadata: dict[str, str] = {}
+        self._stored: dict[str, str] = {}  # by the name that callers use
+        self._scales: dict[str, str] = {}  # the stored name of a quantised weight's scale
+        self._origins: dict[str, Path] = {}  # by stored name
         self._pickled: dict[str, Tensor] = {}  # mostly on the meta device
+        listing: Listing = {}
         for path in paths:
-            pickled = path.suffix in (".pth", ".bin")
-            listing = self._list_pickle(path) if pickled else _list_safetensors(path)
-            for stored, (shape, dtype) in listing.items():
-                if (name := rename(stored)) is None:
-                    continue
-                if dtype not in FLOATS:
-                    raise self._mismatch(f"{stored} is stored as {dtype}")
-                if name in self._origins:
-                    raise InputError(
-                        f"{self._origins[name][0]} and {path.name} both hold the tensor {stored}. "
-                        "Keep one copy of the model in the folder."
-                    )
-                self.shapes[name], self._origins[name] = shape, (path, stored)
+            header = self._list_pickle(path) if path.suffix in PICKLES else read_header(path)
+            for stored in header.tensors:
+                if self._origins.setdefault(stored, path) != path and rename(stored):
+                    raise self._twice(self._origins[stored], path, stored)
+            listing |= header.tensors
+            self.metadata |= header.metadata
+        scales = self._take_scales(listing) if quantised else {}
+        for stored, (shape, dtype) in listing.items():
+            if (name := rename(stored.removesuffix(DATA) if stored in scales else stored)) is None:
+                continue
+            integers = ["I8"] * (stored in scales and stored.endswith(DATA))
+            is_number = quantised and math.prod(shape) == 1  # such as a LoRA's alpha
+            if dtype not in (*FLOATS, *FP8 * quantised, *integers) and not is_number:
+                raise self._mismatch(f"{stored} is stored as {dtype}")
+            if name in self._stored:
+                raise self._twice(self._origins[self._stored[name]], self._origins[stored], stored)
+            self.shapes[name], self._stored[name] = shape, stored
+            self._scales |= {name: scales[stored]} if stored in scales else {}
 
     def shape(self, name: str, rank: int) -> tuple[int, ...]:
         if len(self.shapes.get(name, ())) != rank:
@@ -81,14 +109,49 @@ class TensorFiles:
 
     def read(self, name: str, dtype: "torch.dtype", device: "torch.device") -> "Tensor":
         """Return a copy of a tensor, so that the file's pages are unmapped after every read."""
-        return self._mapped(name).to(device, dtype, copy=True)
+        import torch
+
+        stored = self._mapped(self._stored[name])
+        if name not in self._scales:
+            return stored.to(device, dtype, copy=True)
+        exact = stored.to(device).to(torch.float32, copy=True)
+        return exact.mul_(self._scale(name).to(device)).to(dtype)
 
     def read_rows(self, name: str, rows: "Tensor") -> "Tensor":
         """Return some rows of a large table without copying all of it."""
-        return self._mapped(name)[rows]
+        table = self._mapped(self._stored[name])
+        if name not in self._scales:
+            return table[rows]
+        return table[rows].float() * self._scale(name).expand(len(table), 1)[rows]
 
-    def _mapped(self, name: str) -> "Tensor":
-        path, stored = self._origins[name]
+    def _scale(self, name: str) -> "Tensor":
+        """Return a weight's float32 scale, shaped to multiply all of it or each of its rows."""
+        shape = (-1, *[1] * (len(self.shapes[name]) - 1))
+        return self._mapped(self._scales[name]).float().reshape(shape)
+
+    def _take_scales(self, listing: Listing) -> dict[str, str]:
+        """Remove the companions of quantised weights, and return each such weight's scale."""
+        notes = [self.metadata.get("_quantization_metadata", "")]
+        scales = {}
+        for stored in list(listing):
+            if stored.endswith(".comfy_quant"):
+                notes.append(read_bytes(self._origins[stored], stored).decode(errors="replace"))
+            if UNNEEDED.fullmatch(stored):
+                del listing[stored]
+            elif ending := next(filter(stored.endswith, SCALES), None):
+                weight = stored.removesuffix(ending) + ".weight" + DATA * (ending == SCALES[-1])
+                if weight in listing:  # or else `check` names the stray scale
+                    scales[weight], shape = stored, listing.pop(stored)[0]
+                    rows = listing[weight][0][:1]
+                    if math.prod(shape) != 1 and shape not in (rows, (*rows, 1)):
+                        raise self._mismatch(f"{stored} scales blocks of {list(shape)}, not rows")
+        for kind in re.findall(r'"format": *"([^"]*)"', "".join(notes)):
+            if not kind.startswith("float8"):
+                raise self._mismatch(f"it is quantised as {kind}")
+        return scales
+
+    def _mapped(self, stored: str) -> "Tensor":
+        path = self._origins[stored]
         with _reading(path):
             if stored in self._pickled:
                 tensor = self._pickled[stored]
@@ -96,7 +159,7 @@ class TensorFiles:
             with safe_open(path, framework="pt") as file:
                 return file.get_tensor(stored)
 
-    def _list_pickle(self, path: Path) -> dict[str, Header]:
+    def _list_pickle(self, path: Path) -> Header:
         import torch
 
         # A damaged pickle can raise anything.
@@ -108,20 +171,34 @@ class TensorFiles:
             if not starts.issuperset(map(_file_offset, tensors.values())):
                 tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         self._pickled |= tensors
-        return {name: (tuple(t.shape), str(t.dtype)) for name, t in tensors.items()}
+        return Header({name: (tuple(t.shape), str(t.dtype)) for name, t in tensors.items()}, {})
 
     def _mismatch(self, reason: str) -> InputError:
+        kinds = "in 16 or 32 bits, fp8 or quanto int8" if self.quantised else "in 16 or 32 bits"
         return InputError(
-            f"{self.place} does not fit the model: {reason}. Use a complete, unquantised "
-            "checkpoint of this model."
+            f"{self.place} does not fit the model: {reason}. Use complete weights for this model, "
+            f"{kinds}."
+        )
+
+    def _twice(self, first: Path, second: Path, stored: str) -> InputError:
+        return InputError(
+            f"{first} and {second.name} both hold the tensor {stored}. Keep one copy of the model "
+            "in the folder."
         )
 
 
-def _list_safetensors(path: Path) -> dict[str, Header]:
+def read_header(path: Path) -> Header:
     with _reading(path), safe_open(path, framework="numpy") as file:
         names = file.keys()
         slices = {name: file.get_slice(name) for name in names}
-        return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+        listing = {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+        return Header(listing, file.metadata() or {})
+
+
+def read_bytes(path: Path, name: str) -> bytes:
+    """Return a uint8 tensor of a safetensors file, which is how ComfyUI stores other data."""
+    with _reading(path), safe_open(path, framework="numpy") as file:
+        return bytes(file.get_tensor(name))
 
 
 def _file_offset(meta: "Tensor") -> int:

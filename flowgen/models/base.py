@@ -8,7 +8,16 @@ weights and nothing that belongs to a run. For each video it begins a `Generatio
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import (
+    Callable,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar, cast
@@ -16,10 +25,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 from flowgen.attention.layout import CacheShape
 from flowgen.caching.costs import Iteration, IterationCost
 from flowgen.caching.policy import POLICIES, Decisions
-from flowgen.config.presets import BASE, Preset, find_preset
+from flowgen.config.parts import Parts
+from flowgen.config.presets import BASE, Preset, find_preset, is_named
 from flowgen.config.resolve import Constraint, Options, resolve
 from flowgen.config.schema import Settings
 from flowgen.config.unused import check_syntax
+from flowgen.config.validation import flag
 from flowgen.errors import InputError, did_you_mean
 from flowgen.io.inputs import NO_INPUTS, InputFrames, Inputs
 from flowgen.registry import Registry
@@ -230,6 +241,13 @@ class ModelRunner(Stateful, ABC):
         """Return what a skipped step of a chunk would repeat, for `calibrate` to fit."""
         raise NotImplementedError
 
+    def clean_estimate(self, chunk: int, velocity: "Tensor | None") -> "Tensor | None":
+        """Return where a chunk is heading after its step, or None to go without a live preview.
+
+        `velocity` is the predictor's, if that and not `advance` took the step.
+        """
+        return None
+
     def finished(self, iteration: Iteration) -> "Tensor | None":
         """Return the latents `[16, F, h, w]` that the iteration has finished, if there are any."""
         raise NotImplementedError
@@ -266,6 +284,20 @@ class Generation(Stateful, ABC):
     @abstractmethod
     def decode(self, window: int, latents: "Tensor") -> Iterator[Segment]:
         """Yield the new frames of finished latents. It is given all of them, in order."""
+
+    def reuse(self, pieces: "Iterable[tuple[int, Tensor]]") -> Iterator[Segment]:
+        """Take `reused_frames` from an earlier run's windows and latents, before any sampling.
+
+        It yields the segments that need no sampling. The plan has only the rest of the video.
+        """
+        raise NotImplementedError
+
+    def colour_sample(self, random: "Tensor") -> "tuple[Tensor, Tensor] | None":
+        """Return latents `[16, h, w]` and their pixels `[3, H, W]`, to fit the live preview on.
+
+        `random` is such latents of patches with normal values, to derive either side from.
+        """
+        return None
 
 
 class Model(Protocol):
@@ -309,6 +341,8 @@ class ModelSpec(ABC, Generic[S]):
     cache_choices: ClassVar[Mapping[str, tuple[str, ...]]]
     image_frames: ClassVar[int]  # how many video frames a start image becomes
     scale_frame: ClassVar[tuple[int, int]]  # the width and height for `bench --scale`
+    # The settings besides the frame's size that stored latents depend on, if it can `reuse` them.
+    layout_keys: ClassVar[tuple[str, ...] | None] = None
 
     name: str
     description: str
@@ -339,6 +373,13 @@ class ModelSpec(ABC, Generic[S]):
         """Return the full name and the content of the preset that `--policy` names."""
         return find_preset(self.presets, POLICIES, policy)
 
+    def has_preset(self, policy: str) -> bool:
+        return is_named(self.presets, POLICIES, policy)
+
+    def default_policy(self, given: Mapping[str, Any]) -> tuple[str, str] | None:
+        """Return a policy and the cause, if the options or dotted keys rule the default one out."""
+        return None
+
     def resolve(
         self, prompt: str, options: Options, inputs: Inputs | None = None
     ) -> tuple[S, list[str]]:
@@ -353,7 +394,7 @@ class ModelSpec(ABC, Generic[S]):
     @property
     @abstractmethod
     def weight_files(self) -> list[Path]:
-        """Return the files that hold tensors, or none before the weights are found."""
+        """Return the files that hold tensors, as far as they have been found."""
 
     @property
     def other_files(self) -> list[Path]:
@@ -373,6 +414,22 @@ class ModelSpec(ABC, Generic[S]):
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:
         """Return this spec with the dimensions of a checkpoint, reading only its headers."""
+
+    def with_parts(self, parts: Parts) -> Self:
+        """Return this spec with the user's files. `with_weights` adds any that it still lacks."""
+        if others := [
+            key for key, value in parts._asdict().items() if value and key != "checkpoint"
+        ]:
+            raise InputError(
+                f"{self.name} takes no {flag(others[0])}, which is for the SkyReels models. Give "
+                "all of its weights as one --checkpoint."
+            )
+        return self.with_weights(parts.checkpoint) if parts.checkpoint else self
+
+    @property
+    def complete(self) -> bool:
+        """Return whether all weights have been found."""
+        return bool(self.weight_files)
 
     def with_extra_files(self) -> Self:
         """Return this spec after fetching any file that the model needs beyond its checkpoint."""
@@ -424,6 +481,10 @@ class ModelSpec(ABC, Generic[S]):
     @abstractmethod
     def chunk_frames(self, settings: S) -> list[range]:
         """Return the range of video frames that each sampled chunk covers."""
+
+    def chunk_ends(self, settings: S) -> list[int]:
+        """Return how many frames have been decoded after each sampled chunk."""
+        return [frames.stop for frames in self.chunk_frames(settings)]
 
     @abstractmethod
     def plan(self, settings: S, dtype: "torch.dtype") -> VideoPlan[S]:

@@ -5,7 +5,6 @@ only one block of the 24, 0.39 GB in bfloat16, and the host maps only one tensor
 """
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -23,7 +22,7 @@ from flowgen.errors import InputError
 from flowgen.io.files import weights_hash
 from flowgen.io.tensor_files import TensorFiles
 from flowgen.optim.device import device_name
-from flowgen.paths import assets, write_cache_file
+from flowgen.paths import assets, trim_cache, write_cache_file
 from flowgen.version import __version__
 
 TABLE, TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
@@ -182,9 +181,5 @@ def cached_embeddings(key: object, encode: Callable[[], list[Tensor]]) -> list[T
     texts = encode()
     content = save({str(number): rows.clone() for number, rows in enumerate(texts)})
     write_cache_file(path, hashlib.sha256(content).digest() + content)
-    with suppress(OSError):  # another process may be doing the same
-        total = 0
-        for entry in sorted(os.scandir(path.parent), key=lambda e: -e.stat().st_mtime):
-            if (total := total + entry.stat().st_size) > MAX_BYTES:
-                (path.parent / entry.name).unlink()
+    trim_cache(path.parent, MAX_BYTES)
     return texts

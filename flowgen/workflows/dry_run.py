@@ -13,11 +13,12 @@ from flowgen.engine.forecast import forecast
 from flowgen.engine.memory import EXACT, ROUNDED, MemoryPlan, free_host_memory, stated_limits
 from flowgen.engine.rates import measured_rates, published_rates
 from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
+from flowgen.engine.request import Request
 from flowgen.errors import InputError
 from flowgen.optim import fp8
 from flowgen.optim.device import choose_device, choose_dtype, is_present
 from flowgen.optim.fusion import has_triton
-from flowgen.pipeline import Pipeline, Request
+from flowgen.pipeline import Pipeline
 
 REFUSED_HERE = "It would be refused here and now."
 
@@ -29,7 +30,8 @@ def dry_run(
 
     A video made `alone`, and not in a batch, is also fitted to the memory that is free now.
     """
-    has_weights, settings, spec = pipeline.find_weights(), request.settings, pipeline.spec
+    pipeline.select(dict(settings := request.settings))
+    has_weights, spec = pipeline.weights.find(), pipeline.spec
     device = choose_device("cuda" if card else pipeline.device, spec.parameters, dry_run=True)
     dtype, here = choose_dtype(pipeline.dtype, device), alone and is_present(device) and not card
     if device.type == "cpu":  # a GPU may be another machine's
@@ -56,19 +58,16 @@ def dry_run(
             spec, settings, plan, rates, predicted, itemsize=dtype.itemsize, fused=fused
         )
     return build_report(
-        settings,
+        request,
+        pipeline.record(request, plan, (device, dtype)),
         predicted,
         stats,
-        placement=pipeline.placement(device, dtype),
         kv_bytes=plan.kv,
         estimate=seconds,
         download_gb=0 if has_weights else spec.download_gb,
         plan=plan,
-        first_frames=pipeline.first_frames(settings),
         device_bytes=None if plan.on_cpu else plan.device,
         host_bytes=plan.whole_host,
-        inputs=request.input_report,
-        kept_frames=request.kept_frames,
         warnings=warnings + check_rounding(settings, plan, {settings.engine.attention}),
     )
 

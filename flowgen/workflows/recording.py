@@ -18,8 +18,9 @@ from flowgen.caching.costs import IterationCost, RunStats
 from flowgen.caching.policy import Policy
 from flowgen.config.schema import Settings
 from flowgen.engine.report import Report
+from flowgen.engine.request import Request
 from flowgen.listener import Listener
-from flowgen.pipeline import Pipeline, Request
+from flowgen.pipeline import Pipeline
 
 MAX_PSNR = 100.0  # dB, for frames without any error; JSON has no infinity
 MOTION_THRESHOLD = 10.5 / 255  # a pixel moves if a reference channel changes by over 10 levels

@@ -78,7 +78,7 @@ def test_loading_at_full_size(
     monkeypatch.setattr(tensor_files.TensorFiles, "read", read)
 
     spec = MODELS["skyreels-mini"].with_weights(tmp_path)
-    assert (spec.config, spec.presets, spec.checkpoint.warnings) == (config, presets, [])
+    assert (spec.config, spec.presets, spec.checkpoint.dit.warnings) == (config, presets, [])
     model = spec.load(torch.device("meta"), torch.bfloat16)
     for part, manifest in [(model.vae.network, "vae"), (model.text_encoder.stack, "text-encoder")]:
         count = sum(math.prod(tensor.shape) for tensor in part.state_dict().values())

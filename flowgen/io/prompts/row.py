@@ -7,13 +7,25 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flowgen.config.other_tools import advice_for
+from flowgen.config.parts import PART_KEYS, split_strength
 from flowgen.config.resolve import SECTIONS, parse_value
 from flowgen.config.timed_prompts import parse_spans
 from flowgen.errors import InputError
 
 INT_KEYS = ("seed", "width", "height", "frames", "steps", "kv_budget", "kv_bits")
 FLOAT_KEYS = ("seconds", "fps", "guidance", "speedup")
-TEXT_KEYS = ("prompt", "negative", "output", "policy", "image", "end_image", "video", "scenario")
+TEXT_KEYS = (
+    "prompt",
+    "negative",
+    "output",
+    "policy",
+    "image",
+    "end_image",
+    "video",
+    "scenario",
+    "aspect",
+    *PART_KEYS,
+)
 ALIASES = {
     "prompt": "prompts prompten prompttext positiveprompt promptpositive",
     "caption": "text description",  # the prompt, if there is none
@@ -28,6 +40,8 @@ ALIASES = {
     "guidance": "guidancescale",
     "dimension": "dimensions",
     "prompt_at": "",
+    "lora": "loras",
+    "aspect": "aspectratio",
 }
 KEYS = {key.replace("_", ""): key for key in (*TEXT_KEYS, *INT_KEYS, *FLOAT_KEYS, *ALIASES)}
 KEYS |= {alias: key for key, aliases in ALIASES.items() for alias in aliases.split()}
@@ -124,6 +138,12 @@ def _converted(key: str, value: Any) -> Any:
         if isinstance(value, str):
             value = [line for line in value.splitlines() if line.strip()]
         return parse_spans(value if isinstance(value, list) else [value])
+    if key == "lora":  # and one FILE[:STRENGTH]
+        listed = value if isinstance(value, list) else str(value).splitlines()
+        if not all(isinstance(each, str) for each in listed):
+            raise InputError("its lora must be FILE:STRENGTH, or a list of those.")
+        files = (each.strip() for each in listed if each.strip().lower() not in ("", "none"))
+        return list(map(split_strength, files))
     if key == "dimension":
         names = " ".join(map(str, value)) if isinstance(value, list) else str(value)
         return set(re.findall(r"\w+", names.casefold()))

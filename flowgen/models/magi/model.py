@@ -1,8 +1,9 @@
 """Loads a MAGI model, and holds the noise, text and decoding of one video made with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from flowgen.models.base import Generation, RunContext, Segment
 from flowgen.models.layouts import to_frames, to_pixels
 from flowgen.models.magi.checkpoint import Checkpoint
 from flowgen.models.magi.conditioning import Conditioning, Noise
-from flowgen.models.magi.config import CHUNK, stored_name
+from flowgen.models.magi.config import CHUNK, TILE_FRAMES, stored_name
 from flowgen.models.magi.cost import MagiPlan
 from flowgen.models.magi.runner import MagiRunner
 from flowgen.models.magi.schedule import MagiSettings
@@ -98,12 +99,29 @@ class MagiGeneration(Generation):
         self.plan = MagiPlan(settings=settings, config=model.transformer.config, prompt_rows=rows)
         self.size = (settings.height // SPACE_STRIDE, settings.width // SPACE_STRIDE)
         self.prefix = torch.empty(LATENT_CHANNELS, 0, *self.size, device=run.device)
+        self.reused: list[Tensor] = []  # an earlier run's chunks, until they join the prefix
         self.frames_left, self.position = settings.frames, self.plan.schedule.clip_latents
+
+    def reuse(self, pieces: Iterable[tuple[int, Tensor]]) -> Iterator[Segment]:
+        schedule = self.plan.schedule
+        for window, latents in islice(pieces, schedule.first - schedule.clip_chunks):
+            self.reused.append(latents)
+            yield from self.decode(window, latents.to(self.run.device))
+
+    def colour_sample(self, random: Tensor) -> tuple[Tensor, Tensor]:
+        """Decode the random latents, since the encoder is not loaded without an input."""
+        still = random[:, None].expand(-1, TILE_FRAMES, -1, -1)
+        return random, self.model.vae.decode(still.to(self.run.device)).mean(1)
 
     def encode_inputs(self, window: int) -> None:
         frames = self.inputs.image if self.inputs.video is None else self.inputs.video
         if (pixels := to_pixels(frames, self.run.device)) is not None:
             self.prefix = self.model.vae.encode(pixels)
+        if self.reused:
+            schedule, given = self.plan.schedule, self.prefix.cpu()
+            whole = torch.cat([given[:, : schedule.clip_latents], *self.reused], dim=1)
+            whole[:, : given.shape[1]] = given
+            self.prefix, self.reused = whole[:, CHUNK * schedule.unseen :].to(self.prefix), []
 
     def runner(self, window: int, scheduler: MagiScheduler) -> MagiRunner:
         schedule, transformer = scheduler.schedule, self.model.transformer

@@ -41,7 +41,7 @@ class MagiRunner(ModelRunner):
     """Executes the passes of a whole MAGI video, holding only the latents of its window.
 
     `noise` gives a chunk's noise, on any device. `prefix` has the latents of an input picture or
-    clip, and otherwise no frames.
+    clip and of reused chunks, from the first that is read. Without those it has no frames.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class MagiRunner(ModelRunner):
             lambda chunk: rotary_table(transformer.bands, chunk, *settings.grid)
         )
         self.oldest = 0  # the current iteration's first active chunk
+        self.steps: dict[int, int] = {}  # and each active chunk's step in it
         # These are keyed by chunk. `latents` has the active chunks and the one before them.
         self.latents: dict[int, Tensor] = {}
         self.seen: dict[int, Tensor] = {}  # the active chunks' latents as this iteration began
@@ -76,7 +77,7 @@ class MagiRunner(ModelRunner):
         self.velocities: dict[int, tuple[Tensor | None, Tensor]] = {}
 
     def observe(self, iteration: Iteration) -> None:
-        self.oldest = min(iteration.steps)
+        self.oldest, self.steps = min(iteration.steps), iteration.steps
         held = range(max(self.oldest - 1, 0), max(iteration.steps) + 1)
         self.latents = {chunk: self._with_given_frames(chunk) for chunk in held}
         self.before = self.signals
@@ -176,6 +177,14 @@ class MagiRunner(ModelRunner):
     def residual(self, chunk: int) -> Tensor:
         return self.residuals[chunk].predict(ALL, ALL)
 
+    def clean_estimate(self, chunk: int, velocity: Tensor | None) -> Tensor:
+        step, times = self.steps[chunk], self.schedule.times
+        if velocity is None and chunk in self.residuals:
+            velocity = from_patches(self.residual(chunk), self.settings.grid[0])[0]
+            if self.settings.cache.residual_kind != "velocity":
+                velocity = velocity / (times[step + 1] - times[step])
+        return self.latents[chunk] + (0 if velocity is None else velocity * (1 - times[step + 1]))
+
     def finished(self, iteration: Iteration) -> Tensor | None:
         if iteration.steps[self.oldest] != iteration.last_step:
             return None
@@ -229,7 +238,8 @@ class MagiRunner(ModelRunner):
         return torch.cat([given, latents[:, given.shape[1] :].to(given.device)], dim=1)
 
     def _given(self, chunk: int) -> Tensor:
-        return self.prefix[:, CHUNK * chunk : CHUNK * (chunk + 1)]
+        start = CHUNK * (chunk - self.schedule.unseen)
+        return self.prefix[:, start : start + CHUNK]
 
     def _zero_residual(self) -> LastResidual:
         width = PATCH * PATCH * len(self.prefix)

@@ -158,12 +158,14 @@ class Schedule:
         self.lag = settings.steps // self.sampler.window_size  # steps between two chunks' starts
         # A clip's latent frames, which are left out of the video. An image's one frame is not.
         self.clip_latents = self.sampler.prefix_frames // TIME_STRIDE if settings.video else 0
-        self.first = self.clip_latents // CHUNK  # the first chunk that is denoised
+        self.clip_chunks = self.clip_latents // CHUNK  # which hold nothing else
         opening, whole = decoded_frames(CHUNK - self.clip_latents % CHUNK), decoded_frames(CHUNK)
         others = -((opening - settings.frames) // whole)
-        self.chunks = self.first + 1 + others
+        self.chunks = self.clip_chunks + 1 + others
         self.frames = opening + others * whole  # at least those asked for
-        self.iterations = settings.steps + others * self.lag
+        given = self.clip_latents + math.ceil(settings.reused_frames / TIME_STRIDE)
+        self.first = given // CHUNK  # the first chunk that is denoised
+        self.iterations = settings.steps + (self.chunks - 1 - self.first) * self.lag
 
     def iteration(self, index: int) -> Iteration:
         """Return an iteration with one branch: a chunk's CFG passes share one cache decision."""
@@ -179,6 +181,12 @@ class Schedule:
         settings = self.settings
         unread = self.chunks == 1 and not settings.cache.takes_token_steps(settings.steps)
         return 0 if unread else self.capacity
+
+    @property
+    def unseen(self) -> int:
+        """Return how many reused chunks lie too far back for any pass to read."""
+        bounded = self.settings.reused_frames and self.sampler.noise2clean_kvrange
+        return max(self.first + 1 - self.capacity, 0) if bounded else 0
 
     def frames_of(self, chunk: int) -> range:
         """Return the video frames that a chunk covers. An input clip's are negative."""

@@ -61,7 +61,7 @@ class MagiScheduler(ChunkScheduler):
         # Every `lag` iterations a chunk enters, and what the others see of the history changes.
         self.anchors = range(0, schedule.iterations, schedule.lag)
         self.compresses = self.settings.kv.budget is not None
-        self.evicted = 0  # slots evicted, by which every chunk lies earlier in the KV cache
+        self.evicted = schedule.unseen  # slots by which every chunk lies earlier in the KV cache
 
     def iteration(self, index: int) -> Iteration:
         return self.schedule.iteration(index)
@@ -100,7 +100,7 @@ class MagiScheduler(ChunkScheduler):
         return [*before, *passes, *after]
 
     def _prefix(self) -> Iterator[Work]:
-        for chunk in range(self.schedule.first):
+        for chunk in range(self.schedule.unseen, self.schedule.first):
             if self._is_full(chunk):
                 yield self._evict(chunk)
             scores = self.compresses and self._is_full(chunk + 1)

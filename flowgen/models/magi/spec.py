@@ -73,6 +73,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
     }
     image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
     scale_frame = SCALE_FRAME
+    layout_keys = ("sampler.prefix_frames",)
 
     published: TransformerConfig  # used until a checkpoint is opened
     variant: str  # its folder on the hub
@@ -210,7 +211,12 @@ class MagiSpec(ModelSpec[MagiSettings]):
 
     def chunk_frames(self, settings: MagiSettings) -> list[range]:
         schedule = Schedule(settings)
-        return list(map(schedule.frames_of, range(schedule.first, schedule.chunks)))
+        return list(map(schedule.frames_of, range(schedule.clip_chunks, schedule.chunks)))
+
+    def chunk_ends(self, settings: MagiSettings) -> list[int]:
+        ends = super().chunk_ends(settings)
+        dropped = ends[-1] - Schedule(settings).frames  # by the decoder, after a clip
+        return [end - dropped for end in ends]
 
     def plan(self, settings: MagiSettings, dtype: "torch.dtype") -> MagiPlan:
         prompts = settings.prompts.values()

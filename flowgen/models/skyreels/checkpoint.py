@@ -1,20 +1,59 @@
-"""Recognises a checkpoint folder in either layout, and reads the transformer's dimensions."""
+"""Finds a SkyReels model's parts, in a folder of either layout or in single files.
 
-from dataclasses import dataclass
+Only headers are read. What kind of file one is follows from its tensors, never from its name.
+"""
+
+import json
+from base64 import b64decode
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
+from flowgen.config.parts import Parts
 from flowgen.config.schema import LATENT_CHANNELS
 from flowgen.errors import InputError
-from flowgen.io.tensor_files import TensorFiles, find_shards, read_config, read_json, required
-from flowgen.models.wan.config import TransformerConfig, VaeConfig
-from flowgen.models.wan.names import transformer_name
+from flowgen.io.tensor_files import (
+    PICKLES,
+    TensorFiles,
+    find_shards,
+    read_config,
+    read_header,
+    read_json,
+    required,
+)
+from flowgen.models.wan.config import (
+    EMBEDDED_TOKENIZER,
+    LARGE,
+    MINI,
+    SMALL,
+    TransformerConfig,
+    VaeConfig,
+)
+from flowgen.models.wan.lora import KEY as LORA_KEY
+from flowgen.models.wan.lora import LoraFile
+from flowgen.models.wan.names import original_name, text_encoder_name, transformer_name, vae_name
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from flowgen.models.wan.tokenizer import Tokenizer
 
 ORIGINAL_VAE = "Wan2.1_VAE.pth"
 ORIGINAL_TEXT_ENCODER = "models_t5_umt5-xxl-enc-bf16.pth"
 ORIGINAL_TOKENIZER = "google/umt5-xxl/tokenizer.json"
 WANTED = "a SkyReels-V2 Diffusion Forcing checkpoint (SkyReels-V2-DF-...)"
+HEAD_DIM = 128
+SPARE_ROWS = 128  # an embedding table is padded to a multiple of this
+# The end of a tensor's name that tells what a file holds, and the option that takes such a file.
+KINDS = {
+    "--checkpoint": ("patch_embedding.weight", "ffn.0.bias", "ffn.net.0.proj.bias"),
+    "--text-encoder": ("attn.q.weight", "SelfAttention.q.weight", "token_embedding.weight"),
+    "--vae": (".gamma",),
+}
 
 
 class _StoredConfig(BaseModel):
@@ -27,89 +66,288 @@ class _StoredConfig(BaseModel):
     inject_sample_info: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Checkpoint:
-    """The files and dimensions of a SkyReels checkpoint. No weights are loaded yet."""
-
-    original: bool  # whether it has the original layout, and not Diffusers'
+class StoredTransformer(NamedTuple):
+    files: TensorFiles
     config: TransformerConfig
-    transformer: TensorFiles
-    text_encoder: list[Path]
-    tokenizer: Path
-    vae: list[Path]
-    vae_config: VaeConfig | None
+    marker: str  # the model's name, where a community repack has added it
     configs: list[Path]
     warnings: list[str]
 
     def stored_name(self, name: str) -> str:
-        return name if self.original else transformer_name(name)
+        return name if _is_original(self.files) else transformer_name(name)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    file = folder if folder.suffix == ".json" else folder / "config.json"
-    if (folder / "ckpt" / "magi").is_dir() or (
-        file.is_file() and "model_config" in read_json(file)
-    ):
-        raise InputError(f"{folder} is a MAGI checkpoint. Use a MAGI --model, such as magi.")
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """The parts that have been found so far. No weights are loaded yet."""
+
+    transformer: StoredTransformer | None = None
+    text_encoder: list[Path] = field(default_factory=list)
+    tokenizer: Path | None = None  # a tokenizer.json, or a text encoder that holds its own
+    vae: list[Path] = field(default_factory=list)
+    vae_config: VaeConfig | None = None  # None for the published VAE, at any width
+    configs: list[Path] = field(default_factory=list)
+    loras: tuple[LoraFile, ...] = ()
+
+    @property
+    def dit(self) -> StoredTransformer:
+        assert self.transformer is not None, "call with_weights first"
+        return self.transformer
+
+    def open_tokenizer(self) -> "Tokenizer":
+        from flowgen.models.wan.tokenizer import Tokenizer
+
+        assert self.tokenizer is not None, "call with_weights first"
+        return Tokenizer(self.tokenizer, self.dit.config.text_len)
+
+    def read(self, name: str, dtype: "torch.dtype", device: "torch.device") -> "Tensor":
+        """Return a DiT's weight by its original name. LoRAs are added before it is rounded."""
+        import torch
+
+        files, stored = self.dit.files, self.dit.stored_name(name)
+        if not any(name in lora.terms for lora in self.loras):
+            return files.read(stored, dtype, device)
+        weight = files.read(stored, torch.float32, device)
+        for lora in self.loras:
+            for difference in lora.differences(name, device):
+                weight += difference
+        return weight.to(dtype)
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """Return the patterns of the files that the original layout has for the missing parts."""
+        patterns = {
+            "transformer": ("config.json", "*.safetensors"),
+            "vae": (ORIGINAL_VAE,),
+            "text_encoder": (ORIGINAL_TEXT_ENCODER,),
+            "tokenizer": (ORIGINAL_TOKENIZER,),
+        }
+        return tuple(
+            each for part in patterns if not getattr(self, part) for each in patterns[part]
+        )
+
+    @property
+    def weight_files(self) -> list[Path]:
+        own = self.transformer.files.paths if self.transformer else []
+        return [*own, *self.text_encoder, *self.vae]
+
+
+def open_parts(parts: Parts) -> Checkpoint:
+    """Open the files that the user gave. A folder in either layout supplies all the other parts."""
+    found, path = Checkpoint(), parts.checkpoint
+    if parts.text_encoder:
+        found = _with_text_encoder(found, _given(parts.text_encoder, "--text-encoder"))
+    if parts.vae:
+        found = _with_vae(found, _given(parts.vae, "--vae"))
+    if path is None:
+        return found
+    _refuse_magi(path)
+    if path.is_file():
+        return replace(found, transformer=_open_transformer(_given(path, "--checkpoint"), None))
+    if (path / "config.json").exists() or (path / "transformer").is_dir():
+        return complete(found, path)
+    loose = _loose_files(path)
+    if not loose["--checkpoint"]:
+        return complete(found, path)  # which explains what it lacks
+    found = replace(found, transformer=_open_transformer(loose["--checkpoint"], None))
+    if not found.text_encoder and (paths := _part(path, ORIGINAL_TEXT_ENCODER, "--text-encoder")):
+        found = _with_text_encoder(found, paths)
+    if not found.vae and (paths := _part(path, ORIGINAL_VAE, "--vae")):
+        found = _with_vae(found, paths)
+    own = path / ORIGINAL_TOKENIZER
+    return replace(found, tokenizer=own) if own.is_file() else found
+
+
+def complete(found: Checkpoint, folder: Path) -> Checkpoint:
+    """Take the parts that are still missing from a folder in either layout."""
     if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise InputError(f"The checkpoint {folder} {problem}. Give the folder of {WANTED}.")
+        raise InputError(f"The checkpoint {folder} does not exist. Give {WANTED}.")
     original = not (folder / "transformer").is_dir()
+    if not found.transformer:
+        found = replace(found, transformer=_transformer_of(folder, original))
+    tokenizer = folder / (ORIGINAL_TOKENIZER if original else "tokenizer/tokenizer.json")
+    if not found.tokenizer and tokenizer.is_file():
+        found = replace(found, tokenizer=tokenizer)
+    if not found.text_encoder:
+        paths = (
+            _required_part(folder, ORIGINAL_TEXT_ENCODER, "--text-encoder")
+            if original
+            else find_shards(folder / "text_encoder")
+        )
+        found = _with_text_encoder(found, paths)
+    config = folder / "vae" / "config.json"
+    if not found.vae and original:
+        found = _with_vae(found, _required_part(folder, ORIGINAL_VAE, "--vae"))
+    elif not found.vae or (not found.vae_config and config.is_file()):
+        # The latents' statistics in this config belong to the transformer, whichever file is used.
+        found = replace(
+            found,
+            vae=found.vae or find_shards(folder / "vae"),
+            vae_config=read_config(config, VaeConfig, "a Wan 2.1 VAE"),
+            configs=[*found.configs, config],
+        )
+    return replace(found, tokenizer=found.tokenizer or required(tokenizer))
+
+
+def text_encoder_files(paths: list[Path]) -> TensorFiles:
+    def rename(stored: str) -> str | None:
+        return None if stored == EMBEDDED_TOKENIZER else text_encoder_name(stored)
+
+    return TensorFiles(paths, rename, quantised=True)
+
+
+def _refuse_magi(path: Path) -> None:
+    file = path if path.suffix == ".json" else path / "config.json"
+    if (path / "ckpt" / "magi").is_dir() or (file.is_file() and "model_config" in read_json(file)):
+        raise InputError(f"{path} is a MAGI checkpoint. Use a MAGI --model, such as magi.")
+
+
+def _kind(path: Path) -> str | None:
+    """Return the option that takes a safetensors file, judging by its tensors."""
+    names = [name.removesuffix("._data") for name in read_header(path).tensors]
+    if any(map(LORA_KEY.fullmatch, names)):
+        return "--lora"
+    return next((kind for kind in KINDS if any(n.endswith(KINDS[kind]) for n in names)), None)
+
+
+def _given(path: Path, option: str) -> list[Path]:
+    """Return the files of a part that the user named, once they are of the right kind."""
+    if not path.exists():
+        raise InputError(f"{option} {path} does not exist. Give the path of a file.")
+    if path.suffix.lower() in PICKLES and option != "--checkpoint":
+        return [path]  # listing it would import torch, so loading checks it
+    if path.is_file() and path.suffix.lower() not in (".safetensors", ".sft"):
+        folder = f", or the folder of {WANTED}" * (option == "--checkpoint")
+        raise InputError(
+            f"{option} cannot read {path.name}. Give a .safetensors file in 16 or 32 bits, fp8 or "
+            f"quanto int8{folder}."
+        )
+    paths = [path] if path.is_file() else find_shards(path)
+    if (kind := _kind(paths[0])) != option:
+        remedy = f"Give it with {kind}" if kind else "Give a file for Wan 2.1 or SkyReels-V2"
+        raise InputError(f"{path} is not what {option} takes. {remedy}.")
+    return paths
+
+
+def _loose_files(folder: Path) -> dict[str | None, list[Path]]:
+    """Sort a folder's single files by their kind. Wan2GP keeps its text encoder one level down."""
+    kinds: dict[str | None, list[Path]] = {kind: [] for kind in (*KINDS, "--lora", None)}
+    for path in sorted(
+        [*folder.glob("[!.]*.safetensors"), *folder.glob("umt5*/[!.]*.safetensors")]
+    ):
+        kinds[_kind(path)].append(path)
+    return kinds
+
+
+def _part(folder: Path, usual: str, option: str) -> list[Path]:
+    """Return a part's file under its usual name, or else the single file of its kind, if any."""
+    if (folder / usual).is_file():
+        return [folder / usual]
+    if len(paths := _loose_files(folder)[option]) > 1 and "-of-" not in paths[0].name:
+        raise InputError(f"{folder} has {paths[0].name} and {paths[1].name}. Give one as {option}.")
+    return paths
+
+
+def _required_part(folder: Path, usual: str, option: str) -> list[Path]:
+    if not (paths := _part(folder, usual, option)):
+        raise InputError(
+            f"{folder / usual} is missing. Download the whole checkpoint, or give {option}."
+        )
+    return paths
+
+
+def _with_text_encoder(found: Checkpoint, paths: list[Path]) -> Checkpoint:
+    """Add a text encoder, with the tokenizer that lies beside it or else inside it."""
+    tokenizer = found.tokenizer
+    if not tokenizer and paths[0].suffix not in PICKLES:
+        shapes = text_encoder_files(paths).shapes
+        rows = shapes.get("shared.weight", shapes.get("encoder.embed_tokens.weight", (0,)))[0]
+        beside = paths[0].with_name("tokenizer.json")
+        with suppress(InputError, KeyError, TypeError):  # there is none, or it is another model's
+            if 0 <= rows - len(read_json(beside)["model"]["vocab"]) < SPARE_ROWS:
+                tokenizer = beside
+        if not tokenizer and EMBEDDED_TOKENIZER in read_header(paths[0]).tensors:
+            tokenizer = paths[0]
+    return replace(found, text_encoder=paths, tokenizer=tokenizer)
+
+
+def _with_vae(found: Checkpoint, paths: list[Path]) -> Checkpoint:
+    if paths[0].suffix in PICKLES:
+        return replace(found, vae=paths)
+    shapes = TensorFiles(paths, vae_name, quantised=True).shapes
+    if shapes.get("post_quant_conv.weight", (0,))[0] != LATENT_CHANNELS:
+        raise InputError(
+            f"{paths[0]} is not the VAE of Wan 2.1, whose latents have {LATENT_CHANNELS} channels. "
+            "Wan 2.2's does not fit SkyReels. Use a file such as wan_2.1_vae.safetensors."
+        )
+    config = paths[0].with_name("config.json")
+    if config.is_file() and "latents_mean" in read_json(config):
+        own = read_config(config, VaeConfig, "a Wan 2.1 VAE")
+        found = replace(found, vae_config=own, configs=[*found.configs, config])
+    return replace(found, vae=paths)
+
+
+def _transformer_of(folder: Path, original: bool) -> StoredTransformer:
     if original and not (folder / "config.json").exists():
         raise InputError(
             f"{folder} has neither config.json (the original layout) nor transformer/ (the "
-            f"Diffusers layout). Give the folder of {WANTED}."
+            f"Diffusers layout), nor a transformer's single file. Give {WANTED}."
         )
     index = folder / "model_index.json"
     if index.exists() and "DiffusionForcing" not in str(
         kind := read_json(index).get("_class_name")
     ):
         raise InputError(f"{folder} holds a {kind}. Give {WANTED}.")
-
     place = folder if original else folder / "transformer"
-    stored = read_config(place / "config.json", _StoredConfig, WANTED)
-    # Some community repacks add a marker tensor.
-    files = TensorFiles(find_shards(place), lambda n: None if n.startswith("model_type.") else n)
-    config = _dimensions(files, stored, original)
-    warnings = []
-    if config.fps_branch != stored.inject_sample_info:
+    shards = find_shards(place)
+    paths = [path for path in shards if _kind(path) in ("--checkpoint", None)] or shards
+    opened = _open_transformer(paths, place / "config.json")
+    return opened._replace(configs=[*opened.configs, index])
+
+
+def _open_transformer(paths: list[Path], config_file: Path | None) -> StoredTransformer:
+    stored = read_config(config_file, _StoredConfig, WANTED) if config_file else None
+    markers: list[str] = []
+
+    def rename(stored_name: str) -> str | None:
+        if (name := original_name(stored_name)).startswith("model_type."):
+            markers.append(name.removeprefix("model_type."))
+            return None
+        return name
+
+    files = TensorFiles(paths, rename, quantised=True)
+    if "T2V" in (marker := "".join(markers)) or "I2V" in marker:
+        raise InputError(f"{files.place} holds {marker}. Give {WANTED}.")
+    config, warnings = _dimensions(files, stored), []
+    if stored and config.fps_branch != stored.inject_sample_info:
         warnings.append(
-            f"{place / 'config.json'} says inject_sample_info={stored.inject_sample_info}, but the "
+            f"{config_file} says inject_sample_info={stored.inject_sample_info}, but the "
             f"weights {'have' if config.fps_branch else 'lack'} the frame-rate branch. Following "
             "the weights."
         )
-    if original:
-        tokenizer = required(folder / ORIGINAL_TOKENIZER)
-        text_encoder = [required(folder / ORIGINAL_TEXT_ENCODER)]
-        vae, vae_config = [required(folder / ORIGINAL_VAE)], None
-    else:
-        tokenizer = required(folder / "tokenizer" / "tokenizer.json")
-        text_encoder = find_shards(folder / "text_encoder")
-        vae = find_shards(folder / "vae")
-        vae_config = read_config(folder / "vae" / "config.json", VaeConfig, "a Wan 2.1 VAE")
-    return Checkpoint(
-        original=original,
-        config=config,
-        transformer=files,
-        text_encoder=text_encoder,
-        tokenizer=tokenizer,
-        vae=vae,
-        vae_config=vae_config,
-        configs=[place / "config.json", index, *[folder / "vae" / "config.json"] * (not original)],
-        warnings=warnings,
-    )
+    elif not stored and config == replace(SMALL, fps_branch=False):
+        warnings.append(
+            f"{files.place} lacks the frame-rate branch of SkyReels 1.3B. If it is a plain Wan "
+            "model, it was not trained for Diffusion Forcing and will make poor videos."
+        )
+    return StoredTransformer(files, config, marker, [config_file] if config_file else [], warnings)
 
 
-def _dimensions(files: TensorFiles, stored: _StoredConfig, original: bool) -> TransformerConfig:
+def _is_original(files: TensorFiles) -> bool:
+    return "text_embedding.0.weight" in files.shapes or "head.modulation" in files.shapes
+
+
+def _dimensions(files: TensorFiles, stored: _StoredConfig | None) -> TransformerConfig:
     def width(name: str) -> int:
-        return files.shape(name if original else transformer_name(name), rank=2)[1]
+        return files.shape(name if _is_original(files) else transformer_name(name), rank=2)[1]
 
     dim, channels, *_ = files.shape("patch_embedding.weight", rank=5)
     if channels != LATENT_CHANNELS:
         raise InputError(
             f"{files.place} takes {channels} channels, not {LATENT_CHANNELS}, as the I2V models "
-            f"do. Give {WANTED}."
+            f"and Wan 2.2 5B do. Give {WANTED}."
         )
+    stored = stored or _inferred_config(files, dim)
     if dim % (2 * stored.heads):
         raise InputError(
             f"{files.place} has width {dim}, which the {stored.heads} heads of its config.json do "
@@ -126,3 +364,20 @@ def _dimensions(files: TensorFiles, stored: _StoredConfig, original: bool) -> Tr
         fps_branch="fps_embedding.weight" in files.shapes,
         eps=stored.eps,
     )
+
+
+def _inferred_config(files: TensorFiles, dim: int) -> _StoredConfig:
+    """Return the config of a single file. Only the number of heads does not show in its shapes."""
+    with suppress(KeyError, ValueError):  # Wan2GP's files can hold theirs
+        return _StoredConfig.model_validate(json.loads(b64decode(files.metadata["config_base64"])))
+    known = {config.dim: config.heads for config in (SMALL, LARGE, MINI)}
+    if dim not in known and (beside := files.paths[0].with_name("config.json")).is_file():
+        return read_config(beside, _StoredConfig, WANTED)
+    if dim % HEAD_DIM:
+        raise InputError(
+            f"{files.place} has width {dim}, which does not tell its number of heads. Put its "
+            "config.json beside it."
+        )
+    blocks = {name.split(".")[1] for name in files.shapes if name.startswith("blocks.")}
+    heads = known.get(dim, dim // HEAD_DIM)
+    return _StoredConfig.model_validate({"num_heads": heads, "num_layers": max(len(blocks), 1)})

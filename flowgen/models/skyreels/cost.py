@@ -24,7 +24,7 @@ from flowgen.models.skyreels.schedule import (
     SkyReelsSettings,
     Window,
     distinct_timesteps,
-    plan_windows,
+    new_windows,
 )
 from flowgen.models.skyreels.scheduler import Pass, SkyReelsScheduler
 from flowgen.models.wan.config import TransformerConfig, VaeConfig, reach, tiles
@@ -40,7 +40,7 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
 
     @cached_property
     def windows(self) -> list[Window]:
-        return plan_windows(self.settings)
+        return new_windows(self.settings)[1]
 
     @property
     def knows_signal(self) -> bool:
@@ -152,7 +152,7 @@ def footprint(
     savings: MemorySavings,
     on_cpu: bool,
 ) -> Footprint:
-    windows, dim = plan_windows(settings), config.dim
+    windows, dim = new_windows(settings)[1], config.dim
     window = max(windows, key=lambda each: each.frames)
     layer = dim * (8 * dim + 2 * config.ffn_dim) * itemsize
     vae_itemsize = 4 if on_cpu else itemsize
@@ -227,7 +227,7 @@ def workload(
     usual_shares: tuple[float, float],
 ) -> Workload:
     """Describe a video's work. The constants are counts from `scripts/cost.py`."""
-    windows, dim = plan_windows(settings), config.dim
+    windows, dim = new_windows(settings)[1], config.dim
     window, text = windows[-1], text_encoder_weights(config.text_dim)
     chunk = window.block * settings.frame_tokens
     seen = fmean(chunk * (c + 1 if settings.causal else window.chunks) for c in window.sampled)

@@ -1,19 +1,19 @@
 """Loads a SkyReels model, and holds the noise, text and decoding of one video made with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flowgen.config.schema import LATENT_CHANNELS, SPACE_STRIDE
 from flowgen.io.inputs import NO_INPUTS, InputFrames
-from flowgen.io.tensor_files import TensorFiles
 from flowgen.models.base import Generation, RunContext, Segment
 from flowgen.models.layouts import to_frames, to_pixels
-from flowgen.models.skyreels.checkpoint import Checkpoint
+from flowgen.models.skyreels.checkpoint import Checkpoint, text_encoder_files
 from flowgen.models.skyreels.cost import SkyReelsPlan
 from flowgen.models.skyreels.runner import Conditioning, SkyReelsRunner, TimeTable
 from flowgen.models.skyreels.schedule import (
@@ -21,11 +21,12 @@ from flowgen.models.skyreels.schedule import (
     Window,
     chunk_frames,
     latent_frames,
+    new_windows,
+    pixel_frames,
     plan_windows,
 )
 from flowgen.models.skyreels.scheduler import SkyReelsScheduler
 from flowgen.models.text_encoder import TextEncoder
-from flowgen.models.wan.names import text_encoder_name
 from flowgen.models.wan.tokenizer import Tokenizer
 from flowgen.models.wan.transformer import TextKeys, Transformer, runs_in_float32
 from flowgen.models.wan.vae import Vae
@@ -73,7 +74,10 @@ class SkyReels:
 
 
 class SkyReelsGeneration(Generation):
-    """One video. Each window continues from the one before, and is decoded when it ends."""
+    """One video. Each window continues from the one before, and is decoded when it ends.
+
+    The engine counts windows from the first that is sampled, which is the video's `self.first`.
+    """
 
     plan: SkyReelsPlan
 
@@ -99,7 +103,8 @@ class SkyReelsGeneration(Generation):
         self.overlap = to_pixels(inputs.video, HOST)  # the pixels that the next window starts from
         self.prefix: Tensor | None = None  # their latents, or those of the start image
         self.end: Tensor | None = None  # the end image's latents
-        self.frames_left = settings.frames
+        self.frames_left, self.first = settings.frames, new_windows(settings)[0]
+        self.reused: Tensor | None = None  # the earlier latents of the first window that is sampled
 
     def state(self) -> State:
         """Return the noise generator's state. The overlap is decoded again on resuming."""
@@ -108,11 +113,31 @@ class SkyReelsGeneration(Generation):
     def restore(self, state: State) -> None:
         self.generator.set_state(state["noise"])
 
+    def reuse(self, pieces: Iterable[tuple[int, Tensor]]) -> Iterator[Segment]:
+        """Also draw the reused windows' noise, so that the rest gets what one run would give it."""
+        windows = plan_windows(self.settings)
+        for number, latents in pieces:
+            if number == self.first:
+                if self.plan.windows[0].prefix > windows[number].prefix:
+                    self.reused = latents.to(self.run.device)
+                return
+            self._noise(windows[number].frames)
+            self._skip_noise(windows[number], windows[number].iterations)
+            yield from self.decode(number - self.first, latents.to(self.run.device))
+
+    def colour_sample(self, random: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode a still of random colours. Its second latent frame is like all later ones."""
+        pixels = F.interpolate(random[None, :3].tanh(), scale_factor=SPACE_STRIDE)[0]
+        still = pixels[:, None].expand(-1, pixel_frames(2), -1, -1)
+        return self.model.vae.encode(still)[:, 1], pixels
+
     def encode_inputs(self, window: int) -> None:
         # The overlap goes through pixels, because a window's first latent stands for one frame.
         tile, image = self.run.savings.decode_tile, self.inputs.image
-        start = self.overlap if image is None or window else to_pixels(image, HOST)
-        if start is not None:
+        start = self.overlap if image is None or self.first + window else to_pixels(image, HOST)
+        if self.reused is not None and window == 0:
+            self.prefix, self.reused = self.reused, None
+        elif start is not None:
             self.prefix = self.model.vae.encode(start, tile)
         suffix = self.plan.windows[window].suffix
         if suffix and (end := to_pixels(self.inputs.end_image, HOST)) is not None:
@@ -121,16 +146,17 @@ class SkyReelsGeneration(Generation):
     def runner(self, window: int, scheduler: SkyReelsScheduler) -> SkyReelsRunner:
         layout = scheduler.window
         if window and isinstance(self.run.noise_of, SkyReelsSettings):
-            self._skip_noise(
-                self.plan.windows[window - 1], plan_windows(self.run.noise_of)[window - 1]
-            )
+            # The window before had fewer iterations, and so drew less noise for its prefix.
+            before, longer = self.plan.windows[window - 1], plan_windows(self.run.noise_of)
+            self._skip_noise(before, longer[window - 1].iterations - before.iterations)
         latents = self.draw(layout.frames - layout.suffix)
         if self.end is not None:
             latents = torch.cat([latents, self.end], dim=1)
         if self.prefix is not None:
             given = layout.prefix * layout.block
             latents[:, :given] = self.prefix[:, :given]
-        prompts = list(map(self.settings.span_of, chunk_frames(self.settings, window, layout)))
+        chunks = chunk_frames(self.settings, self.first + window, layout)
+        prompts = list(map(self.settings.span_of, chunks))
         self.text_keys = {
             prompt: keys for prompt, keys in self.text_keys.items() if prompt in prompts
         }
@@ -141,7 +167,8 @@ class SkyReelsGeneration(Generation):
         return SkyReelsRunner(scheduler, self.model.transformer, conditioning, self.run, latents)
 
     def decode(self, window: int, latents: Tensor) -> Iterator[Segment]:
-        overlap, block = self.settings.sampler.overlap_history, self.plan.windows[window].block
+        sampler, window = self.settings.sampler, self.first + window
+        overlap, block = sampler.overlap_history, sampler.causal_block_size
         repeated = 0 if self.overlap is None else overlap  # frames that the video already has
         recent, unsent = [], latents.cpu()
         decoded = self.model.vae.stream(latents, self.run.savings.decode_tile)
@@ -159,16 +186,17 @@ class SkyReelsGeneration(Generation):
         self.overlap = torch.cat(recent, dim=1)[:, -overlap:]
 
     def draw(self, frames: int) -> Tensor:
+        return self._noise(frames).to(self.run.device)
+
+    def _noise(self, frames: int) -> Tensor:
         """Draw noise in one call on the CPU, so that a seed means the same on every device."""
         size = (self.settings.height // SPACE_STRIDE, self.settings.width // SPACE_STRIDE)
-        noise = torch.randn(LATENT_CHANNELS, frames, *size, generator=self.generator)
-        return noise.to(self.run.device)
+        return torch.randn(LATENT_CHANNELS, frames, *size, generator=self.generator)
 
-    def _skip_noise(self, sampled: Window, with_more_steps: Window) -> None:
-        """Make up for the prefix noise that a window with fewer iterations did not draw."""
-        missing = with_more_steps.iterations - sampled.iterations if sampled.prefix_noise else 0
-        for _ in range(missing):
-            self.draw(sampled.prefix * sampled.block)
+    def _skip_noise(self, window: Window, iterations: int) -> None:
+        """Draw the noise that a window's prefix gets in this many iterations."""
+        for _ in range(iterations if window.prefix_noise else 0):
+            self._noise(window.prefix * window.block)
 
     def _text_keys(self, prompt: int) -> list[TextKeys]:
         """Return a prompt's text keys, padded to the longest so that all chunks cost the same."""
@@ -180,10 +208,9 @@ class SkyReelsGeneration(Generation):
 def load_text(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tokenizer, TextEncoder]:
-    tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.config.text_len)
-    files = TensorFiles(checkpoint.text_encoder, text_encoder_name if checkpoint.original else str)
-    encoder = TextEncoder("umt5", files, device, dtype)
-    encoder.check(tokenizer.backend.get_vocab_size(), checkpoint.config.text_dim)
+    tokenizer = checkpoint.open_tokenizer()
+    encoder = TextEncoder("umt5", text_encoder_files(checkpoint.text_encoder), device, dtype)
+    encoder.check(tokenizer.size, checkpoint.dit.config.text_dim)
     return tokenizer, encoder
 
 
@@ -205,13 +232,13 @@ def _empty_transformer(
 ) -> tuple[Transformer, Callable[..., Tensor]]:
     """Return the DiT without weights, once their shapes are checked, and a reader for them."""
     with torch.device("meta"):
-        transformer = Transformer(checkpoint.config).to(dtype).requires_grad_(False)
-    stored = unfused_state_dict(transformer)
-    checkpoint.transformer.check({checkpoint.stored_name(n): t.shape for n, t in stored.items()})
+        transformer = Transformer(checkpoint.dit.config).to(dtype).requires_grad_(False)
+    dit, empty = checkpoint.dit, unfused_state_dict(transformer)
+    dit.files.check({dit.stored_name(name): tensor.shape for name, tensor in empty.items()})
 
     def read_part(name: str, device: torch.device = HOST) -> torch.Tensor:
         # Upstream rounds every weight to the model's dtype, also those it then uses in float32.
-        tensor = checkpoint.transformer.read(checkpoint.stored_name(name), dtype, device)
+        tensor = checkpoint.read(name, dtype, device)
         return tensor.float() if runs_in_float32(name) else tensor
 
     return transformer, fusing_reader(transformer, read_part)

@@ -42,7 +42,7 @@ class Diffusers:
         dtype: torch.dtype,
     ) -> None:
         self.on_gpu = device.type == "cuda"
-        self.settings, length = settings, checkpoint.config.text_len
+        self.settings, length = settings, checkpoint.dit.config.text_len
         tokenizer, encoder = load_text(checkpoint, device, dtype)
         with encoder.bypass_cache():
             texts = encoder.encode([tokenizer.ids(text) for text in settings.texts.values()])
@@ -108,14 +108,14 @@ class Diffusers:
 def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
     """Load diffusers' transformer as `from_pretrained` would, but from either layout."""
     with torch.device("meta"):
-        network = SkyReelsV2Transformer3DModel.from_config(diffusers_config(checkpoint.config))
-        names = unfused_state_dict(Transformer(checkpoint.config))
+        network = SkyReelsV2Transformer3DModel.from_config(diffusers_config(checkpoint.dit.config))
+        names = unfused_state_dict(Transformer(checkpoint.dit.config))
     rope, in_float32 = network.rope, set(network._keep_in_fp32_modules)
     network.rope = type(rope)(rope.attention_head_dim, rope.patch_size, rope.max_seq_len).to(device)
     tensors = {}
     for name in names:
         theirs = transformer_name(name)
         kind = torch.float32 if in_float32.intersection(theirs.split(".")) else dtype
-        tensors[theirs] = checkpoint.transformer.read(checkpoint.stored_name(name), kind, device)
+        tensors[theirs] = checkpoint.read(name, kind, device)
     network.load_state_dict(tensors, assign=True)
     return network.eval()

@@ -198,6 +198,12 @@ class SkyReelsRunner(ModelRunner):
     def residual(self, chunk: int) -> Tensor:
         return self.residuals.predict(slice(None), as_slice(self.window.span(chunk)))
 
+    def clean_estimate(self, chunk: int, velocity: Tensor | None) -> Tensor:
+        if velocity is None:
+            return (self.solvers[chunk].estimates or [self.latents_of(chunk)])[-1]
+        sigma = self.sigmas[self.window.step(chunk, self.index) + 1]
+        return self.latents_of(chunk) - sigma * velocity
+
     def finished(self, iteration: Iteration) -> Tensor | None:
         last = iteration.index == iteration.count - 1
         return self.latents[:, : self.window.frames - self.window.suffix] if last else None

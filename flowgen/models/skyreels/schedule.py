@@ -200,6 +200,19 @@ def plan_windows(settings: SkyReelsSettings) -> list[Window]:
     return windows
 
 
+def new_windows(settings: SkyReelsSettings) -> tuple[int, list[Window]]:
+    """Return how many windows are reused whole, and the rest. Reused chunks join the prefix."""
+    windows = plan_windows(settings)
+    for number, window in enumerate(windows):
+        chunks = chunk_frames(settings, number, window)
+        given = sum(chunk.stop <= settings.reused_frames for chunk in chunks)
+        if given < window.sampled.stop:
+            break
+    if given > window.prefix:
+        window = replace(window, prefix=given, prefix_noise=settings.sampler.addnoise_condition)
+    return number, [window, *windows[number + 1 :]]
+
+
 def generated_frames(settings: SkyReelsSettings) -> int:
     windows = plan_windows(settings)
     shared = (len(windows) - (settings.video is None)) * settings.sampler.overlap_history

@@ -1,10 +1,12 @@
 """The specs of the SkyReels-V2 Diffusion Forcing models: what is known before they load."""
 
-from collections.abc import Callable, Iterator, Set
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from flowgen.config.parts import Lora, Parts
 from flowgen.config.resolve import Constraint
 from flowgen.errors import InputError
 from flowgen.io.files import content_hash
@@ -24,6 +26,7 @@ from flowgen.models.skyreels.schedule import (
     chunk_frames,
     generated_frames,
     latent_frames,
+    new_windows,
     pixel_frames,
     plan_windows,
 )
@@ -37,6 +40,7 @@ from flowgen.models.wan.config import (
     TransformerConfig,
     VaeConfig,
 )
+from flowgen.models.wan.lora import LoraFile
 
 if TYPE_CHECKING:
     import torch
@@ -58,6 +62,7 @@ PRESETS = {SMALL: "skyreels", LARGE: "skyreels-14b", MINI: "skyreels-mini"}
 # FlowCache and MotionCache papers.
 PUBLISHED_SHARES = {"teacache-slow": 0.51, "teacache-fast": 0.43, "flowcache-slow": 0.45}
 PUBLISHED_SHARES |= {"flowcache-fast": 0.35, "motioncache-slow": 0.38, "motioncache-fast": 0.32}
+TEXT_ENCODER_GB, VAE_GB = 11.4, 0.5  # of a download
 
 _540P = {
     "width": 960,
@@ -81,13 +86,19 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
     }
     image_frames = 1
     scale_frame = SCALE_FRAME
+    layout_keys = ("sampler.base_num_frames", "sampler.overlap_history")
 
-    published: TransformerConfig  # used until a checkpoint is opened
-    checkpoint: layout.Checkpoint | None = None
+    published: TransformerConfig  # used until a transformer is opened
+    checkpoint: layout.Checkpoint = field(default_factory=layout.Checkpoint)
+    loras: tuple[Lora, ...] = ()
 
     @property
     def config(self) -> TransformerConfig:
-        return self.checkpoint.config if self.checkpoint else self.published
+        return self.checkpoint.dit.config if self.checkpoint.transformer else self.published
+
+    @property
+    def vae_config(self) -> VaeConfig:
+        return self.checkpoint.vae_config or VaeConfig()
 
     @property
     def presets(self) -> str:
@@ -96,26 +107,58 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
     @property
     def hub_files(self) -> tuple[str, ...]:
         """List the original layout: its bfloat16 text encoder is 11 GB smaller than Diffusers'."""
-        parts = (layout.ORIGINAL_VAE, layout.ORIGINAL_TEXT_ENCODER, layout.ORIGINAL_TOKENIZER)
-        return ("config.json", "*.safetensors", *parts)
+        return self.checkpoint.missing
+
+    @property
+    def complete(self) -> bool:
+        return not self.checkpoint.missing
 
     @property
     def weight_files(self) -> list[Path]:
-        found = self.checkpoint
-        return [*found.transformer.paths, *found.text_encoder, *found.vae] if found else []
+        return self.checkpoint.weight_files
 
     @property
     def other_files(self) -> list[Path]:
-        return [*self.checkpoint.configs, self.checkpoint.tokenizer] if self.checkpoint else []
+        found = self.checkpoint
+        own = found.transformer.configs if found.transformer else []
+        return [*own, *found.configs, *filter(None, [found.tokenizer])]
 
     def checkpoint_values(self) -> dict[str, Any]:
-        assert self.checkpoint is not None, "call with_weights first"
-        vae = dict(self.checkpoint.vae_config or VaeConfig())
+        tokenizer, vae = self.checkpoint.tokenizer, dict(self.vae_config)
+        assert tokenizer is not None, "call with_weights first"
         values = super().checkpoint_values() | {f"vae.{name}": vae[name] for name in vae}
-        return values | {"tokenizer": content_hash(self.checkpoint.tokenizer)}
+        embedded = tokenizer in self.weight_files  # and so identified with them
+        return values | {"tokenizer": "embedded" if embedded else content_hash(tokenizer)}
+
+    def check_weights(self) -> None:
+        if self.complete:
+            super().check_weights()
+        elif dit := self.checkpoint.transformer:
+            dit.files.check({dit.stored_name(n): s for n, s in dit.config.shapes().items()})
+
+    def with_parts(self, parts: Parts) -> Self:
+        found, size = layout.open_parts(parts), self.download_gb
+        if size:
+            sizes = {"text_encoder": TEXT_ENCODER_GB, "vae": VAE_GB}
+            sizes["transformer"] = size - sum(sizes.values())
+            size = math.ceil(sum(sizes[part] for part in sizes if not getattr(found, part)) - 0.01)
+        return replace(self, loras=parts.lora, download_gb=size)._with(found)
 
     def with_weights(self, folder: Path) -> Self:
-        return replace(self, checkpoint=layout.open_checkpoint(folder))
+        given = self.checkpoint if not self.complete else layout.Checkpoint()
+        return self._with(layout.complete(given, folder))
+
+    def _with(self, found: layout.Checkpoint) -> Self:
+        config = found.dit.config if found.transformer else self.published
+        loras = tuple(LoraFile(lora, config) for lora in self.loras)
+        return replace(self, checkpoint=replace(found, loras=loras))
+
+    def default_policy(self, given: Mapping[str, Any]) -> tuple[str, str] | None:
+        """Under full attention, take the one published cache that works there."""
+        if "end_image" in given:
+            return "teacache-slow", "--end-image"
+        full = given.get("sampler.attention") == "full"
+        return ("teacache-slow", "sampler.attention=full") if full else None
 
     def constraints(
         self, settings: SkyReelsSettings, chosen: Set[str], clip_length: int | None
@@ -131,7 +174,11 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
     def check(self, settings: SkyReelsSettings) -> list[str]:
         sampler = settings.sampler
         _check_attention(settings)
-        warnings = list(self.checkpoint.warnings) if self.checkpoint else []
+        warnings = [note for lora in self.checkpoint.loras for note in lora.warnings]
+        if dit := self.checkpoint.transformer:
+            warnings += dit.warnings
+            if "720P" in dit.marker and settings.width * settings.height == 960 * 544:
+                warnings.append(f"The checkpoint is {dit.marker}. Try --model skyreels-14b-720p.")
         if (generated := generated_frames(settings)) != settings.frames:
             warnings.append(trimming_warning(generated, settings.frames))
             if settings.end_image:
@@ -175,7 +222,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         return settings.changed("sampler.ar_step", lag).changed("steps", steps)
 
     def kv_cache_elements(self, settings: SkyReelsSettings) -> int:
-        chunks = max(map(settings.stored_chunks, set(plan_windows(settings))))
+        chunks = max(map(settings.stored_chunks, set(new_windows(settings)[1])))
         frames = chunks * settings.sampler.causal_block_size
         tokens = settings.branches * frames * settings.frame_tokens
         return 2 * self.config.layers * tokens * self.config.dim
@@ -183,8 +230,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
     def footprint(
         self, settings: SkyReelsSettings, itemsize: int, savings: MemorySavings, on_cpu: bool
     ) -> Footprint:
-        vae = (self.checkpoint and self.checkpoint.vae_config) or VaeConfig()
-        return footprint(self.config, vae, settings, itemsize, savings, on_cpu)
+        return footprint(self.config, self.vae_config, settings, itemsize, savings, on_cpu)
 
     def smaller_requests(
         self, settings: SkyReelsSettings
@@ -205,7 +251,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         return frames
 
     def plan(self, settings: SkyReelsSettings, dtype: "torch.dtype") -> SkyReelsPlan:
-        if self.checkpoint is None:  # the prompt's length is unknown, so take the most it can be
+        if not self.complete:  # the prompt's length is unknown, so take the most it can be
             return SkyReelsPlan(
                 settings=settings, config=self.config, text_rows=self.config.text_len
             )
@@ -214,10 +260,9 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
 
         from flowgen.models.skyreels.model import load_transformer
         from flowgen.models.skyreels.runner import TimeTable
-        from flowgen.models.wan.tokenizer import Tokenizer
         from flowgen.models.wan.transformer import TIME_NETWORKS
 
-        tokenizer = Tokenizer(self.checkpoint.tokenizer, self.config.text_len)
+        tokenizer = self.checkpoint.open_tokenizer()
         longest = max(len(tokenizer.ids(text)) for text in settings.texts.values())
         networks = load_transformer(self.checkpoint, torch.device("cpu"), dtype, TIME_NETWORKS)
         return SkyReelsPlan(
@@ -229,16 +274,14 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         )
 
     def workload(self, settings: SkyReelsSettings, itemsize: int, on_cpu: bool) -> Workload:
-        vae = (self.checkpoint and self.checkpoint.vae_config) or VaeConfig()
         shares = self.usual_shares(settings, PUBLISHED_SHARES)
-        return workload(self.config, vae, settings, itemsize, on_cpu, shares)
+        return workload(self.config, self.vae_config, settings, itemsize, on_cpu, shares)
 
     def begin_loading(
         self, device: "torch.device", dtype: "torch.dtype", offloaded: int
     ) -> tuple[Model, Callable[[], None]]:
         from flowgen.models.skyreels.model import SkyReels
 
-        assert self.checkpoint is not None, "call with_weights first"
         return SkyReels.begin_loading(self.checkpoint, device, dtype, offloaded)
 
     def fusion(self) -> "Fusion":
@@ -259,7 +302,6 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
     ) -> Peer:
         from flowgen.models.skyreels.peer import Diffusers
 
-        assert self.checkpoint is not None, "call with_weights first"
         return Diffusers(self.checkpoint, settings, device, dtype)
 
     def check_peer(self, settings: SkyReelsSettings) -> str | None:

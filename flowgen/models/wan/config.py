@@ -9,10 +9,11 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from flowgen.config.schema import LATENT_CHANNELS, PATCH_VALUES
+from flowgen.config.schema import LATENT_CHANNELS, PATCH, PATCH_VALUES
 
 MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "skyreels-mini"
 SCALE_FRAME = (320, 272)
+EMBEDDED_TOKENIZER = "spiece_model"  # ComfyUI's tensor with the bytes of a SentencePiece model
 
 Statistics = Annotated[
     tuple[float, ...], Field(min_length=LATENT_CHANNELS, max_length=LATENT_CHANNELS)
@@ -57,6 +58,28 @@ class TransformerConfig:
         text = dim * (self.text_dim + dim + 2)
         ends = dim * (2 * PATCH_VALUES + 3) + PATCH_VALUES
         return self.layers * layer + time + fps + text + ends
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return each tensor's shape by its original name, so that LoRAs are checked early."""
+        dim, attentions = self.dim, ("self_attn", "cross_attn")
+        square: tuple[int, ...] = (dim, dim)
+        block = {f"{attention}.{name}": square for attention in attentions for name in "qkvo"}
+        block |= {"ffn.0": (self.ffn_dim, dim), "ffn.2": (dim, self.ffn_dim), "norm3": (dim,)}
+        layers = {f"blocks.{n}.{k}": v for n in range(self.layers) for k, v in block.items()}
+        layers |= {"text_embedding.0": (dim, self.text_dim), "text_embedding.2": square}
+        layers |= {"time_embedding.0": (dim, self.freq_dim), "time_embedding.2": square}
+        layers |= {"time_projection.1": (6 * dim, dim), "head.head": (PATCH_VALUES, dim)}
+        layers["patch_embedding"] = (dim, LATENT_CHANNELS, 1, PATCH, PATCH)
+        shapes: dict[str, tuple[int, ...]] = {"head.modulation": (1, 2, dim)}
+        if self.fps_branch:
+            layers |= {"fps_projection.0": square, "fps_projection.2": (6 * dim, dim)}
+            shapes["fps_embedding.weight"] = (2, dim)
+        for name, shape in layers.items():
+            shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        for n in range(self.layers):
+            shapes |= {f"blocks.{n}.{a}.norm_{x}.weight": (dim,) for a in attentions for x in "qk"}
+            shapes[f"blocks.{n}.modulation"] = (1, 6, dim)
+        return shapes
 
 
 def _config(

@@ -1,6 +1,7 @@
 """Maps tensor names from the original checkpoint layout to Diffusers'. The tensors are the same.
 
-Each table is a list of (pattern, replacement) applied in order to an original name.
+Each table is a list of (pattern, replacement) applied in order to an original name. The text
+encoder's and the VAE's leave a name that is already Diffusers' as it is.
 """
 
 import re
@@ -36,6 +37,7 @@ _TEXT_ENCODER: Rules = [
 ]
 
 _VAE: Rules = [
+    (r"^model\.", ""),
     (r"^conv1", "quant_conv"),
     (r"^conv2", "post_quant_conv"),
     (r"coder\.conv1", "coder.conv_in"),
@@ -55,7 +57,7 @@ _VAE: Rules = [
     (r"residual\.2", "conv1"),
     (r"residual\.3", "norm2"),
     (r"residual\.6", "conv2"),
-    (r"shortcut", "conv_shortcut"),
+    (r"\.shortcut", ".conv_shortcut"),
 ]
 
 
@@ -63,6 +65,11 @@ def rename(rules: Rules, name: str) -> str:
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def original_name(stored: str) -> str:
+    """Strip the prefix that ComfyUI gives a transformer's tensors."""
+    return re.sub(r"^(model\.)?diffusion_model\.", "", stored)
 
 
 def transformer_name(original: str) -> str:

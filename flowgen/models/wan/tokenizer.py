@@ -5,8 +5,11 @@ from pathlib import Path
 
 import ftfy
 import tokenizers
+from sentencepiece import SentencePieceProcessor
 
 from flowgen.errors import InputError
+from flowgen.io.tensor_files import read_bytes
+from flowgen.models.wan.config import EMBEDDED_TOKENIZER
 
 END = 1  # the id of </s>
 
@@ -17,16 +20,25 @@ def clean(text: str) -> str:
 
 
 class Tokenizer:
-    """Reads tokenizer.json directly, because transformers' T5 class overrides parts of it."""
+    """Reads a tokenizer.json, or the SentencePiece model inside ComfyUI's text encoder.
+
+    It does so directly, because transformers' T5 class overrides parts of tokenizer.json.
+    """
 
     def __init__(self, path: Path, length: int) -> None:
-        try:
-            self.backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        except (ValueError, OSError) as error:
-            raise InputError(f"{path} is damaged ({error}). Download it again.") from error
-        self.backend.no_padding()
-        self.backend.no_truncation()
         self.length = length
+        try:
+            if path.suffix == ".json":
+                backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+                backend.no_padding()
+                backend.no_truncation()
+                self.size = backend.get_vocab_size()
+                self._encode = lambda text: backend.encode(text, add_special_tokens=False).ids
+            else:
+                model = SentencePieceProcessor(model_proto=read_bytes(path, EMBEDDED_TOKENIZER))
+                self.size, self._encode = len(model), model.encode
+        except (ValueError, OSError, RuntimeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Download it again.") from error
 
     def ids(self, text: str) -> list[int]:
         return [*self._pieces(text)[: self.length - 1], END]
@@ -39,4 +51,4 @@ class Tokenizer:
         ]
 
     def _pieces(self, text: str) -> list[int]:
-        return self.backend.encode(clean(text), add_special_tokens=False).ids
+        return self._encode(clean(text))

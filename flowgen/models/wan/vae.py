@@ -94,8 +94,8 @@ class Vae:
     """Encodes and decodes video one latent frame at a time, in tiles of `tile` pixels unless 0.
 
     Attention needs whole frames, but runs only at the latents' resolution. The rest is
-    convolutions, so tiles with a wide enough margin do not change the result. `config` is None
-    for the original layout, whose VAE is the published one at some width.
+    convolutions, so tiles with a wide enough margin do not change the result. Without a
+    `config`, it is the published VAE at some width.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Vae:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        files = TensorFiles(paths, vae_name if config is None else str)
+        files = TensorFiles(paths, vae_name, quantised=True)
         config = config or VaeConfig(base_dim=files.shape("encoder.conv_in.weight", rank=5)[0])
         with torch.device("meta"):
             self.network = WanVae(config).requires_grad_(False)

@@ -52,8 +52,6 @@ class Batch(CombinedProgress):
         self._check_workers()
         statuses = self._statuses(self.jobs)
         if self.options.dry_run:
-            if self.pipeline.checkpoint:
-                self.pipeline.spec.check_weights()
             return summarise(self.jobs, statuses, self.folder, list(self.plan.warnings))
         pairs = list(zip(self.jobs, statuses, strict=True))
         others = [(job, status) for job, status in pairs if status.state == "different"]

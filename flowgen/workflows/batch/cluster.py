@@ -130,7 +130,8 @@ class Cluster:
         self.options, self.folder, self.listener = options, folder, listener
         device, dtype = plan.placement["device"], plan.placement["dtype"]
         self.gpus = int(device != "cpu")
-        model = (pipeline.spec.name, pipeline.checkpoint, device, dtype)
+        checkpoint, *parts, _ = pipeline.own_parts
+        model = (pipeline.spec.name, checkpoint, device, dtype, *parts)
         self.arguments = (model, folder, options.overwrite, torch.get_num_threads())
         self.queue: deque[tuple[Job, bool]] = deque()
         self.deaths: Counter[str] = Counter()

@@ -35,7 +35,7 @@ class NamedRow(NamedTuple):
 
 
 def name_rows(source: PromptFile, batch: BatchOptions, options: Options) -> Iterator[NamedRow]:
-    seed = options.get("seed") or 0
+    seed = int(options.get("seed") or 0)
     if batch.layout == "vbench":
         return _vbench(source, batch, seed)
     if batch.layout == "physics-iq":

@@ -9,17 +9,20 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, cast
 
+from flowgen.config.parts import PART_KEYS
 from flowgen.config.resolve import Options
 from flowgen.config.schema import INPUT_KEYS, MAX_PROMPT, SEEDS, Settings
+from flowgen.config.timed_prompts import first_frames
 from flowgen.config.unused import check_syntax
-from flowgen.engine.fingerprint import checkpoint_fingerprint
+from flowgen.engine.fingerprint import files_fingerprint
+from flowgen.engine.request import Request
 from flowgen.errors import InputError
-from flowgen.io.files import content_hash, weights_hash
+from flowgen.io.files import content_hash
 from flowgen.io.inputs import NO_INPUTS, Inputs
 from flowgen.io.prompts.file import PromptFile
 from flowgen.listener import Listener
 from flowgen.paths import expand
-from flowgen.pipeline import Pipeline, Request
+from flowgen.pipeline import Pipeline
 from flowgen.workflows.batch.jobs import BatchOptions, Job, Variant
 from flowgen.workflows.batch.layouts import NamedRow, check_names, name_rows
 
@@ -50,7 +53,8 @@ class BatchPlan:
         self.warnings: dict[str, None] = {}
         self.placement: dict[str, Any] = {}  # the device and the dtype
         if not isinstance(seed := options.get("seed") or 0, Integral) or not 0 <= seed < SEEDS:
-            raise InputError(f"--seed cannot be {seed!r}: use 0 to {SEEDS - 1}.")
+            fixed = ", so that a rerun finds the same videos" * (seed == "random")
+            raise InputError(f"--seed cannot be {seed!r}: use 0 to {SEEDS - 1}{fixed}.")
         named = self._named()
         for line, problem in check_names({name: v.row.line for name, v in named.items()}, folder):
             source.note(line, problem)
@@ -67,10 +71,7 @@ class BatchPlan:
         source.raise_problems()  # before torch is imported, which a forecast needs
 
         self.forecasts: dict[str, dict[str, float | None]] = {}
-        self.model: dict[str, Any] = {"weights": None}  # a hub's model is known by its name
-        if pipeline.checkpoint:
-            self.model["weights"] = weights_hash(pipeline.spec.weight_files)
-            self.model |= checkpoint_fingerprint(pipeline.spec)
+        self.model_files: set[Path] = set()
         variants = {}
         for number, (kind, request) in enumerate(requests.items()):
             listener.planning((1 + number / len(groups)) / 2)
@@ -84,7 +85,7 @@ class BatchPlan:
         given = [source.path, *([] if batch.names is None else [expand(batch.names)])]
         given += [path for request in requests.values() for path in request.inputs.paths.values()]
         policies = {request.settings.policy for request in requests.values()}
-        self.files = pipeline.files_read(given, policies)
+        self.files = pipeline.files_read([*given, *self.model_files], policies)
 
     def _check_rows(self) -> Iterator[str]:
         """Warn about what only a look at every row shows."""
@@ -95,7 +96,9 @@ class BatchPlan:
                 f"{len(marked):,} prompts have another tool's syntax, the first on line "
                 f"{marked[0][0]}. {marked[0][1]}"
             )
-        named = any(values.keys() & {*INPUT_KEYS, "policy"} for _, values in rows)
+        named = any(
+            values.keys() & {*INPUT_KEYS, *PART_KEYS, "lora", "policy"} for _, values in rows
+        )
         if self.batch.inputs is not None and self.batch.layout != "physics-iq" and not named:
             yield "--inputs has no effect, since no row names an image, end_image or video."
         if self.options.get("seed") and all("seed" in values for _, values in rows):
@@ -137,7 +140,8 @@ class BatchPlan:
 
     def _request(self, values: dict[str, Any]) -> Request:
         """Return a row's request without the inputs' pixels, which are read when the job runs."""
-        spec, options = self.pipeline.spec, self._merged(values)
+        self.pipeline.select(options := self._merged(values))
+        spec = self.pipeline.spec
         prompt = values["prompt"][:MAX_PROMPT]
         given: dict[str, Any] = dict(options)
         paths = tuple((key, expand(given[key])) for key in INPUT_KEYS if given.get(key) is not None)
@@ -148,7 +152,8 @@ class BatchPlan:
         if self.batch.layout == "physics-iq":
             settings = self._five_seconds(settings)
         inputs.check_kept(settings)
-        return Request(settings, inputs, NO_INPUTS, {}, [w for w in warnings if w not in own])
+        warnings = [warning for warning in warnings if warning not in own]
+        return Request(settings, inputs, NO_INPUTS, {}, warnings, self.pipeline.weights.described)
 
     def _open_inputs(self, paths: tuple[tuple[str, Any], ...], memory: float) -> Inputs:
         inputs = Inputs(dict(paths), memory)
@@ -158,10 +163,18 @@ class BatchPlan:
     def _merged(self, values: dict[str, Any]) -> Options:
         own = {k: v for k, v in values.items() if k not in JOB_KEYS and "." not in k}
         base = self.source.folder if self.batch.inputs is None else expand(self.batch.inputs)
-        for key in own.keys() & {*INPUT_KEYS, "policy"}:
-            # Look in --inputs and beside the prompt file, or else keep the value as typed.
-            places = (base / expand(own[key]), self.source.folder / expand(own[key]))
-            own[key] = str(next(filter(Path.is_file, places), own[key]))
+
+        def locate(path: str, found: Callable[[Path], bool] = Path.is_file) -> str:
+            """Look in --inputs and beside the prompt file, or else keep the value as typed."""
+            places = (base / expand(path), self.source.folder / expand(path))
+            return str(next(filter(found, places), path))
+
+        own |= {key: locate(own[key]) for key in own.keys() & {*INPUT_KEYS, "policy"}}
+        own |= {key: locate(own[key], Path.exists) for key in own.keys() & {*PART_KEYS}}
+        if "lora" in own:
+            own["lora"] = [(locate(path), strength) for path, strength in own["lora"]]
+        if "aspect" in own or {"width", "height"} <= own.keys():
+            own = dict.fromkeys(("aspect", "width", "height")) | own
         replaced = {key: None for keys in EXCLUSIVE if own.keys() & {*keys} for key in keys}
         if own.get("policy", "").lower() == "none":
             replaced["speedup"] = None
@@ -182,20 +195,34 @@ class BatchPlan:
         )
 
     def _variant(self, request: Request) -> Variant:
-        settings, paths = request.settings, request.inputs.paths
+        pipeline, settings, paths = self.pipeline, request.settings, request.inputs.paths
+        pipeline.select(dict(settings))
         # Neither a prompt's text nor an input's content changes the cost by much.
         costly = settings.model_dump(
-            exclude={"prompt", "prompt_at", "negative", "seed", *INPUT_KEYS}
+            exclude={"prompt", "prompt_at", "negative", "seed", "lora", *INPUT_KEYS}
         )
-        cost_key = repr([costly, [*paths], self.pipeline.first_frames(settings)])
+        cost_key = repr(
+            [
+                costly,
+                [*paths],
+                first_frames(settings, pipeline.spec.chunk_frames(settings))
+                if settings.prompt_at
+                else [],
+            ]
+        )
         if cost_key not in self.forecasts:
             from flowgen.workflows.dry_run import dry_run  # which imports torch
 
             report = dry_run(self.pipeline, request, alone=False)
             self.forecasts[cost_key] = {k: report["pflops"][k] for k in ("executed", "no_reuse")}
             self.placement = {key: report["settings"][key] for key in ("device", "dtype")}
-            self.warnings |= dict.fromkeys(report["warnings"] + self.pipeline.spec.check(settings))
-        extra = self.model | {"dtype": self.placement["dtype"]}
+            self.warnings |= dict.fromkeys(report["warnings"])
+            if self.batch.dry_run and pipeline.weights.parts.paths:
+                pipeline.spec.check_weights()
+        self.warnings |= dict.fromkeys(pipeline.spec.check(settings))
+        self.model_files.update(pipeline.files_read((), ()))
+        extra = pipeline.weights.fingerprint | files_fingerprint(settings, request.files)
+        extra["dtype"] = self.placement["dtype"]
         extra |= {name: self._hash(paths[name]) if name in paths else None for name in INPUT_KEYS}
         skipped = self._skipped(settings)
         return Variant(settings, skipped, extra, self.forecasts[cost_key], request.warnings)

@@ -8,7 +8,10 @@ from typing import Self
 import torch
 
 from flowgen.config.schema import Settings
+from flowgen.config.validation import flag
+from flowgen.engine.fingerprint import files_fingerprint
 from flowgen.engine.report import Report
+from flowgen.engine.request import Request
 from flowgen.engine.run import Run
 from flowgen.errors import DiskError, FlowgenError, RunError
 from flowgen.io.files import PendingFile, content_hash
@@ -16,7 +19,7 @@ from flowgen.io.inputs import Inputs
 from flowgen.io.mp4 import Mp4Writer
 from flowgen.listener import Listener
 from flowgen.optim.device import check_alive
-from flowgen.pipeline import Pipeline, Request
+from flowgen.pipeline import Pipeline
 from flowgen.workflows.batch.folder import BatchFolder
 from flowgen.workflows.batch.jobs import Job
 
@@ -74,7 +77,7 @@ class Worker:
             held.callback(unfinished.close, complete=False)
             unfinished.prepare()
             video = PendingFile(self.folder.videos / job.name, unfinished.video)
-            writer = held.enter_context(request.writer(unfinished))
+            writer = held.enter_context(self.pipeline.writer(request, run, unfinished))
             with self.pipeline.explain_oom(), self.pipeline.saving(request, run, unfinished):
                 self._sample(job, request, run, writer)
             report = self.pipeline.report(request, run, 0, self.folder.shown / job.name)
@@ -113,9 +116,16 @@ class Worker:
         for name, path in inputs.paths.items():
             if content_hash(path) != job.variant.extra_fingerprint[name]:
                 raise RunError(f"{path} has changed since the batch began. Run it again.")
+        self.pipeline.select(dict(settings))
+        files = inputs.described | self.pipeline.weights.described
+        for name, now in files_fingerprint(settings, files).items():
+            if now != job.variant.extra_fingerprint[name]:
+                raise RunError(
+                    f"A {flag(name)} file has changed since the batch began. Run it again."
+                )
         given, described, cropped = inputs.read(settings)
         warnings = job.variant.warnings + self.pipeline.spec.warnings(settings) + cropped
-        return Request(settings, inputs, given, described, warnings)
+        return Request(settings, inputs, given, described, warnings, files)
 
     def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> None:
         for _ in self.pipeline.write(request, run, writer, job.variant.skipped):

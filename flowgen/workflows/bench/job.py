@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
+from flowgen.config.parts import PART_KEYS
 from flowgen.config.resolve import Options
+from flowgen.config.validation import flag
 from flowgen.engine.outputs import DEFAULT_FOLDER
 from flowgen.errors import InputError
 from flowgen.io.files import FileSet
@@ -51,10 +53,9 @@ class BenchJob:
                 "--weights-dir keeps the weights that --random-weights or --scale makes. For "
                 "weights of your own, use --checkpoint."
             )
-        if self.weights != "real" and (
-            pipeline.checkpoint or not isinstance(pipeline.spec.source, str)
-        ):
-            own = "--checkpoint" if pipeline.checkpoint else pipeline.spec.name
+        given = [flag(key) for key in PART_KEYS if getattr(pipeline.weights.parts, key)]
+        if self.weights != "real" and (given or not isinstance(pipeline.spec.source, str)):
+            own = given[0] if given else pipeline.spec.name
             raise InputError(f"{own} has its own weights. Leave out --random-weights and --scale.")
         experiment = self.experiment(pipeline)
         if self.tuned_peer and self.peer is False:

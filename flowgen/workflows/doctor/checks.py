@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flowgen.errors import FlowgenError, first_line, is_out_of_memory
-from flowgen.pipeline import check_device_name
+from flowgen.pipeline import check_placement
 from flowgen.workflows.doctor import machine
 
 REINSTALL = "Install flowgen again in a new virtual environment."
@@ -23,7 +23,7 @@ class Check(NamedTuple):
 
 def run_checks(device: str | None = None) -> Iterator[Check]:
     """Run every check on the device, which is the GPU if there is one, and yield each result."""
-    check_device_name(device)
+    check_placement(device, None)
     yield _run("versions", machine.check_versions, REINSTALL)
     yield _run("ffmpeg", machine.check_ffmpeg, machine.NEW_FFMPEG)
     yield (imported := _run("torch", machine.check_torch, REINSTALL))

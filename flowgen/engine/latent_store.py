@@ -1,0 +1,86 @@
+"""Keeps the latents of finished videos on disk, so that a later run can build on them.
+
+A file is a zip of float32 `.npy` members named `PIECE-WINDOW`, one for each finished window or
+chunk. It is written as they finish, so memory does not grow with the video's length.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+from zipfile import ZipFile
+
+from flowgen.paths import assets, trim_cache
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Piece = tuple[int, "Tensor"]  # a window's number, and finished latents `[16, F, h, w]` of it
+
+FORMAT = 1  # in each file's name, so that a release never opens another format
+MAX_BYTES = 5 * 10**9  # about twenty minutes of SkyReels; the least recently used go first
+
+
+def stored_path(name: str, folder: Path | None = None) -> Path:
+    return (folder or assets() / "latents") / f"{FORMAT}-{name}.npz"
+
+
+def is_intact(path: Path) -> bool:
+    with suppress(Exception), ZipFile(path) as archive:  # a damaged archive can raise anything
+        return archive.testzip() is None and bool(archive.namelist())
+    return False
+
+
+def read_pieces(path: Path) -> Iterator[Piece]:
+    import numpy as np
+    import torch
+
+    with suppress(OSError):  # another user's file
+        path.touch()
+    with np.load(path, allow_pickle=False) as archive:
+        for name in archive.files:
+            yield int(name.partition("-")[2]), torch.from_numpy(archive[name])
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Callable[[Piece], None]]:
+    """Yield a function that adds a piece. The file appears if the context ends without an error.
+
+    Latents can be sampled again, so a failure to write them only leaves the file out.
+    """
+    import numpy as np
+
+    partial, archives = path.with_suffix(f".{secrets.token_hex(4)}.partial"), list[ZipFile]()
+
+    def add(piece: Piece) -> None:
+        try:
+            for archive in archives:
+                with archive.open(f"{len(archive.filelist)}-{piece[0]}.npy", "w") as member:
+                    np.save(member, piece[1].contiguous().numpy())
+        except OSError:
+            archives.clear()
+
+    def discard(archive: ZipFile) -> None:
+        with suppress(OSError):
+            archive.close()
+        partial.unlink(missing_ok=True)
+
+    with ExitStack() as cleanup:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            archives.append(ZipFile(partial, "w"))
+            cleanup.callback(discard, archives[0])
+        yield add
+        with suppress(OSError):
+            for archive in archives:
+                archive.close()
+                partial.replace(path)
+
+
+@contextmanager
+def keeping(name: str) -> Iterator[Callable[[Piece], None]]:
+    """Write a video's latents to the shared store, and then keep the store within its size."""
+    with writing(path := stored_path(name)) as add:
+        yield add
+    trim_cache(path.parent, MAX_BYTES)

@@ -1,0 +1,94 @@
+"""Finds the weights that a request names, downloads those that are missing, and identifies them."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flowgen.config.parts import Parts
+from flowgen.config.schema import GIGA
+from flowgen.engine.fingerprint import Fingerprint, checkpoint_fingerprint
+from flowgen.engine.memory import MemoryPlanner
+from flowgen.errors import InputError
+from flowgen.io import hub
+from flowgen.io.files import weights_hash
+from flowgen.listener import Listener
+from flowgen.models.base import ModelSpec, model_from
+
+
+class Weights:
+    """One choice of files for a model. `spec` knows as much of them as has been found."""
+
+    def __init__(self, spec: ModelSpec[Any], parts: Parts) -> None:
+        self.parts, self.stamps = parts, stamps(parts)
+        if (path := parts.checkpoint) and not path.exists() and (own := model_from(str(path))):
+            raise InputError(f"{path} is not on this machine. --model {own} downloads it.")
+        self.spec = spec.with_parts(parts)
+        self.given = self.spec.weight_files  # those that come from the user
+        if not self.spec.complete and isinstance(spec.source, Path):
+            self.spec = self.spec.with_weights(spec.source)
+        self.local = self.found = self.spec.complete or isinstance(spec.source, Path)
+
+    @cached_property
+    def described(self) -> dict[str, Any]:
+        """The name and hash of each file that the user gave, as a report's `files` has them."""
+        parts, described = self.parts, dict[str, Any]()
+        others = [path for path in (parts.text_encoder, parts.vae) if path]
+        for key, path in parts._asdict().items():
+            if key == "lora" and parts.lora:
+                described[key] = [_described(p := Path(lora.path), [p]) for lora in parts.lora]
+            elif key == "checkpoint" and path:
+                own = (f for f in self.given if not any(o in (f, f.parent) for o in others))
+                described[key] = _described(path, own)
+            elif path:
+                described[key] = _described(path, (f for f in self.given if path in (f, f.parent)))
+        return described
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """What identifies a `--checkpoint` before it loads. A hub's model is known by its name."""
+        if not self.parts.checkpoint:
+            return {"weights": None}
+        values = checkpoint_fingerprint(self.spec) if self.local else {}
+        return {"weights": self.described["checkpoint"]["hash"], **values}
+
+    def find(self) -> bool:
+        """Use the hub's weights if they are already downloaded, and return whether all are here."""
+        if not self.found and (folder := hub.local_folder(self.spec)):
+            self.spec, self.found = self.spec.with_weights(folder), True
+        return self.found
+
+    def fetch(self, listener: Listener) -> None:
+        if not self.found:
+            listener.stage("download")
+            self.spec, self.found = self.spec.with_weights(hub.download(self.spec, listener)), True
+        self.spec = self.spec.with_extra_files()
+
+
+def describe(spec: ModelSpec[Any]) -> dict[str, Any]:
+    """Return a model's sizes in GB, its folder if it is here, and its default video's memory."""
+    if folder := hub.local_folder(spec):
+        spec = spec.with_weights(folder)
+    settings = spec.resolve("a fox", {"policy": "none"})[0]
+    plans = list(MemoryPlanner(spec, itemsize=2, on_cpu=False).plans(settings))
+    return {
+        "name": spec.name,
+        "description": spec.description,
+        "parameters": spec.parameters,
+        **settings.model_dump(include={"width", "height", "frames", "steps"}),
+        "download_gb": None if isinstance(spec.source, Path) else spec.download_gb,
+        "weights_gb": plans[0].weights / GIGA,
+        "memory_gb": plans[0].limit / GIGA,
+        "least_memory_gb": min(plan.limit for plan in plans) / GIGA,
+        "folder": folder and str(folder),
+    }
+
+
+def stamps(parts: Parts) -> list[tuple[int, int]]:
+    """Return what shows that a file was saved again under its name, as a trainer does."""
+    stats = (path.stat() for path in parts.paths if path.is_file())
+    return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+
+def _described(path: Path, files: Iterable[Path]) -> dict[str, str]:
+    return {"name": path.name, "hash": weights_hash(files)}

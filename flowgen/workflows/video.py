@@ -1,0 +1,270 @@
+"""Makes one video, or several on successive seeds: what `generate` and `stream` do."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from flowgen.config.cards import CARDS, card_name
+from flowgen.config.resolve import Options
+from flowgen.config.schema import GIGA, SEEDS, EarlierRun
+from flowgen.engine import latent_store
+from flowgen.engine.fingerprint import KEEPS_ITS_PLAN, difference, is_first_release
+from flowgen.engine.forecast import forecast
+from flowgen.engine.memory import EXACT, ROUNDED, Precisions
+from flowgen.engine.outputs import Destination, begun_fingerprints, default_stem
+from flowgen.engine.report import PETA, Report, to_json
+from flowgen.engine.request import Request
+from flowgen.errors import DiskError, InputError, OutOfReach
+from flowgen.io.mp4 import check_format
+from flowgen.listener import Listener
+from flowgen.paths import PathLike, expand
+from flowgen.pipeline import Pipeline
+from flowgen.workflows.repeat import Source, repeat, request_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from flowgen.engine.run import Run
+
+DRAFT_SPEEDUP = 6  # docs/benchmarks.md has what it keeps of the composition
+
+
+@dataclass(frozen=True)
+class OutputPaths:
+    video: PathLike | None = None
+    report: PathLike | None = None
+    latents: PathLike | None = None
+    trace: PathLike | None = None
+
+
+def random_seed() -> int:
+    """Draw a seed that is short enough to type."""
+    return random.SystemRandom().randrange(10**9)
+
+
+class VideoJob:
+    """One video's request, with the earlier runs that must be made again for it."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        prompt: str | None,
+        options: Options,
+        source: Source | None = None,
+        redo_from: float | str | None = None,
+        draft: bool = False,
+    ) -> None:
+        self.pipeline, self.started = pipeline, time.perf_counter()
+        given: dict[str, Any] = dict(options)
+        if isinstance(given.get("seed"), str) and given["seed"].lower() == "random":
+            given["seed"] = random_seed()
+        # A speedup that the user did not choose for this very run is only an aim.
+        fitted = self._within_reach if given.get("speedup") is None else lambda request: request
+        if draft and given.get("policy") not in (None, "auto"):
+            raise InputError("--draft is --policy auto at a high speedup. Leave one of them out.")
+        if draft:
+            given |= {"policy": "auto", "speedup": given.get("speedup") or DRAFT_SPEEDUP}
+        if source is not None:
+            request = repeat(pipeline, source, prompt, cast(Options, given), redo_from, fitted)
+        elif redo_from is not None:
+            raise InputError("--redo-from needs the video to redo. Give it with --from.")
+        elif prompt is None:
+            raise InputError("Give a prompt, or an earlier video with --from.")
+        else:
+            request = pipeline.request(prompt, cast(Options, given))
+            request = fitted(request) if draft else request
+        self.sources = [expand(source)] if source and not isinstance(source, Mapping) else []
+        self.request, self.placement = request, (pipeline.device, pipeline.dtype)
+        self._check_reuse()
+        if self._replays():
+            message = (
+                "The latents of the part that is kept are no longer stored, or were made with "
+                "other settings. Sampling that part first."
+            )
+            self.request = request._replace(warnings=[*request.warnings, message])
+
+    def generate(
+        self,
+        paths: OutputPaths,
+        listener: Listener | None,
+        on_frames: Callable[["Tensor"], None] = lambda frames: None,
+    ) -> Report:
+        pipeline = self.pipeline
+        with self.destination(paths) as destination:
+            unfinished, request = destination.unfinished, self.request
+            run = self.start(
+                listener, unfinished.precisions(request.fingerprint), unfinished.picture
+            )
+            try:
+                with pipeline.explain_oom():
+                    self._render(run, destination, on_frames)
+                seconds = time.perf_counter() - self.started
+                result = pipeline.report(request, run, seconds, destination.video.path)
+                destination.report.write(to_json(result))
+                destination.publish()
+            except BaseException:
+                if run.saver and run.saver.resumable:
+                    run.listener.kept(unfinished.path)
+                raise
+        return result
+
+    def dry_run(self, paths: OutputPaths, card: str | None) -> Report:
+        from flowgen.workflows.dry_run import REFUSED_HERE, dry_run
+
+        files = self.destination(paths, dry_run=True)
+        if self.pipeline.weights.parts.paths:
+            self.pipeline.spec.check_weights()
+        result = dry_run(self.pipeline, self.request, card=card)
+        try:
+            needed = result["memory_plan"]["disk_gb"] * GIGA
+            files.unfinished.check_space(needed, self.request.fingerprint)
+        except DiskError as refusal:
+            result["warnings"].append(f"{REFUSED_HERE} {refusal}")
+        return result
+
+    def start(
+        self, listener: Listener | None, bits: Precisions | None = None, picture: Path | None = None
+    ) -> "Run":
+        from flowgen.engine.preview import LivePreview
+
+        settings = self.request.settings
+        self.pipeline.device, self.pipeline.dtype = self.placement
+        run = self.pipeline.start(settings, listener, precisions=bits or (*EXACT, *ROUNDED))
+        run.warn(self.request.warnings)
+        if settings.engine.preview and (listener or picture):
+            run.preview = LivePreview(run.listener, picture)
+        run.seconds["load"] = time.perf_counter() - self.started
+        return run
+
+    def destination(self, paths: OutputPaths, dry_run: bool = False) -> Destination:
+        self._keep_first_plan(paths.video)
+        request, settings = self.request, self.request.settings
+        stem = default_stem(settings.prompt, settings.seed)
+        read = [*request.inputs.paths.values(), *self.sources]
+        inputs = self.pipeline.files_read(read, [settings.policy])
+        named = (paths.video, paths.report, paths.latents, paths.trace)
+        destination = Destination(stem, request.fingerprint, *named, inputs, dry_run)
+        with destination.claiming():
+            kind = (destination.unfinished.suffix, settings.fps, settings.lossless)
+            notes = check_format(*kind, has_sound=bool(request.inputs.sound))
+        self.request = request._replace(warnings=[*dict.fromkeys(request.warnings + notes)])
+        return destination
+
+    def find_reused(self, run: "Run") -> None:
+        """Give the run the latents that it builds on, sampling again any that are not stored."""
+        pipeline, runs, started = (
+            self.pipeline,
+            self.request.settings.earlier_runs,
+            time.perf_counter(),
+        )
+        replays, flops = self._replays(), 0
+        if stored := runs[: len(runs) - len(replays)]:
+            run.reused = latent_store.read_pieces(latent_store.stored_path(str(stored[-1].latents)))
+        for name, request in replays:
+            pipeline.device, pipeline.dtype = self.placement
+            again = pipeline.start(request.settings, run.listener)
+            again.reused, again.stopping, again.preview = run.reused, run.stopping, run.preview
+            segments = pipeline.stream(request, again)
+            run.reused = [(each.window, each.latents) for each in segments if each.latents.numel()]
+            if run.stopping.is_set():
+                return
+            with latent_store.keeping(name) as keep:
+                for piece in run.reused:
+                    keep(piece)
+            flops += again.stats.flops
+        if replays:
+            seconds = time.perf_counter() - started
+            run.replayed = {"runs": len(replays), "pflops": flops / PETA, "seconds": seconds}
+
+    def _replays(self) -> list[tuple[str, Request]]:
+        """Return the earlier runs after the last one whose latents are stored, with their names."""
+        runs, replays = self.request.settings.earlier_runs, list[tuple[str, Request]]()
+        for count in range(len(runs), 0, -1):
+            last: EarlierRun = runs[count - 1]
+            if latent_store.is_intact(latent_store.stored_path(str(last.latents))):
+                break
+            replays.insert(0, (str(last.latents), request_of(self.pipeline, runs[:count])))
+        self.pipeline.device, self.pipeline.dtype = self.placement
+        self.pipeline.select(dict(self.request.settings))
+        return replays
+
+    def _render(
+        self, run: "Run", destination: Destination, on_frames: Callable[["Tensor"], None]
+    ) -> None:
+        from safetensors.torch import save
+
+        self.find_reused(run)
+        file = destination.latents
+        with run.tracing(destination.trace):
+            latents = self.pipeline.render(
+                self.request,
+                run,
+                destination.unfinished,
+                keeps_latents=file is not None,
+                on_frames=on_frames,
+            )
+        if file:
+            with run.stage("write"):
+                file.write(save(latents))
+
+    def _check_reuse(self) -> None:
+        settings, spec = self.request.settings, self.pipeline.spec
+        if settings.reused_frames or settings.earlier_runs:
+            stops = spec.chunk_ends(settings)[:-1]
+            named = settings.earlier_runs and all(run.latents for run in settings.earlier_runs)
+            if settings.reused_frames not in stops or not named or spec.layout_keys is None:
+                raise InputError(
+                    "reused_frames and earlier_runs fit only the settings that they came with. To "
+                    "change a video that was extended or redone, give its report as `from_`."
+                )
+
+    def _within_reach(self, request: Request) -> Request:
+        """Lower the speedup to the most that the policy can give."""
+        if not (settings := request.settings).speedup:
+            return request
+        try:
+            forecast(self.pipeline.spec.plan(settings, self.pipeline.placement(dry_run=True)[1]))
+        except OutOfReach as refusal:
+            most = max(math.floor(100 * refusal.fastest) / 100, 1)
+            return request._replace(
+                settings=settings.changed("speedup", min(most, settings.speedup))
+            )
+        return request
+
+    def _keep_first_plan(self, output: PathLike | None) -> None:
+        """Take the first release's plan of `auto`, if that release began this video."""
+        request, settings = self.request, self.request.settings
+        if (cache := settings.cache.as_first_released()) is None:
+            return
+        begun = request._replace(settings=settings.changed("cache", cache))
+        stored = begun_fingerprints(default_stem(settings.prompt, settings.seed), output)
+        same = begun.fingerprint
+        rounded = [found | {"kv.bits": same["kv.bits"]} for found in stored if found]
+        if any(is_first_release(found) and not difference(same, found) for found in rounded):
+            self.request = begun._replace(
+                warnings=[*begun.warnings, f"This video {KEEPS_ITS_PLAN}"]
+            )
+
+    def with_seed(self, seed: int) -> "VideoJob":
+        """Return the same job on another seed, with its clock starting now."""
+        job = copy(self)
+        job.started = time.perf_counter()
+        settings = self.request.settings.changed("seed", seed % SEEDS)
+        job.request = self.request._replace(settings=settings)
+        return job
+
+
+def for_card(pipeline: Pipeline, card: str | None, options: Options) -> str | None:
+    """Return a GPU's known name, and put its memory into the options of a forecast for it."""
+    if not card:
+        return None
+    card = card_name(card)
+    if (options.get("device") or pipeline.own_placement[0]) == "cpu":
+        raise InputError("--card forecasts a run on a GPU. Leave out --device cpu.")
+    options["max_memory"] = options.get("max_memory") or CARDS[card].memory
+    return card
