@@ -1,5 +1,6 @@
 """The Python API: load a model once, and generate many videos."""
 
+import os
 import time
 from collections import abc
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ from flowgen.config.resolve import Options
 from flowgen.engine.report import Report, to_json
 from flowgen.errors import InputError
 from flowgen.listener import Listener
-from flowgen.paths import PathLike
+from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
+from flowgen.workflows.batch.jobs import BatchOptions
 from flowgen.workflows.repeat import Source
 from flowgen.workflows.video import OutputPaths, VideoJob, for_card
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
     from flowgen.engine.run import Run
+    from flowgen.workflows.compare.plan import Sweep
     from flowgen.workflows.experiment import Prompts
 
 
@@ -184,21 +187,66 @@ class Generator:
         policies: Sequence[str],
         output_dir: PathLike,
         *,
+        sweep: "Sweep | None" = None,
+        papers: bool = False,
+        same_seed: bool = False,
+        rivals: bool | None = None,
         lpips: bool = False,
+        keep_videos: bool = False,
+        trace: PathLike | None = None,
+        merge: Sequence[PathLike] = (),
+        samples: int | None = None,
+        layout: str | None = None,
+        names: PathLike | None = None,
+        inputs: PathLike | None = None,
+        dimensions: str | Sequence[str] = (),
+        shard: str | None = None,
+        workers: int | None = None,
+        ray_address: str | None = None,
+        overwrite: bool = False,
+        dry_run: bool = False,
         listener: Listener | None = None,
         **options: Unpack[Options],
     ) -> dict[str, Any]:
-        """Measure policies against the uncached video, and return the content of compare.json."""
-        from flowgen.workflows.compare.results import ComparisonFolder
-        from flowgen.workflows.experiment import Experiment
+        """Measure policies against the uncached video, and return the content of compare.json.
 
-        experiment = Experiment(self._pipeline, prompts, policies, self._for_many(options))
-        if not experiment.policies:
-            raise InputError("Every comparison runs `none`. Name another policy to set against it.")
-        with ComparisonFolder(output_dir, experiment.files) as folder:
-            from flowgen.workflows.compare.comparison import Comparison
+        With `papers` and no `policies`, repeat the papers' tables and return papers.json.
+        """
+        from flowgen.workflows.compare.comparison import Comparison
+        from flowgen.workflows.compare.papers import repeat_papers
+        from flowgen.workflows.compare.plan import CompareOptions
 
-            return Comparison(self._pipeline, experiment, folder, listener or Listener()).run(lpips)
+        own = CompareOptions(
+            policies=policies,
+            sweep=sweep,
+            same_seed=same_seed,
+            rivals=not papers if rivals is None else rivals,
+            lpips=lpips,
+            keep_videos=keep_videos or layout is not None,
+            trace=None if trace is None else expand(trace),
+            merge=list(map(expand, [merge] if isinstance(merge, str | os.PathLike) else merge)),
+        )
+        batch = BatchOptions(
+            layout,
+            samples,
+            names,
+            inputs,
+            dimensions,
+            shard,
+            workers,
+            ray_address,
+            overwrite,
+            dry_run,
+        )
+
+        def comparison(folder: PathLike, rows: CompareOptions, given: Options) -> Comparison:
+            given, heard = self._for_many(given), listener or Listener()
+            return Comparison(self._pipeline, prompts, folder, rows, batch, given, heard)
+
+        if papers:
+            model = self._pipeline.spec.name
+            return repeat_papers(model, output_dir, own, batch, options, comparison)
+        return comparison(output_dir, own, options).run()
 
     def calibrate(
         self,
@@ -245,25 +293,22 @@ class Generator:
         """Make a prompt file's videos that are still missing. Return the shard's summary."""
         from flowgen.workflows.batch.batch import Batch
         from flowgen.workflows.batch.folder import BatchFolder
-        from flowgen.workflows.batch.jobs import BatchOptions
 
-        listed = dimensions if isinstance(dimensions, str) else ",".join(dimensions)
         batch = BatchOptions(
-            file=file,
-            layout=layout,
-            samples=samples,
-            names=names,
-            inputs=inputs,
-            dimensions=tuple(listed.replace(",", " ").lower().split()),
-            shard=shard,
-            workers=workers,
-            ray_address=ray_address,
-            overwrite=overwrite,
-            dry_run=dry_run,
+            layout,
+            samples,
+            names,
+            inputs,
+            dimensions,
+            shard,
+            workers,
+            ray_address,
+            overwrite,
+            dry_run,
         )
         folder = BatchFolder(output_dir, report_dir)
         options = self._for_many(options)
-        return Batch(self._pipeline, batch, options, folder, listener or Listener()).run()
+        return Batch(self._pipeline, file, batch, options, folder, listener or Listener()).run()
 
     def bench(
         self,

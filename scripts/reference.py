@@ -20,6 +20,7 @@ from typer.main import get_command
 
 from flowgen.caching.policy import POLICIES
 from flowgen.cli.app import app
+from flowgen.config.resolve import NOT_FLAGS
 from flowgen.config.schema import EngineSettings, KVSettings, Settings
 from flowgen.config.validation import flag
 from flowgen.models.base import MODELS
@@ -189,7 +190,7 @@ def _command_sections(named: Mapping[str, Any]) -> Iterator[str]:
 
 def _limits() -> Iterator[tuple[str, str]]:
     for name, field in Settings.model_fields.items():
-        if _bounds(field.metadata):
+        if _bounds(field.metadata) and name not in NOT_FLAGS:
             label = "PROMPT" if name == "prompt" else flag(name)
             yield _code(label), _values(_members(field.annotation)[0], field.metadata)
 

@@ -59,7 +59,7 @@ def test_a_dry_run_needs_no_weights_or_gpu_and_writes_nothing(tmp_path):
         (["generate", "--set=cache.polynomial=[1,", PROMPT], 2, "write a list as"),
         (["generate", "--policy=[/red]", PROMPT], 2, "[/red]"),
         (["generate", "--checkpoint=nowhere", PROMPT], 2, "does not exist"),
-        (["generate", "--model=skyreels-mini", "--output=a.gif", PROMPT], 2, ".mp4"),
+        (["generate", "--model=skyreels-mini", "--output=a.mov", PROMPT], 2, ".mp4"),
     ],
 )
 def test_help_and_refusals_do_not_import_torch(arguments, status, message):

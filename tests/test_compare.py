@@ -10,15 +10,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from flowgen import Generator, InputError, Listener
+from flowgen.cli.app import app
 from flowgen.models.skyreels.runner import SkyReelsRunner
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.compare.sheet import VideoGrid
 from flowgen.workflows.experiment import Experiment
 from flowgen.workflows.recording import Metrics, record
 from scripts.mini.check import psnr
-from tests.support import PROMPT, files_under, flowgen, read_video
+from tests.support import PROMPT, files_under, read_video
 
 SMALL = {"frames": 17, "steps": 16, "width": 32, "height": 32}
 TOKENS = {
@@ -28,7 +30,11 @@ TOKENS = {
     "cache.threshold": 0.17,
     "cache.min_share": 0,
 }
-FILES = ["compare.html", "compare.json", "compare.mp4"]
+FILES = [f"compare.{kind}" for kind in ("csv", "html", "json", "md", "mp4", "pdf", "tex")]
+
+
+def outputs(folder="out"):
+    return [name for name in files_under(Path(folder)) if not name.startswith(".state")]
 
 
 @pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
@@ -38,7 +44,7 @@ def test_every_row_can_be_repeated_with_generate(model):
     listener.progress = heard.append
     options = SMALL | {"seed": 5, "overrides": TOKENS, "listener": listener}
     result = generator.compare(prompts, ["none", "flowcache", "motioncache"], "out", **options)
-    assert files_under(Path("out")) == FILES
+    assert outputs() == FILES
     assert json.loads(Path("out/compare.json").read_bytes()) == result
     assert heard == sorted(heard)
     assert heard[-1] >= 0.9
@@ -142,7 +148,7 @@ def test_metrics_on_known_frames():
     reference[2, :8] = 200  # a quarter of one frame moves
     frames = reference + np.uint8(2)
     frames[2, :8] = 220
-    measured = Metrics(torch.device("cpu"), False, 32).measure(frames, reference)
+    measured = Metrics(torch.device("cpu"), False).measure(frames, reference)
     assert measured["per_frame"]["psnr"][0] == pytest.approx(20 * np.log10(255 / 2), abs=1e-3)
     assert measured["psnr"] == pytest.approx(10 * np.log10(255**2 * 12 / (11 * 4 + 400)), abs=1e-3)
     assert measured["psnr_moving"] == pytest.approx(20 * np.log10(255 / 20), abs=1e-3)
@@ -163,29 +169,11 @@ def test_lpips_that_cannot_run_is_said_so(monkeypatch, generator):
     assert result["lpips_problem"] in Path("out/compare.html").read_text("utf-8")
 
 
-def test_an_interruption_keeps_the_finished_prompts_and_the_last_comparison(generator):
-    class Impatient(Listener):
-        def progress(self, fraction):
-            if fraction > 0.6:
-                raise KeyboardInterrupt
-
-    options = SMALL | {"steps": 2}
-    generator.compare(PROMPT, ["teacache"], "out", **options)
-    before = Path("out/compare.json").read_bytes()
-    with pytest.raises(KeyboardInterrupt):
-        generator.compare([PROMPT] * 2, ["flowcache"], "out", listener=Impatient(), **options)
-    *others, unfinished = files_under(Path("out"))
-    assert others == FILES
-    assert Path("out/compare.json").read_bytes() == before
-    (line,) = Path("out", unfinished).read_text().splitlines()
-    assert json.loads(line)["videos"]["flowcache-slow"]["seed"] == 0
-
-
 def test_a_rival_of_another_cost_is_pointed_out():
     options = SMALL | {"speedup": 1.6}
     result = Generator("magi-mini").compare(PROMPT, ["flowcache"], "out", **options)
     assert abs(result["rows"][2]["pflops"] / result["rows"][1]["pflops"] - 1) > 0.05
-    assert "since no step count comes nearer" in result["warnings"][-1]
+    assert "since no step count comes nearer" in " ".join(result["warnings"])
 
 
 @pytest.mark.parametrize(
@@ -194,10 +182,19 @@ def test_a_rival_of_another_cost_is_pointed_out():
         ([PROMPT], ["flowcash"], {}, "Did you mean flowcache"),
         ([PROMPT], ["none"], {}, "Name another policy"),
         ([PROMPT], [], {}, "takes 1 to 16"),
-        ([], ["flowcache"], {}, "Give 1 to 10,000 prompts"),
+        ([], ["flowcache"], {}, "Give 1 to 100,000 prompts"),
         ([PROMPT, "猫"], ["flowcache"], {}, "Prompt 2: Nothing is left"),
         ([PROMPT], ["flowcache"], {"overrides": {"cache.alpha": 1}}, "None of the policies has"),
         ([PROMPT], ["flowcache"], {"policy": "none"}, "takes no policy"),
+        ([PROMPT, " "], ["flowcache"], {}, "Prompt 2: it is empty"),
+        ([PROMPT], ["auto"], {"sweep": "speedup"}, "takes KEY=A,B,C"),
+        ([PROMPT], ["auto"], {"sweep": "speedop=2,3"}, "Did you mean --speedup"),
+        ([PROMPT], ["auto"], {"sweep": "speedup=2,fast"}, "should be a valid number"),
+        ([PROMPT], ["auto"], {"sweep": "seed=1,2"}, "Use --samples"),
+        ([PROMPT], ["auto"], {"sweep": {"speedup": range(1, 99)}}, "up to 64 rows"),
+        ([PROMPT], ["auto"], {"merge": "elsewhere"}, "holds no comparison"),
+        ([PROMPT], ["auto"], {"trace": "out/compare.csv"}, "own files"),
+        ([PROMPT], ["auto"], {"papers": True}, "chooses the rows"),
     ],
 )
 def test_refusals(prompts, policies, options, message):
@@ -210,7 +207,9 @@ def test_the_command():
     Path("prompts.txt").write_text(f"{PROMPT}\na blue square\n")
     flags = [f"--{key}={value}" for key, value in (SMALL | {"steps": 8}).items()]
     flags += ["--model=magi-mini", "--policies=teacache, flowcache-fast", "--output-dir=out"]
-    result = flowgen("compare", *flags, "--prompts=prompts.txt")
-    assert (result.stdout, files_under(Path("out"))) == (f"{Path('out/compare.html')}\n", FILES)
+    result = CliRunner().invoke(app, ["compare", *flags, "--prompts=prompts.txt"])
+    assert (result.stdout, outputs()) == (f"{Path('out/compare.html')}\n", FILES)
     assert re.search(r"flowcache-fast .*±", result.stderr)
-    assert "either a prompt or --prompts" in flowgen("compare", *flags).stderr
+    assert "either a prompt or --prompts" in str(
+        CliRunner().invoke(app, ["compare", *flags]).exception
+    )

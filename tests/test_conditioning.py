@@ -119,7 +119,10 @@ def test_magi_takes_what_a_short_clip_has():
     ("options", "message"),
     [
         ({"image": "a.png", "video": "a.mp4"}, "Use one of them"),
-        ({"end_image": "z.png"}, "use --policy none, auto or a teacache preset"),
+        (
+            {"end_image": "z.png", "policy": "motioncache"},
+            "use --policy none, auto or a teacache preset",
+        ),
         ({"end_image": "z.png", "policy": "none", "kv_budget": 1}, "no --kv-budget"),
         ({"image": "a.png", "overrides": {"sampler.causal_block_size": 5}}, "Leave that out"),
         ({"end_image": "z.png", "overrides": {"sampler.attention": "block_causal"}}, "=full, but"),

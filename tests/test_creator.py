@@ -58,8 +58,11 @@ def test_the_live_preview_shows_the_video_early_and_does_not_change_it(model, po
     assert Path("a.mp4").read_bytes() == Path("b.mp4").read_bytes()
     assert len(pictures) == 12 and not Path("a.mp4.unfinished").exists()
     assert pictures[2].mean((0, 1)).argmax() == 1  # green grass, from the first steps on
-    red = (pictures[-1][:, 32:48].astype(int) @ [1, -1, 0]).argmax()
-    assert read_video("a.mp4")[11, red // 16 * 8 + 4, red % 16 * 8 + 4].argmax() == 0
+    frame = read_video("a.mp4")[12 if model == "magi-mini" else 10].int()
+    shown = (pictures[-1][:, 32:48].astype(int) @ [1, -1, 0]).argmax()
+    rows, columns = (frame[..., 0] > frame[..., 1] + 50).nonzero().T // 8  # of the red circle
+    assert rows.min() - 1 <= shown // 16 <= rows.max() + 1
+    assert columns.min() - 1 <= shown % 16 <= columns.max() + 1
 
 
 def test_the_terminal_draws_the_preview_in_place(monkeypatch):

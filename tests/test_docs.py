@@ -80,7 +80,7 @@ def shrunk(arguments):
     given = parse(arguments)
     if "steps" not in given or given.get("dry_run"):
         return arguments
-    model = given["model"]
+    model = given["model"] or "skyreels"
     if not model.endswith("-mini"):
         model = f"{model.partition('-')[0]}-mini"
     more = {"model": model, "device": "cpu", **SMALL}

@@ -83,7 +83,7 @@ def test_no_file_that_a_model_reads_can_be_an_output(model):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"output": "a.gif"}, r"such as a\.mp4"),
+        ({"output": "a.mov"}, r"such as a\.mp4"),
         ({"output": "file/a.mp4"}, "not a folder"),
         ({"output": f"new/{'a' * 300}.mp4"}, "too long"),
         ({"output": "foreign.mp4"}, "not a flowgen report"),

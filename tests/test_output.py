@@ -141,7 +141,7 @@ def test_unusual_output_names(generator, name):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"output": "clip.gif"}, "must name an .mp4 file"),
+        ({"output": "clip.mov"}, "must name an .mp4, "),
         ({"output": "folder.mp4"}, "not a regular file"),
         ({"output": "notes.json/clip.mp4"}, "notes.json: it is not a folder"),
         ({"output": "n" * 300 + ".mp4"}, "too long"),

@@ -45,7 +45,7 @@ def test_bad_options(options, message):
         ({"cache.threshold": True}, "not an on/off setting"),
         ({"cache.signal": "pixels"}, "Use modulation or latent"),
         ({"cache.method": "none"}, "Use --policy none"),
-        ({"sampler.attention": "full"}, "motioncache needs sampler.attention=block_causal"),
+        ({"sampler.attention": "full", "cache.finished_kv": "clean"}, "attention=block_causal"),
         ({"sampler.base_num_frames": 100}, r"4k \+ 1, such as 97 or 101"),
         ({"sampler.base_num_frames": 121}, "Set the window to 117 or 137 frames"),
         ({"sampler.overlap_history": 97}, "no new frames"),

@@ -4,43 +4,75 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
-from flowgen.cli.console import ProgressDisplay, say_table
+from flowgen.cli.console import ProgressDisplay, say, say_table
 from flowgen.cli.options import (
-    Policies,
     Prompts,
+    Trace,
     files,
     generator_and_options,
+    jobs,
+    panel,
     policy_list,
     prompt_list,
+    take_job_options,
     with_shared_options,
 )
 
+POLICIES = "teacache-fast,flowcache-fast,motioncache-fast"
+_rows = panel("Rows")
 
-@with_shared_options("policy", "keep_clip")
+
+@with_shared_options("policy", "keep_clip", many=True)
 def compare(
-    output_dir: Annotated[Path, files("For compare.json, compare.mp4 and compare.html.")],
+    output_dir: Annotated[Path, files("For the page, tables and figures.", "--output-dir", "-o")],
     prompt: Annotated[str | None, Argument(help="What the video shows.")] = None,
     prompts: Prompts = None,
-    policies: Policies = "teacache-fast,flowcache-fast,motioncache-fast",
-    lpips: Annotated[
-        bool, Option("--lpips", help="Also measure LPIPS; needs the lpips extra.")
+    policies: Annotated[str, _rows("Presets or YAML files, with commas between.")] = POLICIES,
+    sweep: Annotated[
+        list[str] | None, _rows("A row for each value of a setting.", metavar="KEY=A,B,C")
+    ] = None,
+    papers: Annotated[bool, _rows("Repeat the papers' tables.", "--papers")] = False,
+    rivals: Annotated[
+        bool | None, _rows("Also run fewer steps at each row's cost. Default: unless --papers.")
+    ] = None,
+    lpips: Annotated[bool, _rows("Also measure LPIPS; needs the lpips extra.", "--lpips")] = False,
+    same_seed: Annotated[bool, jobs("Give every prompt the same seed.", "--same-seed")] = False,
+    merge: Annotated[list[Path] | None, jobs("Take over the results in a shard's folder.")] = None,
+    keep_videos: Annotated[
+        bool, files("Keep every row's videos, as --layout does too.", "--keep-videos")
     ] = False,
+    trace: Trace = None,
     as_json: Annotated[bool, files("Print the figures, not the page's path.", "--json")] = False,
     **shared: Any,
 ) -> None:
-    """Measure policies against the uncached video, and against simply taking fewer steps."""
+    """Measure policies against the uncached video. Run it again to go on where it stopped."""
     from flowgen.paths import expand
-    from flowgen.workflows.compare.results import table
+    from flowgen.workflows.compare.papers import side_by_side
+    from flowgen.workflows.compare.tables import table
 
     texts = prompt_list([] if prompt is None else [prompt], prompts)
-    names = policy_list(policies)
+    names = policy_list("" if papers and policies == POLICIES else policies)
+    own = take_job_options(shared)
+    own |= {"sweep": sweep, "papers": papers, "rivals": rivals}
+    own |= {"lpips": lpips, "same_seed": same_seed, "keep_videos": keep_videos, "trace": trace}
     generator, options = generator_and_options(**shared)
     with ProgressDisplay() as display:
         result = generator.compare(
-            texts, names, output_dir, lpips=lpips, listener=display, **options
+            texts, names, output_dir, merge=merge or (), listener=display, **own, **options
         )
 
-    say_table(table(result["rows"]))
-    print(json.dumps(result, indent=2) if as_json else expand(output_dir) / "compare.html")
+    if own["dry_run"]:
+        for each in result.get("comparisons", {"": result}).values():
+            rows = (
+                [r["policy"], f"{r['videos']:,}", f"{r['at_most']:.4g}"] for r in each["remaining"]
+            )
+            say_table([["Policy", "Videos left", "PFLOPs at most"], *rows])
+    elif papers:
+        say_table(side_by_side(result["rows"]))
+        say("\n".join(result["notes"]))
+    elif result["rows"]:
+        say_table(table(result["rows"]))
+    page = expand(output_dir) / ("papers.md" if papers else "compare.html")
+    print(json.dumps(result, indent=2) if as_json or own["dry_run"] else page)

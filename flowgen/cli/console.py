@@ -150,6 +150,14 @@ class ProgressDisplay(Listener):
     def timed(self, policy: str, seconds: float) -> None:
         say(f"{policy}: {seconds:.2f} s of sampling")
 
+    def batch(self, remaining: int, total: int) -> None:
+        if remaining < total:
+            say(f"{total - remaining:,} of {total:,} prompts are done already.")
+
+    def job_ended(self, name: str, error: str | None) -> None:
+        if error:
+            say(f"Failed {name}: {error}", style="red")
+
     def warning(self, message: str) -> None:
         say(f"Warning: {message}", style="yellow")
 

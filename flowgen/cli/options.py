@@ -48,17 +48,13 @@ Policies = Annotated[str, Option(help="Presets or YAML files, with commas betwee
 Prompts = Annotated[Path | None, Option(help="Or a file of prompts.")]
 Device = Annotated[str | None, speed("cpu, cuda or cuda:N. Default: the GPU.")]
 Trace = Annotated[Path | None, files("Also write each step's signal and decision, as JSON lines.")]
-POLICIES = (
-    "none; auto; teacache, flowcache or motioncache with -slow or -fast; or a YAML file. Default: "
-    f"{DEFAULT_POLICY}."
-)
+POLICIES = "none; auto; teacache, flowcache or motioncache with -slow or -fast; or a YAML file."
 
 
 def _shared(
     model: Annotated[
-        str | None,
-        _weights("One of `flowgen models`. Default: skyreels.", autocompletion=model_names),
-    ] = None,
+        str, _weights("One of `flowgen models`.", autocompletion=model_names)
+    ] = "skyreels",
     checkpoint: Annotated[
         Path | None, _weights("Local weights: a folder, a transformer's file, or a MAGI config.")
     ] = None,
@@ -67,9 +63,7 @@ def _shared(
     lora: Annotated[
         list[str] | None, _weights("Merge a LoRA (SkyReels).", metavar="FILE[:STRENGTH]")
     ] = None,
-    seed: Annotated[
-        str | None, _video("A number, or `random` for generate. Default: 0.", metavar="N")
-    ] = None,
+    seed: Annotated[str, _video("A number, or `random` for generate.", metavar="N")] = 0,  # type: ignore[assignment]
     frames: Annotated[int | None, _video("The length in frames; any count works.")] = None,
     seconds: Annotated[float | None, _video("The length in seconds.")] = None,
     width: Annotated[int | None, _video("A multiple of 16.")] = None,
@@ -91,9 +85,9 @@ def _shared(
     end_image: Annotated[Path | None, _inputs("End on this picture (SkyReels).")] = None,
     video: Annotated[Path | None, _inputs("Continue this clip from its end.")] = None,
     keep_clip: Annotated[
-        bool | None, _inputs("Put the clip, with its sound, before the new frames.")
-    ] = None,
-    policy: Annotated[str | None, speed(POLICIES, autocompletion=_policy_names)] = None,
+        bool, _inputs("Put the clip, with its sound, before the new frames.")
+    ] = False,
+    policy: Annotated[str, speed(POLICIES, autocompletion=_policy_names)] = DEFAULT_POLICY,
     speedup: Annotated[
         float | None, speed("Make the policy need this many times fewer FLOPs than none.")
     ] = None,
@@ -110,22 +104,50 @@ def _shared(
         speed("Fit the device's share into this. Default: what is free.", metavar="GB"),
     ] = None,
     lossless: Annotated[
-        bool | None, files("Keep the exact RGB frames. Few players can show them.")
-    ] = None,
-    metadata: Annotated[
-        bool | None, files("Put the prompt and settings into the video, as is the default.")
-    ] = None,
+        bool, files("Keep the exact RGB frames. Few players can show them.")
+    ] = False,
+    metadata: Annotated[bool, files("Put the prompt and settings into the video.")] = True,
 ) -> None:
     """Declare the shared options. typer reads this signature, and nothing calls it."""
 
 
-def with_shared_options(*left_out: str) -> Callable[[Command], Command]:
+def _job_options(
+    samples: Annotated[int | None, jobs("Videos for each prompt. Default: 1; vbench 5.")] = None,
+    layout: Annotated[str | None, jobs("Name the videos for vbench or physics-iq.")] = None,
+    names: Annotated[Path | None, jobs("vbench: the short prompts that name the videos.")] = None,
+    dimensions: Annotated[
+        list[str] | None, jobs("Only this VBench dimension.", "--dimension")
+    ] = None,
+    inputs: Annotated[
+        Path | None, jobs("The folder of the rows' pictures, clips and LoRAs.")
+    ] = None,
+    shard: Annotated[str | None, jobs("K/N: only every Nth job, from the Kth; K from 0.")] = None,
+    workers: Annotated[int | None, jobs("Run this many models at once, on Ray.")] = None,
+    ray_address: Annotated[str | None, jobs("Join this cluster: HOST:PORT or auto.")] = None,
+    overwrite: Annotated[
+        bool, jobs("Replace videos that were made with other settings.", "--overwrite")
+    ] = False,
+    dry_run: Annotated[
+        bool, jobs("Print the jobs, their cost and what is done.", "--dry-run")
+    ] = False,
+) -> None:
+    """Declare the options of the commands that run many jobs."""
+
+
+def take_job_options(shared: dict[str, Any]) -> dict[str, Any]:
+    """Remove the options of `_job_options` from a command's, and return them."""
+    taken = {name: shared.pop(name) for name in signature(_job_options).parameters}
+    return taken | {"dimensions": taken["dimensions"] or ()}
+
+
+def with_shared_options(*left_out: str, many: bool = False) -> Callable[[Command], Command]:
     """Give a command the shared options, which it receives in its `**shared` parameter."""
 
     def decorate(command: Command) -> Command:
         *own, _ = signature(command).parameters.values()
         omitted = {*left_out, *(parameter.name for parameter in own)}
         shared = [p for p in signature(_shared).parameters.values() if p.name not in omitted]
+        shared += signature(_job_options).parameters.values() if many else ()
         required = [parameter for parameter in own if parameter.default is parameter.empty]
         parameters = [*required, *shared, *own[len(required) :]]
         command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]

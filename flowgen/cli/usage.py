@@ -1,4 +1,4 @@
-"""Explains a command line that was written for another tool, or without quotes."""
+"""Parses a command line, and explains one that was written for another tool, or without quotes."""
 
 from typing import Any
 
@@ -8,6 +8,9 @@ from flowgen.config.other_tools import advice_for
 from flowgen.errors import InputError, did_you_mean
 
 EXAMPLE = 'flowgen generate "A red fox runs through snow"'
+# The help shows these options' defaults, but a command gets None unless one is typed. An earlier
+# run or an input may then decide.
+FOLLOWING = {"model", "policy", "seed", "keep_clip", "lossless", "metadata"}
 
 
 class Commands(TyperGroup):
@@ -25,13 +28,17 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed = list(args)  # parsing empties the list
         try:
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, args)
         except Exception as error:  # typer does not export the classes of its usage errors
             if type(error).__name__ == "NoSuchOption":
                 _explain_options(typed, _names(self, ctx))
             elif "unexpected extra argument" in str(error):
                 raise InputError(f"{error}. Put quotes around text that has spaces.") from error
             raise
+        for name in ctx.params.keys() & FOLLOWING:
+            if ctx.get_parameter_source(name).name == "DEFAULT":
+                ctx.params[name] = None
+        return rest
 
 
 def _names(command: Any, ctx: Any) -> list[str]:

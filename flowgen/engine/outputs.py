@@ -150,7 +150,7 @@ class Destination(FileSet):
         video: PathLike | None,
         report: PathLike | None,
         latents: PathLike | None,
-        trace: PathLike | None,
+        trace: PathLike | None = None,
         inputs: Iterable[Path] = (),
         dry_run: bool = False,
     ) -> None:

@@ -188,6 +188,7 @@ class TensorFiles:
 
 
 def read_header(path: Path) -> Header:
+    """Return a safetensors file's header."""
     with _reading(path), safe_open(path, framework="numpy") as file:
         names = file.keys()
         slices = {name: file.get_slice(name) for name in names}

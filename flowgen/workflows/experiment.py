@@ -41,35 +41,23 @@ class Experiment:
             prompts = source.only_prompts() if source else [str(prompts)]
         if not 1 <= len(prompts) <= MAX_PROMPTS:
             raise InputError(f"Give 1 to {MAX_PROMPTS:,} prompts, not {len(prompts):,}.")
-        if isinstance(policies, str) or not 1 <= len(policies) <= MAX_POLICIES:
-            raise InputError(f"--policies takes 1 to {MAX_POLICIES} names, such as flowcache-fast.")
-        if stray := [name for name in ("policy", "cache", "keep_clip") if options.get(name)]:
-            raise InputError(f"A comparison takes no {stray[0]}. Name its policies in `policies`.")
-        overrides = dict(options.get("overrides") or {})
-        tuning = {key: overrides.pop(key) for key in list(overrides) if key.startswith("cache.")}
-        plain: Options = options | {"policy": "none", "overrides": overrides, "speedup": None}
+        check_policies(policies, options)
+        plain = reference_options(options)
         self.prompts, self.request = prompts, pipeline.request(prompts[0], plain)
         self.reference = uncached(self.request.settings)
         self.warnings = [*(source.warnings if source else ()), *self.request.warnings]
         given = [*self.request.inputs.paths.values(), *([source.path] if source else [])]
         self.files = pipeline.files_read(given, policies)  # which no output may replace
 
-        shared: Options = plain | {"sampler": self.reference.model_dump()["sampler"]}
         self.policies: dict[str, Settings] = {}
-        unused = set(tuning)
+        check_tuning(pipeline, policies, options)
         for policy in policies:
-            own = {k: v for k, v in tuning.items() if _takes_setting(pipeline, policy, k)}
-            unused -= own.keys()
-            chosen: Options = shared | {"policy": policy, "overrides": overrides | own}
-            fixed = policy.lower() == "none" or pipeline.spec.preset(policy)[1].cache.get("steps")
-            chosen["speedup"] = None if fixed else options.get("speedup")
+            chosen = policy_options(pipeline, options, self.reference, policy)
             settings, warnings = pipeline.spec.resolve(prompts[0], chosen, self.request.inputs)
             name = "none, changed" if settings.policy == "none" else settings.policy
-            if any(getattr(settings, s) != getattr(self.reference, s) for s in SECTIONS):
+            if differs(settings, self.reference):
                 self.policies[name] = settings
             self.warnings += [f"{name}: {w}" for w in warnings if w not in self.request.warnings]
-        if unused:
-            raise InputError(f"None of the policies has a setting {min(unused)}.")
 
         known = set(self.warnings)
         for number, prompt in enumerate(prompts[1:], start=2):
@@ -82,6 +70,49 @@ class Experiment:
     def for_prompt(self, settings: Settings, index: int) -> Settings:
         seed = (settings.seed + index) % SEEDS
         return settings.model_copy(update={"prompt": self.prompts[index], "seed": seed})
+
+
+def check_policies(policies: Sequence[str], options: Options) -> None:
+    if isinstance(policies, str) or not 1 <= len(policies) <= MAX_POLICIES:
+        raise InputError(f"--policies takes 1 to {MAX_POLICIES} names, such as flowcache-fast.")
+    if stray := [name for name in ("policy", "cache", "keep_clip") if options.get(name)]:
+        raise InputError(f"A comparison takes no {stray[0]}. Name its policies in `policies`.")
+
+
+def check_tuning(pipeline: Pipeline, policies: Sequence[str], options: Options) -> None:
+    for key in options.get("overrides") or ():
+        if key.startswith("cache.") and not any(_takes_setting(pipeline, p, key) for p in policies):
+            raise InputError(f"None of the policies has a setting {key}.")
+
+
+def reference_options(options: Options) -> Options:
+    """Return the options whose settings, once `uncached`, are the reference's."""
+    given = (options.get("overrides") or {}).items()
+    overrides = {key: value for key, value in given if not key.startswith("cache.")}
+    return options | {"policy": "none", "overrides": overrides, "speedup": None}
+
+
+def policy_options(
+    pipeline: Pipeline, options: Options, reference: Settings, policy: str
+) -> Options:
+    """Return a policy's options: the reference's sampler, and the `cache.` settings that it has."""
+    given = (options.get("overrides") or {}).items()
+    overrides = {
+        key: value
+        for key, value in given
+        if not key.startswith("cache.") or _takes_setting(pipeline, policy, key)
+    }
+    fixed = policy.lower() == "none" or pipeline.spec.preset(policy)[1].cache.get("steps")
+    return options | {
+        "policy": policy,
+        "overrides": overrides,
+        "sampler": reference.sampler.model_dump(),
+        "speedup": None if fixed else options.get("speedup"),
+    }
+
+
+def differs(settings: Settings, reference: Settings) -> bool:
+    return any(getattr(settings, name) != getattr(reference, name) for name in SECTIONS)
 
 
 def _takes_setting(pipeline: Pipeline, policy: str, key: str) -> bool:

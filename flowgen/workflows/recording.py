@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -17,8 +18,10 @@ from torch import Tensor
 from flowgen.caching.costs import IterationCost, RunStats
 from flowgen.caching.policy import Policy
 from flowgen.config.schema import Settings
+from flowgen.engine.latent_store import Piece
 from flowgen.engine.report import Report
 from flowgen.engine.request import Request
+from flowgen.engine.trace import Trace
 from flowgen.listener import Listener
 from flowgen.pipeline import Pipeline
 
@@ -41,8 +44,11 @@ class Recording:
 
     @property
     def seconds(self) -> float:
-        """Return the time from prompt to frames, without loading weights or writing the MP4."""
-        return sum(self.report["latency_s"][stage] for stage in ("text", "denoise", "decode"))
+        """Return the time from text embeddings to frames.
+
+        The text encoder is left out, since only the first run of a prompt has to wait for it.
+        """
+        return sum(self.report["latency_s"][stage] for stage in ("denoise", "decode"))
 
     @property
     def steps(self) -> int:
@@ -56,17 +62,24 @@ def record(
     file: Path,
     listener: Listener | None,
     policy: Policy | None = None,
+    trace: Callable[[dict[str, Any]], None] | None = None,
+    keep: Callable[[Piece], None] | None = None,
 ) -> Recording:
-    """Run `request` on the same noise as `plain`, and store the raw frames in `file`."""
+    """Run `request` on the same noise as `plain`, and store the raw frames in `file`.
+
+    `trace` gets each line of the run's trace, and `keep` each piece of its latents.
+    """
     started, settings = time.perf_counter(), request.settings
     run = pipeline.start(settings, listener)
-    run.noise_of, run.policy = plain, policy
+    run.noise_of, run.policy, run.trace = plain, policy, Trace(trace) if trace else None
     entries: list[tuple[int, IterationCost]] = []
     run.on_iteration = lambda window, entry: entries.append((window, entry))
     places: list[tuple[int, int, int]] = []
     with file.open("wb") as stream:  # writing to a memory map would crash on a full disk
         for segment in pipeline.stream(request, run):
             stream.write(segment.frames.numpy().data)
+            if keep and segment.latents.numel():
+                keep((segment.window, segment.latents))
             places += [(segment.window, *place) for place in segment.places]
 
     # For each window and chunk, how far each token's compute count lies from the chunk's mean.
@@ -103,25 +116,30 @@ def psnr(frames: ndarray, reference: ndarray) -> float:
     return decibels(fmean(error.mean() for error in errors))
 
 
+def _lpips() -> Any:
+    from torchmetrics.image import lpip
+
+    return lpip.LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
+
+
+def lpips_problem(side: int) -> str | None:
+    """Return why LPIPS cannot be measured on frames with this shorter side, if it cannot."""
+    if side < LPIPS_MIN_SIDE:
+        return f"it needs frames of {LPIPS_MIN_SIDE} pixels a side"
+    try:
+        _lpips()
+    except ImportError:
+        return "its packages are missing; install flowgen's lpips extra"
+    except (OSError, RuntimeError) as error:
+        return f"its network could not be loaded ({error})"
+    return None
+
+
 class Metrics:
-    """PSNR, SSIM and optional LPIPS. If LPIPS is not measured, `lpips_problem` says why."""
+    """PSNR, SSIM and optional LPIPS."""
 
-    def __init__(self, device: torch.device, lpips: bool, side: int) -> None:
-        self.device = device
-        self.lpips: Any = None
-        self.lpips_problem: str | None = "it was not asked for; see --lpips"
-        if lpips and side < LPIPS_MIN_SIDE:
-            self.lpips_problem = f"it needs frames of {LPIPS_MIN_SIDE} pixels a side"
-        elif lpips:
-            try:
-                from torchmetrics.image import lpip
-
-                self.lpips = lpip.LearnedPerceptualImagePatchSimilarity("alex", normalize=True)
-                self.lpips_problem = None
-            except ImportError:
-                self.lpips_problem = "its packages are missing; install flowgen's lpips extra"
-            except (OSError, RuntimeError) as error:
-                self.lpips_problem = f"its network could not be loaded ({error})"
+    def __init__(self, device: torch.device, lpips: bool) -> None:
+        self.device, self.lpips = device, _lpips() if lpips else None
 
     @torch.inference_mode()
     def measure(self, frames: ndarray, reference: ndarray) -> dict[str, Any]:

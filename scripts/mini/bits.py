@@ -12,8 +12,7 @@ from statistics import fmean
 from skimage.metrics import peak_signal_noise_ratio
 
 from flowgen.config.resolve import Options
-from scripts.contest import FIRST_SEED
-from scripts.mini.check import COMPARED, balanced_subjects
+from scripts.mini.check import COMPARED, UNSEEN_SEED, balanced_subjects
 from scripts.mini.sampling import Mini
 
 TARGET = 40
@@ -28,7 +27,7 @@ def main() -> None:
 
     mini = Mini(arguments.model)
     scores: dict[int, list[float]] = {8: [], 4: []}
-    for seed, subject in enumerate(balanced_subjects(arguments.prompts, FIRST_SEED), FIRST_SEED):
+    for seed, subject in enumerate(balanced_subjects(arguments.prompts, UNSEEN_SEED), UNSEEN_SEED):
         options: Options = {"policy": arguments.policy, "seed": seed}
         exact = mini.clip(subject.prompt, options)[0].numpy()
         for bits, own in scores.items():

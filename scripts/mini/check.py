@@ -26,6 +26,7 @@ Row = tuple[float, float, float]  # fewer FLOPs, faster denoising, PSNR
 
 CORRECT, FEWER_FLOPS = 0.8, 2.5  # the targets, for `none` and for SkyReels' `motioncache-fast`
 FIRST_SEED = 1000  # tuning uses seeds below this
+UNSEEN_SEED = 2000  # and no setting was chosen on the seeds from here on
 # For each model: the length at which policies are compared, and its rows besides the presets.
 COMPARED: dict[str, tuple[int, dict[str, Options]]] = {
     "skyreels-mini": (97, {"none, 17 steps": {"steps": 17, "overrides": {"sampler.ar_step": 2}}}),

@@ -5,12 +5,14 @@ python -m scripts.mini.figure docs/caching.svg
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from flowgen.workflows.compare.page import COLOURS, draw_steps
+from flowgen.engine.trace import Trace
+from flowgen.workflows.compare.page import COLOURS, by_chunk, draw_steps
 from scripts.mini.demo import PROMPT
 from scripts.mini.sampling import Mini
 
@@ -42,7 +44,10 @@ def main() -> None:
     figure = Figure((7.5, 5.6), layout="constrained")
     panels = figure.subplots(5, height_ratios=(2, 2, 2, 0.8, 0.8))
     for policy, colour, axes in zip(CAPTIONS, COLOURS, panels, strict=False):
-        draw_steps(mini.clip(PROMPT, {"policy": policy, "frames": 144})[1].stats, colour, axes)
+        lines: list[dict[str, Any]] = []
+        mini.clip(PROMPT, {"policy": policy, "frames": 144}, Trace(lines.append))
+        draw_steps(by_chunk(lines), colour, axes)
+        axes.set(xlabel="iteration")
     for history, axes in zip(HISTORIES.values(), panels[3:], strict=True):
         draw_cache(history, axes)
     for caption, axes in zip([*CAPTIONS.values(), *HISTORIES], panels, strict=True):

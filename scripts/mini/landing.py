@@ -13,9 +13,10 @@ from pathlib import Path
 from flowgen.caching.costs import COST_TOLERANCE
 from flowgen.config.resolve import Options
 from flowgen.errors import InputError
-from scripts.contest import COUNT, FIRST_SEED, SPEEDUPS
-from scripts.mini.check import COMPARED, balanced_subjects
+from scripts.mini.check import COMPARED, UNSEEN_SEED, balanced_subjects
 from scripts.mini.sampling import Mini
+
+COUNT, SPEEDUPS = 16, (2, 3, 4)
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
     mini, misses = Mini(arguments.model, arguments.checkpoint), []
     for policy, speedup in product(arguments.policies, SPEEDUPS):
         gains = []
-        for seed, subject in enumerate(balanced_subjects(COUNT, FIRST_SEED), FIRST_SEED):
+        for seed, subject in enumerate(balanced_subjects(COUNT, UNSEEN_SEED), UNSEEN_SEED):
             options: Options = {"policy": policy, "speedup": speedup, "steps": arguments.steps}
             try:
                 run = mini.clip(subject.prompt, options | {"seed": seed})[1]

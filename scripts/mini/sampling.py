@@ -9,6 +9,7 @@ from torch import Tensor
 from flowgen.config.resolve import Options
 from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
+from flowgen.engine.trace import Trace
 from flowgen.models.base import MODELS
 
 
@@ -22,7 +23,8 @@ class Mini:
         run = Run(torch.device("cpu"), torch.float32, self.spec.head_dim)
         return self.spec.resolve(prompt, options)[0], run
 
-    def clip(self, prompt: str, options: Options) -> tuple[Tensor, Run]:
+    def clip(self, prompt: str, options: Options, trace: Trace | None = None) -> tuple[Tensor, Run]:
         """uint8 `[T, H, W, 3]`, and the run that made it."""
         settings, run = self.start(prompt, options)
+        run.trace = trace
         return torch.cat([segment.frames for segment in generate(self.model, settings, run)]), run

@@ -68,12 +68,14 @@ def test_loading_at_full_size(
         (tmp_path / path).write_text(content, "utf-8")
 
     def listing(path):
-        return {key: (tuple(shape), "F32") for key, shape in json.loads(path.read_bytes()).items()}
+        shapes = json.loads(path.read_bytes()).items()
+        return tensor_files.Header({key: (tuple(shape), "F32") for key, shape in shapes}, {})
 
     def read(files, key, dtype, device):
         return torch.empty(files.shapes[key], dtype=dtype, device=device)
 
-    monkeypatch.setattr(tensor_files, "_list_safetensors", listing)
+    monkeypatch.setattr(tensor_files, "read_header", listing)
+    monkeypatch.setattr("flowgen.models.skyreels.checkpoint.read_header", listing)
     monkeypatch.setattr(tensor_files.TensorFiles, "_list_pickle", staticmethod(listing))
     monkeypatch.setattr(tensor_files.TensorFiles, "read", read)
 

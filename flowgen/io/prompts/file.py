@@ -1,6 +1,7 @@
 """Reads a file of prompts in any of its formats."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -24,19 +25,28 @@ OPENINGS = {
 
 
 class PromptFile:
-    """The parsed rows of a prompt file, or of standard input for `-`.
+    """The parsed rows of a prompt file, of standard input for `-`, or of a list of prompts.
 
     Relative paths in its rows start at `folder`.
     """
 
-    def __init__(self, file: PathLike) -> None:
-        path = None if str(file) == "-" else expand(file)
+    def __init__(self, file: PathLike | list[str]) -> None:
+        self.listed, self.seeded = isinstance(file, list), False
+        path = None if isinstance(file, list) or str(file) == "-" else expand(file)
         self.name = "standard input" if path is None else str(path)
         self.folder = Path() if path is None else path.parent
         self.path = path or Path("/dev/stdin")  # which leads to the file of `< FILE`
         self.rows: list[Row] = []
         self.warnings: list[str] = []
         self.problems: list[str] = []
+        if isinstance(file, list):
+            self.name, self.path = "the prompts", Path(os.devnull)
+            self.rows = [Row(line, {"prompt": text}) for line, text in enumerate(file, start=1)]
+            for line, values in self.rows:
+                if not isinstance(values["prompt"], str) or not values["prompt"].strip():
+                    self.note(line, "it is empty or no text; describe the video in a few words.")
+            self.raise_problems()
+            return
         ignored: set[str] = set()
         try:
             for record in self._records(self._text(path), path):
@@ -47,6 +57,7 @@ class PromptFile:
         except LineError as error:
             self.note(error.line, error)
         self.raise_problems()
+        self.seeded = all("seed" in row.values for row in self.rows)
         if not self.rows:
             raise InputError(f"{self.name} has no prompts.")
         if names := sorted(ignored - {*SILENTLY_IGNORED})[:MAX_SHOWN]:
@@ -58,13 +69,16 @@ class PromptFile:
         """Return the prompts, for a command that takes no settings for each row."""
         for line, values in self.rows:
             if others := values.keys() - {"prompt", "dimension", "scenario", "output"}:
-                self.note(line, f"only `batch` takes a row's own {min(others)}.")
+                self.note(line, f"only `batch` and `compare` take a row's own {min(others)}.")
         self.raise_problems()
         return [row.values["prompt"] for row in self.rows]
 
     def note(self, line: int, problem: object) -> None:
         """Record a problem, so that `raise_problems` can report all of them in one message."""
-        self.problems.append(f"{self.name}, line {line}: {problem}")
+        self.problems.append(f"{self.place(line)}: {problem}")
+
+    def place(self, line: int) -> str:
+        return f"Prompt {line}" if self.listed else f"{self.name}, line {line}"
 
     def raise_problems(self) -> None:
         if self.problems:

@@ -2,46 +2,101 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from flowgen.config.resolve import Options
 from flowgen.engine.fingerprint import KEEPS_ITS_PLAN, is_first_release
 from flowgen.errors import InputError, RunError
+from flowgen.io.prompts.file import PromptFile
 from flowgen.listener import Listener
+from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.batch.folder import (
     SUMMARIES,
     BatchFolder,
+    JobFolder,
     Status,
     summarise,
     to_csv,
     to_text,
 )
-from flowgen.workflows.batch.jobs import BatchOptions, Job
+from flowgen.workflows.batch.jobs import BatchOptions, Job, NewWorker, Variant
 from flowgen.workflows.batch.plan import BatchPlan
 from flowgen.workflows.experiment import CombinedProgress
 
 SUMMARY_EVERY = 600  # seconds
 
 
-class Batch(CombinedProgress):
-    """One run of a batch. It listens to its workers, and forwards their events to the caller."""
+class JobRunner(CombinedProgress):
+    """Hands jobs to a worker here or to several on Ray, and forwards their events to the caller."""
+
+    def __init__(
+        self, pipeline: Pipeline, options: BatchOptions, folder: JobFolder, listener: Listener
+    ) -> None:
+        super().__init__(listener, videos=1)  # so that progress is reported for each job
+        self.pipeline, self.options, self.folder = pipeline, options, folder
+        self.errors: dict[str, str] = {}
+
+    def check_workers(self, placement: dict[str, Any]) -> None:
+        if self.options.workers and ":" in placement["device"]:
+            raise InputError("Ray gives each worker a GPU. Choose them with CUDA_VISIBLE_DEVICES.")
+
+    def check_device(self, variants: Iterable[Variant]) -> None:
+        """Check that each forecast fits. With Ray, leave the GPUs alone: a query takes memory."""
+        if not self.options.workers:
+            for variant in {id(each.pflops): each for each in variants}.values():
+                self.pipeline.start(variant.settings, None, planned=True)
+
+    def run_jobs(
+        self, jobs: list[Any], total: int, placement: dict[str, Any], new_worker: NewWorker
+    ) -> None:
+        self.folder.create()
+        if not self.folder.has_locks:
+            self.warning(f"{self.folder.reports} has no locks. Give each process its own --shard.")
+        self.listener.batch(len(jobs), total)
+        if jobs and self.options.workers:
+            from flowgen.workflows.batch.cluster import Cluster
+
+            Cluster(self.pipeline, placement, self.options, self.folder, new_worker, self).run(jobs)
+        elif jobs:
+            queue = deque((job, False) for job in jobs)
+            with new_worker(self.pipeline, self.options.overwrite, self) as worker:
+                while queue:  # a locked job is retried last, in case its owner dies
+                    job, wait = queue.popleft()
+                    if not worker.make(job, wait):
+                        queue.append((job, True))
+
+    def job_started(self, name: str) -> None:
+        self.listener.job_started(name)
+
+    def job_ended(self, name: str, error: str | None) -> None:
+        if error:
+            self.errors[name] = error
+        self.listener.job_ended(name, error)
+
+
+class Batch(JobRunner):
+    """One run of a batch."""
+
+    folder: BatchFolder
 
     def __init__(
         self,
         pipeline: Pipeline,
+        file: PathLike,
         batch_options: BatchOptions,
         options: Options,
         folder: BatchFolder,
         listener: Listener,
     ) -> None:
-        super().__init__(listener, videos=1)  # progress is reported for each job
-        self.pipeline, self.options, self.folder = pipeline, batch_options, folder
-        self.plan = BatchPlan(pipeline, batch_options, options, folder.videos, listener)
+        super().__init__(pipeline, batch_options, folder, listener)
+        source = PromptFile(expand(file))
+        self.plan = BatchPlan(pipeline, source, batch_options, options, folder.videos, listener)
         self._keep_first_plans()
         self.jobs: list[Job] = batch_options.select_shard(self.plan.jobs)
         self.finished: dict[str, Status] = {}  # so that each report is read once
-        self.errors: dict[str, str] = {}
         self.last_summary = time.monotonic()
 
     def run(self) -> dict[str, Any]:
@@ -49,7 +104,7 @@ class Batch(CombinedProgress):
             self.warning(message)
         self.folder.check_outputs(self.plan.jobs, self.plan.files)
         self.folder.check_owner(self.plan.jobs)
-        self._check_workers()
+        self.check_workers(self.plan.placement)
         statuses = self._statuses(self.jobs)
         if self.options.dry_run:
             return summarise(self.jobs, statuses, self.folder, list(self.plan.warnings))
@@ -62,19 +117,12 @@ class Batch(CombinedProgress):
                 "--output-dir, or replace them with --overwrite. --dry-run lists them."
             )
         remaining = [job for job, status in pairs if status.state != "done"]
-        self._check_device(remaining)
+        self.check_device(job.variant for job in remaining)
         self.folder.create()
         self.folder.remove_leftovers([job for job, status in pairs if status.state == "done"])
-        if not self.folder.has_locks:
-            self.warning(f"{self.folder.reports} has no locks. Give each process its own --shard.")
-        self.listener.batch(len(remaining), len(self.jobs))
         try:
-            if remaining and self.options.workers:
-                from flowgen.workflows.batch.cluster import Cluster
-
-                Cluster(self.pipeline, self.plan, self.options, self.folder, self).run(remaining)
-            elif remaining:
-                self._run_here(remaining)
+            new_worker = partial(_worker, self.folder)
+            self.run_jobs(remaining, len(self.jobs), self.plan.placement, new_worker)
         finally:
             self._write_summaries()
         return self._summary(self.jobs)
@@ -91,12 +139,7 @@ class Batch(CombinedProgress):
                 self._write_summaries()
             except (RunError, OSError) as error:  # no reason to stop a week's work
                 self.warning(f"The summaries are out of date: {error}")
-        self.listener.job_started(name)
-
-    def job_ended(self, name: str, error: str | None) -> None:
-        if error:
-            self.errors[name] = error
-        self.listener.job_ended(name, error)
+        super().job_started(name)
 
     def _keep_first_plans(self) -> None:
         """Give every job the first release's defaults, if that release began any job with them."""
@@ -110,27 +153,6 @@ class Batch(CombinedProgress):
         if any(map(is_first_release, stored)):
             jobs[:] = [j._replace(variant=variants.get(id(j.variant), j.variant)) for j in jobs]
             self.plan.warnings[f"This batch {KEEPS_ITS_PLAN}"] = None
-
-    def _check_workers(self) -> None:
-        if self.options.workers and ":" in self.plan.placement["device"]:
-            raise InputError("Ray gives each worker a GPU. Choose them with CUDA_VISIBLE_DEVICES.")
-
-    def _check_device(self, jobs: list[Job]) -> None:
-        """Check that each forecast fits. With Ray, leave the GPUs alone: a query takes memory."""
-        if not self.options.workers:
-            for variant in {id(job.variant.pflops): job.variant for job in jobs}.values():
-                self.pipeline.start(variant.settings, None, planned=True)
-
-    def _run_here(self, jobs: list[Job]) -> None:
-        """Run the jobs in this process. A locked job is retried last, in case its owner dies."""
-        from flowgen.workflows.batch.worker import Worker
-
-        queue = deque((job, False) for job in jobs)
-        with Worker(self.pipeline, self.folder, self.options.overwrite, self) as worker:
-            while queue:
-                job, wait = queue.popleft()
-                if not worker.make(job, wait):
-                    queue.append((job, True))
 
     def _statuses(self, jobs: list[Job]) -> list[Status]:
         unknown = [job for job in jobs if job.name not in self.finished]
@@ -148,8 +170,14 @@ class Batch(CombinedProgress):
         lock.acquire(wait=True)
         try:
             summary = self._summary(self.plan.jobs)
-            contents = (to_text(summary).encode(), to_csv(summary))
+            contents = (to_text(summary).encode(), to_csv(summary["jobs"]))
             for name, content in zip(SUMMARIES, contents, strict=True):
                 self.folder.write(self.folder.reports / name, content, self.options.shard or "")
         finally:
             lock.release()
+
+
+def _worker(folder: BatchFolder, pipeline: Pipeline, overwrite: bool, listener: Listener) -> Any:
+    from flowgen.workflows.batch.worker import Worker  # which imports torch
+
+    return Worker(pipeline, folder, overwrite, listener)

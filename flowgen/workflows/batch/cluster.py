@@ -17,10 +17,8 @@ import torch
 from flowgen.errors import FlowgenError, InputError, RunError
 from flowgen.listener import Listener
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.batch.folder import BatchFolder
-from flowgen.workflows.batch.jobs import BatchOptions, Job
-from flowgen.workflows.batch.plan import BatchPlan
-from flowgen.workflows.batch.worker import Worker
+from flowgen.workflows.batch.folder import JobFolder
+from flowgen.workflows.batch.jobs import BatchOptions, Job, NewWorker
 
 # Ray reads these as it is imported. The second keeps it on the loopback address on any system.
 LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -69,11 +67,18 @@ def _start(ray: Any, address: str | None) -> None:
 class RemoteWorker(Listener):
     """The Ray actor. It wraps a `Worker` and buffers its events until the driver polls."""
 
-    def __init__(self, model: tuple[Any, ...], folder: BatchFolder, overwrite: bool, threads: int):
+    def __init__(
+        self,
+        model: tuple[Any, ...],
+        folder: JobFolder,
+        new_worker: NewWorker,
+        overwrite: bool,
+        threads: int,
+    ):
         if not folder.locks.is_dir():
             raise RunError(f"This worker's machine does not see {folder.reports}.")
         self.threads = threads
-        self.worker = Worker(Pipeline(*model), folder, overwrite, self)
+        self.worker = new_worker(Pipeline(*model), overwrite, self)
         self.events: deque[tuple[Any, ...]] = deque()
 
     def make(self, job: Job, wait: bool) -> bool:
@@ -122,17 +127,18 @@ class Cluster:
     def __init__(
         self,
         pipeline: Pipeline,
-        plan: BatchPlan,
+        placement: dict[str, Any],
         options: BatchOptions,
-        folder: BatchFolder,
+        folder: JobFolder,
+        new_worker: NewWorker,
         listener: Listener,
     ) -> None:
         self.options, self.folder, self.listener = options, folder, listener
-        device, dtype = plan.placement["device"], plan.placement["dtype"]
+        device, dtype = placement["device"], placement["dtype"]
         self.gpus = int(device != "cpu")
         checkpoint, *parts, _ = pipeline.own_parts
         model = (pipeline.spec.name, checkpoint, device, dtype, *parts)
-        self.arguments = (model, folder, options.overwrite, torch.get_num_threads())
+        self.arguments = (model, folder, new_worker, options.overwrite, torch.get_num_threads())
         self.queue: deque[tuple[Job, bool]] = deque()
         self.deaths: Counter[str] = Counter()
         self.deaths_in_a_row = 0  # deaths since the last video
@@ -222,5 +228,5 @@ class Cluster:
                 self.queue.appendleft((job, False))
             else:
                 message = f"Its worker died {MAX_ATTEMPTS} times: {cause}"
-                self.folder.note_failure(job, message)
+                self.folder.note_failure(name, message)
                 self.listener.job_ended(name, message)

@@ -14,7 +14,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -52,22 +52,87 @@ class Status(NamedTuple):
     report: Report | None = None
 
 
-class BatchFolder:
+class JobFolder:
+    """The state of jobs under `.state` in a folder: their locks, partial files and failures."""
+
+    def __init__(self, reports: Path) -> None:
+        self.reports, self.has_locks = reports, True
+        self.locks, self.partials, self.failures = (
+            reports / ".state" / name for name in ("locks", "partial", "failed")
+        )
+
+    def create(self) -> None:
+        with FileSet(()).claiming():
+            for path in (self.locks, self.partials, self.failures):
+                path.mkdir(parents=True, exist_ok=True)
+                check_writable(path)
+            self.has_locks = can_lock(self.locks)
+
+    def status(self, job: Any) -> Status:
+        raise NotImplementedError
+
+    def failure(self, name: str) -> Status:
+        """Return the status of a job that is not done."""
+        note = read_object(self.failures / _key(name))
+        return Status("failed", note["error"]) if "error" in note else Status("pending")
+
+    def note_failure(self, name: str, error: str) -> None:
+        with suppress(OSError):  # a full disk, which the error already names
+            note = to_json({"schema": SCHEMA, "name": name, "error": error})
+            (self.failures / _key(name)).write_bytes(note)
+
+    def forget_failure(self, name: str) -> None:
+        (self.failures / _key(name)).unlink(missing_ok=True)
+
+    def lock(self, name: str) -> Lock:
+        return Lock(self.locks / _key(name) if self.has_locks else None)
+
+    def pending(self, target: Path, shard: str = "") -> PendingFile:
+        """Return a partial file for the target. The caller must hold the target's lock.
+
+        Its name is new each time, since a killed run's ffmpeg may still write to the old one.
+        """
+        key = _key(target.name + shard)
+        for left in self.partials.glob(f"{key}.*"):
+            left.unlink(missing_ok=True)
+        return PendingFile(target, self.partials / f"{key}.{secrets.token_hex(4)}.partial")
+
+    def write(self, target: Path, content: bytes, shard: str = "") -> None:
+        """Write a file atomically. Shards may share no locks, so each has its own partial name."""
+        file = self.pending(target, shard)
+        file.write(content)
+        file.flush()
+        file.publish()
+
+    @contextmanager
+    def scratch(self, name: str) -> Iterator[Path]:
+        """Yield an empty folder for the holder of a lock. It replaces what a killed run left."""
+        shutil.rmtree(path := self.partials / _key(name), ignore_errors=True)
+        path.mkdir(exist_ok=True)
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def check_space(self, *others: Path) -> None:
+        for path in (*others, self.reports):
+            if shutil.disk_usage(path).free < MIN_FREE:
+                raise RunError(f"The disk of {path} is full. Free some space, and run this again.")
+
+
+class BatchFolder(JobFolder):
     """The folder of a batch's videos, and the folder of its reports and state."""
 
     def __init__(self, videos: PathLike, reports: PathLike | None) -> None:
         self.shown, self.videos = expand(videos), expand(videos).resolve()
         beside = self.videos.parent / f"{self.videos.name}-reports"
-        self.reports = beside if reports is None else expand(reports).resolve()
+        super().__init__(beside if reports is None else expand(reports).resolve())
         if self.reports.is_relative_to(self.videos):
             raise InputError("--report-dir must lie outside --output-dir, which holds only videos.")
         for path in (self.videos, self.reports):
             if path.exists() and not path.is_dir():
                 raise InputError(f"{path} is not a folder. Choose another --output-dir.")
-        self.locks, self.partials, self.failures, self.saved = (
-            self.reports / ".state" / name for name in ("locks", "partial", "failed", "unfinished")
-        )
-        self.owner, self.has_locks = self.reports / ".state" / "owner.json", True
+        self.saved, self.owner = (self.reports / ".state" / n for n in ("unfinished", "owner.json"))
 
     def check_outputs(self, jobs: list[Job], read: list[Path]) -> None:
         """Refuse folders that cannot be written, and outputs that would replace a `read` file."""
@@ -84,26 +149,26 @@ class BatchFolder:
     def check_owner(self, jobs: list[Job]) -> None:
         """Refuse a report folder that serves other videos, since reports are found by name."""
         names = {path.name for path in self.reports.iterdir()} if self.reports.is_dir() else set()
-        if owner := _read(self.owner).get("videos"):
+        if owner := read_object(self.owner).get("videos"):
             other = (self.reports / owner).resolve()
             if other != self.videos and other.exists():
                 raise InputError(f"{self.reports} has the reports of {other}. Use another one.")
-        elif names and "counts" not in _read(self.reports / SUMMARIES[0]):
+        elif names and "counts" not in read_object(self.reports / SUMMARIES[0]):
             for name in names & {*SUMMARIES, *(self.report_path(job).name for job in jobs)}:
-                if "batch" not in _read(self.reports / name):
+                if "batch" not in read_object(self.reports / name):
                     raise InputError(
                         f"{self.reports / name} would be replaced. Choose another --report-dir."
                     )
 
     def create(self) -> None:
+        super().create()
         with FileSet(()).claiming():
-            for path in (self.videos, self.locks, self.partials, self.failures, self.saved):
+            for path in (self.videos, self.saved):
                 path.mkdir(parents=True, exist_ok=True)
                 check_writable(path)
             owner = {"schema": SCHEMA, "videos": os.path.relpath(self.videos, self.reports)}
-            if _read(self.owner) != owner:
+            if read_object(self.owner) != owner:
                 self.owner.write_bytes(to_json(owner))
-            self.has_locks = can_lock(self.locks)
 
     def statuses(self, jobs: list[Job]) -> list[Status]:
         """Return each job's status, listing each folder once instead of probing every file."""
@@ -120,9 +185,8 @@ class BatchFolder:
         try:
             size = (self.videos / job.name).lstat().st_size
         except FileNotFoundError:
-            note = _read(self.failures / _key(job.name))
-            return Status("failed", note["error"]) if "error" in note else Status("pending")
-        report = _read(self.report_path(job))
+            return self.failure(job.name)
+        report = read_object(self.report_path(job))
         record = report.get("batch", {})
         if "recipe" not in record:
             return Status("different", f"no report in {self.reports} tells how it was made")
@@ -140,24 +204,11 @@ class BatchFolder:
             return
         for job in jobs:
             if (self.videos / job.name).exists():
-                yield _read(self.report_path(job)).get("batch", {}).get("recipe", {})
+                yield read_object(self.report_path(job)).get("batch", {}).get("recipe", {})
             yield from filter(None, self.unfinished(job).fingerprints().values())
 
     def report_path(self, job: Job) -> Path:
         return self.reports / f"{job.name.removesuffix('.mp4')}.json"
-
-    def lock(self, name: str) -> Lock:
-        return Lock(self.locks / _key(name) if self.has_locks else None)
-
-    def pending(self, target: Path, shard: str = "") -> PendingFile:
-        """Return a partial file for the target. The caller must hold the target's lock.
-
-        Its name is new each time, since a killed run's ffmpeg may still write to the old one.
-        """
-        key = _key(target.name + shard)
-        for left in self.partials.glob(f"{key}.*"):
-            left.unlink(missing_ok=True)
-        return PendingFile(target, self.partials / f"{key}.{secrets.token_hex(4)}.partial")
 
     def unfinished(self, job: Job) -> UnfinishedVideo:
         return UnfinishedVideo(self.saved / _key(job.name))
@@ -169,18 +220,6 @@ class BatchFolder:
             if (lock := self.lock(job.name)).acquire():
                 self.unfinished(job).close(complete=self.status(job).state == "done")
                 lock.release()
-
-    def check_space(self) -> None:
-        for path in (self.videos, self.reports):
-            if shutil.disk_usage(path).free < MIN_FREE:
-                raise RunError(f"The disk of {path} is full. Free some space, and run this again.")
-
-    def write(self, target: Path, content: bytes, shard: str = "") -> None:
-        """Write a file atomically. Shards may share no locks, so each has its own partial name."""
-        file = self.pending(target, shard)
-        file.write(content)
-        file.flush()
-        file.publish()
 
     def publish(self, job: Job, partial: Path, report: Report) -> None:
         target = self.videos / job.name
@@ -200,20 +239,15 @@ class BatchFolder:
                 copy.publish()
             finally:
                 copy.partial.unlink(missing_ok=True)
-        (self.failures / _key(job.name)).unlink(missing_ok=True)
+        self.forget_failure(job.name)
         self.unfinished(job).close(complete=True)
-
-    def note_failure(self, job: Job, error: str) -> None:
-        with suppress(OSError):  # a full disk, which the error already names
-            note = to_json({"schema": SCHEMA, "name": job.name, "error": error})
-            (self.failures / _key(job.name)).write_bytes(note)
 
 
 def _key(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     with suppress(FileNotFoundError, IsADirectoryError, ValueError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
             return content
@@ -247,12 +281,12 @@ def to_text(summary: dict[str, Any]) -> str:
     return f"{rest}[\n    {jobs}\n  ]\n}}\n"
 
 
-def to_csv(summary: dict[str, Any]) -> bytes:
-    """Return the summary's jobs as CSV, with the BOM that Excel needs to detect UTF-8."""
+def to_csv(rows: list[dict[str, Any]]) -> bytes:
+    """Return rows as CSV, with the BOM that Excel needs to detect UTF-8."""
     stream = io.StringIO()
     writer = csv.writer(stream)
-    writer.writerow(summary["jobs"][0])
-    for row in summary["jobs"]:
+    writer.writerow(rows[0])
+    for row in rows:
         writer.writerow(FORMULA.sub("'", v) if isinstance(v, str) else v for v in row.values())
     return stream.getvalue().encode("utf-8-sig", errors="backslashreplace")
 

@@ -1,6 +1,7 @@
 """Defines a batch's options and its jobs."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,20 +10,22 @@ from flowgen.engine.fingerprint import LATER_KEY, Fingerprint, settings_fingerpr
 from flowgen.errors import InputError
 from flowgen.paths import PathLike
 
+# Makes a `JobWorker` from a pipeline, `overwrite` and a listener. Ray sends it to its workers.
+NewWorker = Callable[[Any, bool, Any], Any]
+
 LAYOUTS = ("vbench", "physics-iq")
 MAX_SAMPLES, MAX_WORKERS = 1000, 1024
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class BatchOptions:
-    """The options of `flowgen batch` that are not settings of its videos."""
+    """The options of `batch` and `compare` that choose the jobs and who runs them."""
 
-    file: PathLike
     layout: str | None
     samples: int | None
     names: PathLike | None
     inputs: PathLike | None
-    dimensions: tuple[str, ...]
+    dimensions: str | Sequence[str]
     shard: str | None
     workers: int | None
     ray_address: str | None
@@ -40,6 +43,11 @@ class BatchOptions:
         if self.ray_address and not self.workers:
             raise InputError("--ray-address needs --workers, the number of GPUs to take.")
         self.select_shard([])
+
+    @property
+    def wanted_dimensions(self) -> set[str]:
+        listed = self.dimensions if isinstance(self.dimensions, str) else ",".join(self.dimensions)
+        return set(listed.replace(",", " ").lower().split())
 
     def select_shard(self, jobs: list[Any]) -> list[Any]:
         """Return this shard's jobs: every Nth, so that costly neighbours are spread out."""

@@ -19,7 +19,7 @@ from flowgen.io.prompts.row import Row
 from flowgen.paths import expand
 from flowgen.workflows.batch.jobs import MAX_SAMPLES, BatchOptions
 
-VBENCH_SAMPLES, PHYSICS_SECONDS = 5, 5
+VBENCH_SAMPLES, PHYSICS_SECONDS, PHYSICS_FPS = 5, 5, 24
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif")
 CLIPS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 DEFAULT_NAME_MAX = 255  # bytes in a name
@@ -104,7 +104,8 @@ def _physics_iq(
         )
     if batch.inputs is None and not batch.dry_run:
         raise InputError("--layout physics-iq needs --inputs, such as the folder switch-frames.")
-    inputs = None if batch.inputs is None else _numbered(expand(batch.inputs))
+    fps = f"{str(options.get('fps') or PHYSICS_FPS).removesuffix('.0')}FPS"
+    inputs = None if batch.inputs is None else _numbered(expand(batch.inputs), fps)
     if inputs is None:
         source.warnings.append("Without --inputs, the costs are of videos from the prompts alone.")
     for line, values in _selected(source.rows, batch):
@@ -117,7 +118,7 @@ def _physics_iq(
             source.note(
                 line,
                 f"{batch.inputs} has {len(found)} pictures or clips that start with {name[:4]}. "
-                "Name a folder with one, such as switch-frames or conditioning-videos/24FPS.",
+                "Name a folder with one, such as switch-frames or split-videos/conditioning.",
             )
         else:
             start: dict[str, Any] = {"seconds": PHYSICS_SECONDS}
@@ -126,18 +127,24 @@ def _physics_iq(
             yield NamedRow(Row(line, values | start), f"{name}.mp4", values.get("seed", seed))
 
 
-def _numbered(folder: Path) -> dict[str, list[Path]]:
+def _numbered(folder: Path, fps: str) -> dict[str, list[Path]]:
+    """Return the benchmark's inputs by their number, at the video's rate or else as filmed."""
     if not folder.is_dir():
         raise InputError(f"--inputs {folder} is not a folder.")
     found = defaultdict(list)
     for path in folder.absolute().rglob("*"):
-        if re.match(r"\d{4}\D", path.name) and path.suffix.lower() in PICTURES + CLIPS:
+        is_input = re.match(r"\d{4}(?!_(testing-videos|video-masks|full-videos)_)\D", path.name)
+        if is_input and path.suffix.lower() in PICTURES + CLIPS:
             found[path.name[:4]].append(path)
+    for paths in found.values():
+        if all(path.suffix.lower() in CLIPS for path in paths):
+            at_rates = ([p for p in paths if p.parent.name == rate] for rate in (fps, "30FPS"))
+            paths[:] = next(filter(None, at_rates), paths)
     return found
 
 
 def _selected(rows: list[Row], batch: BatchOptions) -> list[Row]:
-    if not (wanted := set(batch.dimensions)):
+    if not (wanted := batch.wanted_dimensions):
         return rows
     known = {name for row in rows for name in row.values.get("dimension", ())}
     if missing := wanted - known:

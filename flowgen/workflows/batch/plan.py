@@ -1,6 +1,7 @@
 """Turns a prompt file into a batch's jobs, each checked before any weights load."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,18 +44,17 @@ class BatchPlan:
     def __init__(
         self,
         pipeline: Pipeline,
+        source: PromptFile,
         batch: BatchOptions,
         options: Options,
         folder: Path,
         listener: Listener,
     ) -> None:
         self.pipeline, self.batch, self.options = pipeline, batch, options
-        self.source = source = PromptFile(batch.file)
+        self.source = source
         self.warnings: dict[str, None] = {}
         self.placement: dict[str, Any] = {}  # the device and the dtype
-        if not isinstance(seed := options.get("seed") or 0, Integral) or not 0 <= seed < SEEDS:
-            fixed = ", so that a rerun finds the same videos" * (seed == "random")
-            raise InputError(f"--seed cannot be {seed!r}: use 0 to {SEEDS - 1}{fixed}.")
+        self.first_seed(options)
         named = self._named()
         for line, problem in check_names({name: v.row.line for name, v in named.items()}, folder):
             source.note(line, problem)
@@ -64,10 +64,10 @@ class BatchPlan:
         self.groups, requests = groups, {}
         # Many rows may share an input, which is then decoded and hashed once.
         self._open, self._hash = cache(self._open_inputs), cache(content_hash)
-        for number, (kind, group) in enumerate(groups.items()):
+        for number, kind in enumerate(groups):
             listener.planning(number / len(groups) / 2)
-            with self._noting(kind):
-                requests[kind] = self._request(max(group, key=_prompt_length).row.values)
+            with self.noting(kind):
+                requests[kind] = self.request(kind, options)
         source.raise_problems()  # before torch is imported, which a forecast needs
 
         self.forecasts: dict[str, dict[str, float | None]] = {}
@@ -75,17 +75,23 @@ class BatchPlan:
         variants = {}
         for number, (kind, request) in enumerate(requests.items()):
             listener.planning((1 + number / len(groups)) / 2)
-            with self._noting(kind):
-                variants[kind] = self._variant(request)
+            with self.noting(kind):
+                variants[kind] = self.variant(request)
         source.raise_problems()
-        self.jobs = [
-            self._job(video, variants[_variant_key(video.row.values)]) for video in named.values()
-        ]
+        self.kinds = [sys.intern(_variant_key(video.row.values)) for video in named.values()]
+        self.jobs = list(map(self._job, named.values(), map(variants.__getitem__, self.kinds)))
         self.warnings = dict.fromkeys([*source.warnings, *self._check_rows()]) | self.warnings
         given = [source.path, *([] if batch.names is None else [expand(batch.names)])]
         given += [path for request in requests.values() for path in request.inputs.paths.values()]
         policies = {request.settings.policy for request in requests.values()}
         self.files = pipeline.files_read([*given, *self.model_files], policies)
+
+    @staticmethod
+    def first_seed(options: Options) -> int:
+        if not isinstance(seed := options.get("seed") or 0, Integral) or not 0 <= seed < SEEDS:
+            fixed = ", so that a rerun finds the same videos" * (seed == "random")
+            raise InputError(f"--seed cannot be {seed!r}: use 0 to {SEEDS - 1}{fixed}.")
+        return int(seed)
 
     def _check_rows(self) -> Iterator[str]:
         """Warn about what only a look at every row shows."""
@@ -101,7 +107,7 @@ class BatchPlan:
         )
         if self.batch.inputs is not None and self.batch.layout != "physics-iq" and not named:
             yield "--inputs has no effect, since no row names an image, end_image or video."
-        if self.options.get("seed") and all("seed" in values for _, values in rows):
+        if self.options.get("seed") and self.source.seeded:
             yield "--seed has no effect, since every row has its own."
 
     def _named(self) -> dict[str, NamedRow]:
@@ -128,7 +134,7 @@ class BatchPlan:
         return named
 
     @contextmanager
-    def _noting(self, kind: str) -> Iterator[None]:
+    def noting(self, kind: str) -> Iterator[None]:
         """Record an `InputError` as a problem on the line of every row in the group."""
         try:
             yield
@@ -138,9 +144,13 @@ class BatchPlan:
             for line in dict.fromkeys(video.row.line for video in self.groups[kind]):
                 self.source.note(line, error)
 
-    def _request(self, values: dict[str, Any]) -> Request:
-        """Return a row's request without the inputs' pixels, which are read when the job runs."""
-        self.pipeline.select(options := self._merged(values))
+    def values_of(self, kind: str) -> dict[str, Any]:
+        return self.groups[kind][0].row.values
+
+    def request(self, kind: str, shared: Options) -> Request:
+        """Return a group's request without the inputs' pixels, which are read when a job runs."""
+        values = max(self.groups[kind], key=_prompt_length).row.values
+        self.pipeline.select(options := self._merged(values, shared))
         spec = self.pipeline.spec
         prompt = values["prompt"][:MAX_PROMPT]
         given: dict[str, Any] = dict(options)
@@ -160,7 +170,7 @@ class BatchPlan:
         inputs.pictures.clear()
         return inputs
 
-    def _merged(self, values: dict[str, Any]) -> Options:
+    def _merged(self, values: dict[str, Any], shared: Options) -> Options:
         own = {k: v for k, v in values.items() if k not in JOB_KEYS and "." not in k}
         base = self.source.folder if self.batch.inputs is None else expand(self.batch.inputs)
 
@@ -179,9 +189,9 @@ class BatchPlan:
         if own.get("policy", "").lower() == "none":
             replaced["speedup"] = None
         dotted = {key: value for key, value in values.items() if "." in key}
-        own["overrides"] = {**(self.options.get("overrides") or {}), **dotted}
+        own["overrides"] = {**(shared.get("overrides") or {}), **dotted}
         own |= {"negative": values["negative"]} if "negative" in values else {}
-        return cast(Options, {**self.options, **replaced, **own})
+        return cast(Options, {**shared, **replaced, **own})
 
     def _five_seconds(self, settings: Settings) -> Settings:
         if not float(5 * settings.fps).is_integer():
@@ -194,7 +204,7 @@ class BatchPlan:
             self.batch.layout == "physics-iq" and settings.image
         )
 
-    def _variant(self, request: Request) -> Variant:
+    def variant(self, request: Request) -> Variant:
         pipeline, settings, paths = self.pipeline, request.settings, request.inputs.paths
         pipeline.select(dict(settings))
         # Neither a prompt's text nor an input's content changes the cost by much.

@@ -1,9 +1,11 @@
-"""Runs jobs in turn on one model. A thread finishes each MP4 while the next job samples."""
+"""Runs jobs in turn on one model, each under its lock."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import Self
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Generic, Protocol, Self, TypeVar
 
 import torch
 
@@ -20,29 +22,35 @@ from flowgen.io.mp4 import Mp4Writer
 from flowgen.listener import Listener
 from flowgen.optim.device import check_alive
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.batch.folder import BatchFolder
+from flowgen.workflows.batch.folder import BatchFolder, JobFolder
 from flowgen.workflows.batch.jobs import Job
 
 
-class Worker:
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+J = TypeVar("J", bound=Named)
+
+
+class JobWorker(Generic[J]):
     """A runner of jobs. Its listener gets `job_ended` once for each job that `make` accepts."""
 
     def __init__(
-        self, pipeline: Pipeline, folder: BatchFolder, overwrite: bool, listener: Listener
-    ):
+        self, pipeline: Pipeline, folder: JobFolder, overwrite: bool, listener: Listener
+    ) -> None:
         self.pipeline, self.folder = pipeline, folder
         self.overwrite, self.listener = overwrite, listener
-        self.writing = ThreadPoolExecutor(1, "write")
         self.device: torch.device | None = None  # once the model is on it
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Wait for fully sampled videos to be written, even after an interrupt."""
-        self.writing.shutdown()
+        pass
 
-    def make(self, job: Job, wait: bool) -> bool:
+    def make(self, job: J, wait: bool) -> bool:
         """Run a job. If another process has its lock, wait if `wait`, or else return False."""
         lock = self.folder.lock(job.name)
         if not lock.acquire():
@@ -63,47 +71,14 @@ class Worker:
                 self._make(job, held)
         return True
 
-    def _make(self, job: Job, held: ExitStack) -> None:
-        """Make a video. Only errors that would fail every job raise: of disk, model or device."""
-        self.listener.job_started(job.name)
-        started, settings = time.perf_counter(), job.settings
-        self.folder.check_space()
-        first_run = None if self.device else self._load(settings)
-        try:
-            request = self._request(job)
-            run = first_run or self.pipeline.start(settings, self.listener, planned=True)
-            run.warn(request.warnings)
-            unfinished = self.folder.unfinished(job)
-            held.callback(unfinished.close, complete=False)
-            unfinished.prepare()
-            video = PendingFile(self.folder.videos / job.name, unfinished.video)
-            writer = held.enter_context(self.pipeline.writer(request, run, unfinished))
-            with self.pipeline.explain_oom(), self.pipeline.saving(request, run, unfinished):
-                self._sample(job, request, run, writer)
-            report = self.pipeline.report(request, run, 0, self.folder.shown / job.name)
-        except Exception as error:
-            assert self.device is not None
-            check_alive(self.device, error)
-            if isinstance(error, DiskError):
-                raise
-            return self._fail(job, error)
-        report["video"]["frames"] -= job.variant.skipped
+    def _make(self, job: J, held: ExitStack) -> None:
+        """Do a job. Only errors that would fail every job raise: of disk, model or device."""
+        raise NotImplementedError
 
-        def finish(held: ExitStack, sampled: float) -> None:
-            try:
-                with held:
-                    writer.finish()
-                    video.flush()
-                    _add_latencies(report, started, sampled)
-                    self.folder.publish(job, video.partial, report)
-            except Exception as error:
-                return self._fail(job, error)
-            return self.listener.job_ended(job.name, None)
-
-        self.writing.submit(finish, held.pop_all(), time.perf_counter())
-        return None
-
-    def _load(self, settings: Settings) -> Run:
+    def _load(self, settings: Settings) -> Run | None:
+        """Load the model on the first call, and return the run that did so."""
+        if self.device:
+            return None
         run = self.pipeline.start(settings, self.listener, planned=True)
         with self.pipeline.explain_oom():
             self.pipeline.load(run)
@@ -127,17 +102,77 @@ class Worker:
         warnings = job.variant.warnings + self.pipeline.spec.warnings(settings) + cropped
         return Request(settings, inputs, given, described, warnings, files)
 
+    @contextmanager
+    def _guarded(self, job: J) -> Iterator[None]:
+        """End the job as failed after an error, unless that would fail every other job too."""
+        try:
+            yield
+        except Exception as error:
+            assert self.device is not None
+            check_alive(self.device, error)
+            if isinstance(error, DiskError):
+                raise
+            self._fail(job, error)
+
+    def _fail(self, job: J, error: Exception) -> None:
+        known = isinstance(error, FlowgenError | OSError)
+        message = str(error) if known else f"{type(error).__name__}: {error}"
+        self.folder.note_failure(job.name, message)
+        self.listener.job_ended(job.name, message)
+
+
+class Worker(JobWorker[Job]):
+    """Makes a batch's videos. A thread finishes each MP4 while the next job samples."""
+
+    folder: BatchFolder
+
+    def __exit__(self, *_: object) -> None:
+        """Wait for fully sampled videos to be written, even after an interrupt."""
+        self.writing.shutdown()
+
+    @cached_property
+    def writing(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "write")
+
+    def _make(self, job: Job, held: ExitStack) -> None:
+        self.listener.job_started(job.name)
+        started, settings = time.perf_counter(), job.settings
+        self.folder.check_space(self.folder.videos)
+        first_run, report = self._load(settings), None
+        with self._guarded(job):
+            request = self._request(job)
+            run = first_run or self.pipeline.start(settings, self.listener, planned=True)
+            run.warn(request.warnings)
+            unfinished = self.folder.unfinished(job)
+            held.callback(unfinished.close, complete=False)
+            unfinished.prepare()
+            video = PendingFile(self.folder.videos / job.name, unfinished.video)
+            writer = held.enter_context(self.pipeline.writer(request, run, unfinished))
+            with self.pipeline.explain_oom(), self.pipeline.saving(request, run, unfinished):
+                self._sample(job, request, run, writer)
+            report = self.pipeline.report(request, run, 0, self.folder.shown / job.name)
+        if report is None:
+            return
+        report["video"]["frames"] -= job.variant.skipped
+
+        def finish(held: ExitStack, sampled: float) -> None:
+            try:
+                with held:
+                    writer.finish()
+                    video.flush()
+                    _add_latencies(report, started, sampled)
+                    self.folder.publish(job, video.partial, report)
+            except Exception as error:
+                return self._fail(job, error)
+            return self.listener.job_ended(job.name, None)
+
+        self.writing.submit(finish, held.pop_all(), time.perf_counter())
+
     def _sample(self, job: Job, request: Request, run: Run, writer: Mp4Writer) -> None:
         for _ in self.pipeline.write(request, run, writer, job.variant.skipped):
             pass
         with run.stage("write"):  # so that videos cannot pile up behind a slow disk
             self.writing.submit(lambda: None).result()
-
-    def _fail(self, job: Job, error: Exception) -> None:
-        known = isinstance(error, FlowgenError | OSError)
-        message = str(error) if known else f"{type(error).__name__}: {error}"
-        self.folder.note_failure(job, message)
-        self.listener.job_ended(job.name, message)
 
 
 def _add_latencies(report: Report, started: float, sampled: float) -> None:

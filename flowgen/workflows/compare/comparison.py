@@ -1,146 +1,220 @@
-"""Runs the reference, each policy and its fewer-steps baseline on the same noise."""
+"""Runs a comparison as a batch with one job for each prompt, and writes its tables and page."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-from flowgen.config.schema import Settings
+from flowgen.config.resolve import Options
 from flowgen.engine.report import to_json
-from flowgen.io.mp4 import Mp4Writer
+from flowgen.engine.trace import to_line
+from flowgen.errors import InputError, RunError
+from flowgen.io.files import FileSet, PendingFile
 from flowgen.listener import Listener
+from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.compare.page import PromptResults, render_page
-from flowgen.workflows.compare.results import (
-    PLAIN,
-    ComparisonFolder,
-    ComparisonResults,
-    baseline_name,
-)
-from flowgen.workflows.compare.sheet import Cell, VideoGrid, prompt_cell, token_cell
-from flowgen.workflows.experiment import CombinedProgress, Experiment, FewerSteps, warm_up
-from flowgen.workflows.recording import Metrics, Recording, record
+from flowgen.version import __version__
+from flowgen.workflows.batch.batch import JobRunner
+from flowgen.workflows.batch.folder import STATES, Status
+from flowgen.workflows.batch.jobs import BatchOptions
+from flowgen.workflows.compare import tables
+from flowgen.workflows.compare.folder import OUTPUTS, SHOWN, ComparisonFolder, Video
+from flowgen.workflows.compare.plan import CompareOptions, ComparisonPlan, PromptJob, with_rivals
+from flowgen.workflows.compare.results import ComparisonResults
+from flowgen.workflows.experiment import Prompts
 
-MAX_SHOWN = 8  # prompts whose videos the page holds
-VIDEO_WIDTH, PAGE_WIDTH = 3840, 1920  # at most
-
-
-class Measured(NamedTuple):
-    recording: Recording
-    fidelity: dict[str, Any]
+SCHEMA = 1
+MAX_WARNINGS = 100
 
 
-class Comparison:
-    """One run of `flowgen compare`, which writes compare.json, compare.mp4 and compare.html."""
+class Comparison(JobRunner):
+    """One run of `flowgen compare`. Its listener gets the progress of the whole."""
+
+    folder: ComparisonFolder
 
     def __init__(
         self,
         pipeline: Pipeline,
-        experiment: Experiment,
-        folder: ComparisonFolder,
+        prompts: Prompts,
+        folder: PathLike,
+        own: CompareOptions,
+        batch: BatchOptions,
+        options: Options,
         listener: Listener,
-    ):
-        self.pipeline, self.experiment, self.folder = pipeline, experiment, folder
-        videos = len(experiment.prompts) * (1 + 2 * len(experiment.policies))
-        self.progress = CombinedProgress(listener, videos)
-        self.shown: list[PromptResults] = []
+    ) -> None:
+        place = expand(folder).resolve()
+        self.plan = ComparisonPlan(pipeline, prompts, own, batch, options, place, listener)
+        super().__init__(pipeline, batch, ComparisonFolder(folder, self.plan.rows, own), listener)
+        self.own, self.jobs = own, batch.select_shard(self.plan.jobs)
+        self.lpips_problem: str | None = "it was not asked for; see --lpips"
+        self.folder.check_outputs(self.plan.jobs, self.plan.files)
+        self.check_workers(self.plan.batch.placement)
 
-    def run(self, lpips: bool) -> dict[str, Any]:
-        experiment, folder, plain = self.experiment, self.folder, self.experiment.reference
-        for settings in (*experiment.policies.values(), plain):  # each must fit the device
-            run = self.pipeline.start(settings, self.progress)
-        self.metrics = Metrics(run.device, lpips, min(plain.width, plain.height))
-        problem = self.metrics.lpips_problem
-        for message in experiment.warnings:
-            self.progress.warning(message)
-        if lpips and problem:
-            self.progress.warning(f"LPIPS is left out: {problem}.")
-        self.results = ComparisonResults(problem, self.progress.warnings)
-
-        # Each policy stands beside its baseline, and the reference video beside the prompt.
-        sheet = VideoGrid(2 + 2 * len(experiment.policies), plain.width, plain.height, VIDEO_WIDTH)
-        with (
-            Mp4Writer(folder.video.partial, *sheet.size, plain.fps, plain.lossless) as writer,
-            self.pipeline.explain_oom(),
-        ):
-            self.pipeline.load(run)
-            self.fewer_steps = FewerSteps(self.pipeline.spec, plain, run.dtype)
-            for index in range(len(experiment.prompts)):
-                with TemporaryDirectory(".partial", "frames.", folder.path) as scratch:
-                    self._run_prompt(index, Path(scratch), sheet, writer)
-            writer.finish()
-        for message in self.results.check_baselines():
-            self.progress.warning(message)
-        content = self.results.content()
-        folder.json.write(to_json(content))
-        folder.page.write(render_page(content, self.shown))
-        folder.publish()
-        folder.unfinished.unlink(missing_ok=True)
+    def run(self) -> dict[str, Any]:
+        folder = self.folder
+        for message in self.plan.warnings:
+            self.warning(message)
+        if self.options.dry_run:
+            return self._forecast()
+        self._check_lpips()
+        if self.own.merge:
+            folder.create()
+            folder.merge()
+        statuses = list(map(folder.status, self.jobs))
+        others = [status.message for status in statuses if status.state == "different"]
+        if others and not self.options.overwrite:
+            raise InputError(
+                f"{others[0]}. Choose another --output-dir, or replace the kept videos with "
+                "--overwrite."
+            )
+        left = [
+            job for job, status in zip(self.jobs, statuses, strict=True) if status.state != "done"
+        ]
+        kinds = {id(job.entries): job.entries for job in left}.values()
+        self.check_device(entry.variant for entries in kinds for entry in entries.values())
+        self.videos = max(len(left), 1)
+        self.run_jobs(left, len(self.jobs), self.plan.batch.placement, partial(_worker, folder))
+        content = self._write()
+        if self.errors:
+            name, error = next(iter(self.errors.items()))
+            raise RunError(
+                f"{len(self.errors):,} prompts failed, and are left out of the results in "
+                f"{folder.shown}. The same command tries them again. The first is {name}: {error}"
+            )
         return content
 
-    def _run_prompt(self, index: int, scratch: Path, sheet: VideoGrid, writer: Mp4Writer) -> None:
-        experiment = self.experiment
-        plain = experiment.for_prompt(experiment.reference, index)
+    def job_ended(self, name: str, error: str | None) -> None:
+        self.done += 1
+        super().job_ended(name, error)
 
-        def make(settings: Settings, name: str, silent: bool = False) -> Recording:
-            request = experiment.request._replace(settings=experiment.for_prompt(settings, index))
-            listener = None if silent else self.progress
-            return record(self.pipeline, request, plain, scratch / name, listener)
+    def _check_lpips(self) -> None:
+        if self.own.lpips:
+            from flowgen.workflows.recording import lpips_problem
 
-        if index == 0:
-            make(warm_up(self.pipeline.spec, plain), "warm-up", silent=True)
-        reference = make(experiment.reference, "plain")
-        by_steps = {plain.steps: self._measure(reference, reference)}
-        cells = [
-            prompt_cell(plain.prompt, plain.seed),
-            self._add_row(PLAIN, by_steps[plain.steps], reference),
+            entries = (e for kind in self.plan.entries.values() for e in kind.values())
+            side = min(min(e.variant.settings.width, e.variant.settings.height) for e in entries)
+            if problem := lpips_problem(side):
+                self.warning(f"LPIPS is left out: {problem}.")
+            self.lpips_problem, self.folder.lpips = problem, not problem
+
+    def _forecast(self) -> dict[str, Any]:
+        """List the shard's jobs and each row's remaining cost. A rival counts as its policy."""
+        names = dict(with_rivals(self.plan.rows, self.own.rivals))
+        left: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        for job in self.jobs:
+            for (name, row), video in zip(names.items(), self.folder.videos(job), strict=True):
+                if not self.folder.is_done(job, video):
+                    left[name].append(job.entries[row.name].variant.pflops)
+        rows: list[dict[str, Any]] = []
+        for name, costs in left.items():
+            known = [cost["executed"] for cost in costs]
+            most = sum(cost["executed"] or cost["no_reuse"] for cost in costs)
+            executed = None if None in known else sum(known)
+            rows.append({"policy": name, "videos": len(costs), "pflops": executed, "at_most": most})
+        statuses = list(map(self.folder.status, self.jobs))
+        jobs = [
+            {"prompt": job.first.prompt, "seed": job.first.seed, "name": job.name}
+            | {"status": status.state, "message": status.message}
+            for job, status in zip(self.jobs, statuses, strict=True)
         ]
-        recordings = {}
-        for number, (name, settings) in enumerate(experiment.policies.items()):
-            recording = recordings[name] = make(settings, f"policy {number}")
-            cells.append(self._add_row(name, self._measure(recording, reference), reference))
-            baseline = self.fewer_steps.at_cost(recording.stats.flops)
-            if baseline.steps not in by_steps:
-                fewer = make(baseline, f"steps {baseline.steps}")
-                by_steps[baseline.steps] = self._measure(fewer, reference)
-            cells.append(
-                self._add_row(baseline_name(name), by_steps[baseline.steps], reference, name)
-            )
-        self.folder.save_progress(self.results.latest())
+        return self._heading(statuses) | {
+            "warnings": self.warnings,
+            "remaining": rows,
+            "jobs": jobs,
+        }
 
-        for frame in sheet.frames(cells):
-            writer.write(frame)
-        if index < MAX_SHOWN:
-            chosen = [
-                token_cell(name, recording.frames, recording.computed, recording.steps)
-                for name, recording in recordings.items()
-                if (recording.computed != recording.computed[:, :1, :1]).any()
+    def _heading(self, statuses: list[Status]) -> dict[str, Any]:
+        counts = Counter(status.state for status in statuses)
+        return {
+            "schema": SCHEMA,
+            "version": __version__,
+            "model": self.pipeline.spec.name,
+            "counts": {"jobs": len(statuses), **{state: counts[state] for state in STATES}},
+        }
+
+    def _write(self) -> dict[str, Any]:
+        """Cover all shards' finished prompts, so that the last to end leaves the whole table."""
+        lock = self.folder.lock("summary")
+        lock.acquire(wait=True)
+        try:
+            statuses = list(map(self.folder.status, self.plan.jobs))
+            done = [
+                job for job, s in zip(self.plan.jobs, statuses, strict=True) if s.state == "done"
             ]
-            tokens = self._encode(chosen, scratch) if chosen else None
-            stats = {name: recording.stats for name, recording in recordings.items()}
-            self.shown.append(PromptResults(self._encode(cells, scratch), tokens, stats))
+            content = self._heading(statuses) | self._content(done)
+            if done:
+                self._write_files(content, done)
+        finally:
+            lock.release()
+        return content
 
-    def _measure(self, recording: Recording, reference: Recording) -> Measured:
-        return Measured(recording, self.metrics.measure(recording.frames, reference.frames))
+    def _videos(self, job: PromptJob) -> Iterator[Video]:
+        return filter(None, self.folder.videos(job))
 
-    def _add_row(
-        self, name: str, made: Measured, plain: Recording, baseline_of: str | None = None
-    ) -> Cell:
-        """Add a video to the results, and return its labelled cell for the grid."""
-        recording, fidelity = made
-        self.results.add(name, recording, fidelity, baseline_of)
-        self.progress.done += 1
-        uncached = baseline_of or name == PLAIN
-        heading = f"none, {recording.steps} steps" if uncached else Path(name).name
-        gain = plain.stats.flops / recording.stats.flops
-        caption = f"{gain:.2f}x fewer FLOPs, {fidelity['psnr']:.1f} dB"
-        return Cell(f"{heading}\n{'the reference' if name == PLAIN else caption}", recording.frames)
+    def _content(self, done: list[PromptJob]) -> dict[str, Any]:
+        entries, described = self.plan.jobs[0].entries, dict[str, Any]()
+        results = ComparisonResults(
+            dict(with_rivals(self.plan.rows, self.own.rivals)),
+            {name: entry.variant.settings for name, entry in entries.items()},
+        )
+        for video in (video for job in done for video in self._videos(job)):
+            result = video.result()
+            results.videos[video.name].append(result["figures"])
+            described = described or result
+            for message in result["warnings"] if len(self.warnings) < MAX_WARNINGS else ():
+                self.warning(message)
+        for message in results.warnings():
+            self.warning(message)
+        if (total := len(self.plan.jobs)) > len(done):
+            self.warning(f"These results cover {len(done):,} of {total:,} prompts so far.")
+        return {
+            "prompts": [{"prompt": job.first.prompt, "seed": job.first.seed} for job in done],
+            **{key: described.get(key) for key in ("settings", "inputs", "hardware")},
+            "lpips_problem": self.lpips_problem,
+            "warnings": self.warnings,
+            "videos": {name: str(kept.shown) for name, kept in self.folder.kept.items()},
+            "rows": results.table_rows(),
+        }
 
-    def _encode(self, cells: Sequence[Cell], scratch: Path) -> bytes:
-        plain, file = self.experiment.reference, scratch / "page.mp4"
-        sheet = VideoGrid(len(cells), plain.width, plain.height, PAGE_WIDTH)
-        with Mp4Writer(file, *sheet.size, plain.fps, lossless=False) as writer:
-            for frame in sheet.frames(cells):
-                writer.write(frame)
-            writer.finish()
-        return file.read_bytes()
+    def _write_files(self, content: dict[str, Any], done: list[PromptJob]) -> None:
+        from flowgen.workflows.compare.page import curve_pdf, render_page
+        from flowgen.workflows.compare.sheet import write_grids
+
+        folder, shard = self.folder, self.options.shard or ""
+        shown = [list(self._videos(job)) for job in done if job.number < SHOWN]
+        lines, notes = tables.table(content["rows"]), [tables.caption(content), *self.warnings]
+        with FileSet(()) as files, folder.scratch(f"summary{shard}") as scratch:
+            pending = {
+                name.partition(".")[2]: folder.pending(folder.shown / name, shard)
+                for name in OUTPUTS
+            }
+            if not shown:  # another shard has the prompts whose videos are shown
+                del pending["mp4"]
+            files.files += pending.values()
+            grids = write_grids(shown, pending["mp4"].partial, scratch) if shown else []
+            pending["html"].write(render_page(content, shown, grids))
+            pending["json"].write(to_json(content))
+            pending["csv"].write(tables.as_csv(content["rows"]))
+            pending["md"].write(tables.as_markdown(lines, notes))
+            pending["tex"].write(tables.as_latex(lines, notes))
+            pending["pdf"].write(curve_pdf(content["rows"]))
+            if self.own.trace:
+                self._write_trace(files.claim(self.own.trace), done)
+            files.publish()
+
+    def _write_trace(self, file: PendingFile, done: list[PromptJob]) -> None:
+        with file.stream() as write:
+            for number, job in enumerate(done):
+                for video in (video for video in self._videos(job) if video.kind == "policy"):
+                    own = {"policy": video.name, "prompt": number, "seed": job.first.seed}
+                    lines = video.path.with_suffix(".jsonl").read_bytes().splitlines()
+                    write(b"".join(to_line(own | json.loads(line)) for line in lines))
+
+
+def _worker(
+    folder: ComparisonFolder, pipeline: Pipeline, overwrite: bool, listener: Listener
+) -> Any:
+    from flowgen.workflows.compare.worker import ComparisonWorker  # which imports torch
+
+    return ComparisonWorker(pipeline, folder, overwrite, listener)

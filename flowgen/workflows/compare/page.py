@@ -1,10 +1,14 @@
 """Renders compare.html, one file with no scripts or links that embeds its videos and charts."""
 
+import json
+import math
+import warnings
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from html import escape
-from io import StringIO
+from io import BytesIO
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -13,14 +17,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from flowgen.caching.costs import RunStats
-from flowgen.workflows.compare.results import table, title
+from flowgen.workflows.compare.folder import Video
+from flowgen.workflows.compare.sheet import Grids
+from flowgen.workflows.compare.tables import caption, table, title
 
 # Okabe and Ito's palette, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 WIDTH = 7.5  # inches
+TRACED, MAX_VALUES = 2, 6  # prompts whose traces are plotted, and a policy's own values in each
 INK = "#010203"  # for text and axes, which then take the colour of the page's text
 THEME: Any = {"svg.fonttype": "none", "svg.hashsalt": "flowgen", "text.parse_math": False}
+THEME["pdf.fonttype"] = 42  # since many journals refuse the default, Type 3
 THEME |= dict.fromkeys(
     ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"),
     INK,
@@ -44,6 +51,9 @@ figcaption, .note { opacity: .75 }
 """
 
 
+Line = dict[str, Any]  # of a trace or of the results
+
+
 class Series(NamedTuple):
     name: str
     colour: str
@@ -51,114 +61,178 @@ class Series(NamedTuple):
     baseline: bool  # a fewer-steps baseline, drawn hollow or dashed
 
 
-def to_svg(height: float, draw: Callable[[Axes], None]) -> str:
-    """Return an `<svg>` element of one chart, which suits a light page and a dark one."""
-    with style.context(["default", THEME]):
-        figure = Figure((WIDTH, height), layout="constrained")
-        draw(figure.subplots())
-        unstamped = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(file := StringIO(), format="svg", transparent=True, metadata=unstamped)
-    return "<svg" + file.getvalue().partition("<svg")[2].replace(INK, "currentColor")
+def _draw(kind: str, heights: Sequence[float], draw: Callable[..., None]) -> bytes:
+    """Return a file of charts above each other. `draw` gets the axes of each."""
+    with style.context(["default", THEME]), warnings.catch_warnings(action="ignore"):
+        figure = Figure((WIDTH, sum(heights)), layout="constrained")
+        draw(
+            *figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+        )
+        stamps = ("Creator", "Date", "Format", "Type") if kind == "svg" else ("CreationDate",)
+        figure.savefig(
+            file := BytesIO(), format=kind, transparent=True, metadata=dict.fromkeys(stamps)
+        )
+    return file.getvalue()
 
 
-def draw_steps(stats: RunStats, colour: str, axes: Axes) -> None:
+def to_svg(heights: Sequence[float], draw: Callable[..., None]) -> str:
+    """Return an `<svg>` element, which suits a light page and a dark one."""
+    text = _draw("svg", heights, draw).decode()
+    return "<svg" + text.partition("<svg")[2].replace(INK, "currentColor")
+
+
+def by_chunk(trace: Sequence[Line]) -> list[list[Line]]:
+    """Group a trace's lines by chunk, and count their iterations over the whole video."""
+    chunks, start, last = defaultdict(list), 0, (0, -1)
+    for line in trace:
+        start += (last[1] + 1) * (line["window"] != last[0])
+        last = line["window"], line["iteration"]
+        own = line["values"] | line | {"iteration": start + line["iteration"]}
+        chunks[line["window"], line["chunk"]].append(own)
+    return list(chunks.values())
+
+
+def draw_steps(chunks: list[list[Line]], colour: str, axes: Axes) -> None:
     """Draw a row for each chunk and a column for each iteration, dark where it was computed."""
-    for line, (key, shares) in enumerate(stats.shares.items()):
-        runs = [(share, len(list(run))) for share, run in groupby(shares)]
-        starts = accumulate((length for _, length in runs), initial=stats.starts[key])
+    for number, lines in enumerate(chunks):
+        runs = [(s, len(list(run))) for s, run in groupby(line["token_share"] for line in lines)]
+        starts = accumulate((length for _, length in runs), initial=lines[0]["iteration"])
         bars = [(start, length) for start, (_, length) in zip(starts, runs, strict=False)]
         colours = [(colour, 0.12 + 0.88 * share) for share, _ in runs]
-        axes.broken_barh(bars, (line - 0.42, 0.85), facecolors=colours, linewidth=0)
-    axes.set(xlim=(0, len(stats.totals)), ylim=(len(stats.shares) - 0.5, -0.5))
-    axes.set(xlabel="iteration", ylabel="chunk")
+        axes.broken_barh(bars, (number - 0.42, 0.85), facecolors=colours, linewidth=0)
+    end = max(lines[-1]["iteration"] for lines in chunks) + 1
+    axes.set(xlim=(0, end), ylim=(len(chunks) - 0.5, -0.5), ylabel="chunk")
     axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
 
 
-def chart(series: Sequence[Series], x_label: str, y_label: str) -> str:
-    """Plot a curve for each series, or a mark where it has one point."""
+def trace_chart(trace: Sequence[Line], colour: str, with_values: bool) -> str:
+    """Plot the computed steps, and under them each number that the policy traced."""
+    chunks = by_chunk(trace)
+    own = [*dict.fromkeys(name for line in trace for name in line["values"])][:MAX_VALUES]
 
-    def draw(axes: Axes) -> None:
-        for _, colour, points, baseline in series:
-            mark: Any = {"marker": "o", "markersize": 8 + 3 * baseline} if len(points) == 1 else {}
-            line, fill = ("--", "none") if baseline else ("-", "full")
-            x, y = zip(*points, strict=True)
-            axes.plot(x, y, color=colour, linestyle=line, fillstyle=fill, **mark)
-        axes.grid(axis="y")
-        # The axis reaches back to 1, so that nearly equal costs look so.
-        axes.set(xlabel=x_label, ylabel=y_label, xlim=(min(1, axes.get_xlim()[0]), None))
+    def values(lines: list[Line], name: str) -> list[float]:
+        found = (line.get(name) for line in lines)
+        return [value if isinstance(value, int | float) else math.nan for value in found]
 
-    return to_svg(3.6, draw)
+    def has(name: str) -> bool:
+        return not all(math.isnan(value) for lines in chunks for value in values(lines, name))
+
+    names = [name for name in ("signal", "accumulator", *own) if with_values and has(name)]
+
+    def draw(first: Axes, *others: Axes) -> None:
+        draw_steps(chunks, colour, first)
+        for name, axes in zip(names, others, strict=True):
+            for number, lines in enumerate(chunks):
+                x, tone = (
+                    [line["iteration"] + 0.5 for line in lines],
+                    COLOURS[number % len(COLOURS)],
+                )
+                axes.plot(x, values(lines, name), color=tone, linewidth=1, marker=".", markersize=3)
+                if name == "accumulator":
+                    axes.plot(
+                        x, values(lines, "threshold"), color=INK, linewidth=0.6, linestyle=":"
+                    )
+            axes.set(ylabel=name[:20])
+        (first, *others)[-1].set(xlabel="iteration")
+
+    return to_svg([0.7 + min(0.13 * len(chunks), 3.5), *[1.3] * len(names)], draw)
 
 
-class PromptResults(NamedTuple):
-    """What the page shows of one prompt."""
+def plot(series: Sequence[Series], x_label: str, legend: bool, axes: Axes) -> None:
+    """Plot PSNR as a curve for each series. With a legend, every point has a mark too."""
+    lines = []
+    for _, colour, points, baseline in series:
+        mark: Any = {"marker": "o", "markersize": 6 + 2 * baseline} if legend else {}
+        line, fill = ("--", "none") if baseline else ("-", "full")
+        x, y = zip(*points, strict=True)
+        lines += axes.plot(x, y, color=colour, linestyle=line, fillstyle=fill, **mark)
+    axes.grid(axis="y")
+    # The axis reaches back to 1, so that nearly equal costs look so.
+    axes.set(xlabel=x_label, ylabel="PSNR, dB", xlim=(min(1, axes.get_xlim()[0]), None))
+    if legend:
+        names = [each.name[-40:].encode(errors="replace").decode() for each in series]
+        axes.legend(lines, names, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
-    videos: bytes  # MP4
-    tokens: bytes | None  # MP4, if any policy chose among tokens
-    stats_by_policy: dict[str, RunStats]
+
+def _colours(rows: list[Line]) -> dict[str, str]:
+    presets = dict.fromkeys(row["preset"] for row in rows if row["preset"])
+    return {name: COLOURS[number % (len(COLOURS) - 1)] for number, name in enumerate(presets)}
 
 
-def render_page(content: dict[str, Any], shown: list[PromptResults]) -> bytes:
+def _curves(rows: list[Line]) -> Callable[[Axes], None]:
+    """Return what draws fidelity against cost, for each policy and for the rivals together."""
+    several = len({row["reference"] for row in rows}) > 1
+    key, label = ("pflops", "PFLOPs") if several else ("fewer_flops", "times fewer FLOPs than none")
+    points, colours = defaultdict(set), _colours(rows)
+    for row in (row for row in rows if row["preset"]):
+        if not row["same_cost_as"] or row["psnr"] < 100:  # such a rival is the reference itself
+            points[None if row["same_cost_as"] else row["preset"]].add((row[key], row["psnr"]))
+    series = [Series(name, colours[name], sorted(points[name]), False) for name in colours]
+    series += [Series("fewer steps", COLOURS[-1], sorted(points[None]), True)] * bool(points[None])
+    return partial(plot, series, label, True)
+
+
+def curve_pdf(rows: list[Line]) -> bytes:
+    return _draw("pdf", [3.6], _curves(rows))
+
+
+def render_page(content: dict[str, Any], shown: list[list[Video]], grids: list[Grids]) -> bytes:
     heading = f"flowgen compare: {escape(content['model'])}"
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
         f"<title>{heading}</title><style>{STYLE}</style><h1>{heading}</h1>"
-        f"{''.join(_body(content, shown))}</html>\n"
+        f"{''.join(_body(content, shown, grids))}</html>\n"
     )
     return page.encode(errors="backslashreplace")
 
 
-def _body(content: dict[str, Any], shown: list[PromptResults]) -> Iterator[str]:
-    rows, settings, count = content["rows"], content["settings"], len(content["prompts"])
-    policies = [row["policy"] for row in rows[1:] if not row["same_cost_as"]]
-    colours = {name: COLOURS[number % len(COLOURS)] for number, name in enumerate(policies)}
+def _body(content: dict[str, Any], shown: list[list[Video]], grids: list[Grids]) -> Iterator[str]:
+    rows, colours = content["rows"], _colours(content["rows"])
 
-    def series(row: dict[str, Any], points: list[tuple[float, float]]) -> Series:
-        baseline = row["same_cost_as"]
-        return Series(title(row), colours[baseline or row["policy"]], points, bool(baseline))
+    def series(row: Line, points: list[tuple[float, float]]) -> Series:
+        return Series(title(row), colours[row["preset"]], points, bool(row["same_cost_as"]))
 
-    yield _note(
-        f"{count} prompt{'s' * (count > 1)}; {settings['frames']} frames at {settings['width']}x"
-        f"{settings['height']}, {settings['steps']} steps; {content['hardware']['device_name']}, "
-        f"{settings['dtype']}. Fidelity is against the uncached video from the same noise, before "
-        "encoding. Under each policy, with a hollow mark, is the plain sampler with as many steps "
-        "as that policy's FLOPs would buy."
-    )
-    yield from _table(rows, [None, *(series(row, []) for row in rows[1:])])
+    yield _note(caption(content))
+    yield from _table(rows, [series(row, []) if row["preset"] else None for row in rows])
     if content["lpips_problem"]:
         yield _note(f"LPIPS was not measured: {content['lpips_problem']}.")
     yield from (_note(f"Warning: {warning}") for warning in content["warnings"])
-    yield "<h2>Fidelity against cost</h2>"
-    points = [series(row, [(row["fewer_flops"], row["psnr"])]) for row in rows[1:]]
-    yield chart(points, "times fewer FLOPs than none", "PSNR, dB")
+    yield "<h2>Fidelity against cost</h2>" + to_svg([3.6], _curves(rows))
 
-    for index, results in enumerate(shown):
-        prompt = content["prompts"][index]
-        yield f"<h2>{escape(prompt['prompt'])}</h2>{_note('Seed ' + str(prompt['seed']))}"
-        yield _video(results.videos, "Every row, side by side.")
+    for index, (videos, grid) in enumerate(zip(shown, grids, strict=True)):
+        yield f"<h2>{escape(videos[0].job.prompt)}</h2>{_note(f'Seed {videos[0].job.seed}')}"
+        yield _video(grid.videos, "Every row, side by side.")
         curves = [
-            series(r, list(enumerate(r["videos"][index]["per_frame"]["psnr"]))) for r in rows[1:]
+            series(row, list(enumerate(row["videos"][index]["per_frame"]["psnr"])))
+            for row in rows
+            if row["preset"]
         ]
-        yield _figure(chart(curves, "frame", "PSNR, dB"), "Dashed: fewer steps.")
+        yield _figure(to_svg([3.6], partial(plot, curves, "frame", False)), "Dashed: fewer steps.")
         yield "<h3>Steps computed</h3>"
+        below = " Below is its trace, with a colour for each chunk and the threshold dotted."
         yield _note(
             "A line for each chunk, iterations to the right. Dark is computed, pale reused."
+            + below * (index < TRACED)
         )
-        for name, stats in results.stats_by_policy.items():
-            height = 0.7 + min(0.13 * len(stats.shares), 3.5)
-            yield _figure(to_svg(height, partial(draw_steps, stats, colours[name])), name)
+        for video in (video for video in videos if video.kind == "policy"):
+            trace = list(
+                map(json.loads, video.path.with_suffix(".jsonl").read_bytes().splitlines())
+            )
+            yield _figure(
+                trace_chart(trace, colours[str(video.row.policy)], index < TRACED), video.name
+            )
         yield "<h3>Tokens computed</h3>"
-        if results.tokens:
-            yield _video(results.tokens, "How often each token was computed, over the frames.")
+        if grid.tokens:
+            yield _video(grid.tokens, "How often each token was computed, over the frames.")
         else:
             yield _note("Every step here computed all of a chunk's tokens or none.")
-    if count > len(shown):
-        yield _note(f"Only the first {len(shown)} prompts are shown. compare.mp4 has them all.")
+    if len(content["prompts"]) > len(shown):
+        yield _note(f"Only the first {len(shown)} prompts are shown. --keep-videos keeps them all.")
 
 
 def _table(rows: list[dict[str, Any]], marks: list[Series | None]) -> Iterator[str]:
-    headings, *lines = table(rows)
+    headings, *lines = table(rows, details=True)
     yield f'<div class="scroll"><table><tr>{"".join(f"<th>{h}</th>" for h in headings)}</tr>'
     for line, mark in zip(lines, marks, strict=True):
         fill = "" if mark is None or mark.baseline else ";background:currentColor"

@@ -1,161 +1,124 @@
-"""Collects a comparison's metrics, formats them as a table, and claims its output files."""
+"""Averages each row's figures over the prompts, with intervals from paired differences."""
 
-import json
-import secrets
-import time
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
 from flowgen.caching.costs import COST_TOLERANCE
-from flowgen.io.files import FileSet
-from flowgen.paths import PathLike, expand
-from flowgen.version import __version__
-from flowgen.workflows.recording import Recording
+from flowgen.config.schema import Settings
+from flowgen.workflows.compare.plan import Row, rival_name
 
-SCHEMA = 1
-PLAIN = "none"
+Figures = dict[str, Any]  # of one video
+
 AVERAGED = ("steps", "pflops", "latency_s", "denoise_s", "psnr", "psnr_moving", "ssim", "lpips")
-HEADINGS = (
-    "Policy",
-    "PFLOPs",
-    "Fewer FLOPs",
-    "Seconds",
-    "Faster",
-    "PSNR dB",
-    "Worst",
-    "Moving",
-    "SSIM",
-    "LPIPS",
-)
-
-
-def baseline_name(policy: str) -> str:
-    """Return the row name of a policy's baseline: the uncached sampler at the same FLOPs."""
-    return f"fewer-steps@{policy}"
+CONFIDENCE = 0.95
+SHORTEST = 2.0  # seconds. The scatter of a shorter run's time can be a third of it or more
 
 
 class ComparisonResults:
-    """The metrics of each video, and each row's means over all prompts."""
+    """Every row's videos, in the same order of prompts."""
 
-    def __init__(self, lpips_problem: str | None, warnings: list[str]) -> None:
-        self.lpips_problem, self.warnings = lpips_problem, warnings
-        self.videos: dict[str, list[dict[str, Any]]] = {}
-        self.first: dict[str, dict[str, Any]] = {}  # each row's first report
-        self.baselines: dict[str, str] = {}  # the policy that each baseline row belongs to
+    def __init__(self, rows: dict[str, Row], settings: dict[str, Settings]) -> None:
+        self.rows, self.settings = rows, settings  # by name. A rival has its policy's row
+        self.videos: dict[str, list[Figures]] = {name: [] for name in rows}
 
-    def add(
-        self, name: str, recording: Recording, fidelity: dict[str, Any], baseline_of: str | None
-    ) -> None:
-        report = recording.report
-        self.first.setdefault(name, report)
-        self.baselines |= {name: baseline_of} if baseline_of else {}
-        video = {key: report[key] for key in ("prompt", "seed")} | {
-            "steps": recording.steps,
-            "sampler": report["settings"]["sampler"],
-            "pflops": report["pflops"]["executed"],
-            "latency_s": recording.seconds,
-            "denoise_s": report["latency_s"]["denoise"],
-            **fidelity,
-            "peak_memory_gb": {
-                key: report["peak_memory_gb"][key] for key in ("device", "kv_cache")
-            },
-            "reuse": report["reuse"],
-        }
-        self.videos.setdefault(name, []).append(video)
+    def table_rows(self) -> list[dict[str, Any]]:
+        return [self._row(name, row) for name, row in self.rows.items() if self.videos[name]]
 
-    def latest(self) -> dict[str, Any]:
-        """Return each row's metrics for the latest prompt."""
-        return {"schema": SCHEMA, "videos": {name: each[-1] for name, each in self.videos.items()}}
-
-    def check_baselines(self) -> Iterator[str]:
-        """Yield a warning for each baseline that is no fair match for its policy."""
-        for baseline, policy in self.baselines.items():
-            ours, theirs = (sum(v["pflops"] for v in self.videos[r]) for r in (policy, baseline))
-            if self.videos[PLAIN][0]["steps"] in (v["steps"] for v in self.videos[baseline]):
-                yield f"{policy} saves so little that its rival is the uncached video itself."
+    def warnings(self) -> Iterator[str]:
+        """Yield a warning for each rival that is no fair match, and for times of little worth."""
+        for name, row in self.rows.items():
+            if name == row.name or not (videos := self.videos[name]):
+                continue
+            ours, theirs = (sum(v["pflops"] for v in self.videos[r]) for r in (row.name, name))
+            pairs = zip(videos, self.videos[row.reference], strict=True)
+            if any(rival["steps"] == plain["steps"] for rival, plain in pairs):
+                yield f"{row.name} saves so little that its rival is the uncached video itself."
             elif abs(theirs / ours - 1) > COST_TOLERANCE:
                 yield (
-                    f"The rival of {policy} has {theirs / ours:.0%} of its FLOPs, since no step "
+                    f"The rival of {row.name} has {theirs / ours:.0%} of its FLOPs, since no step "
                     "count comes nearer. Allow for that when you compare them."
                 )
+        for problem in dict.fromkeys(self._time_problem(*pair) for pair in self.rows.items()):
+            if problem:
+                yield f"A speedup in time that is marked with ~ is not to be trusted: {problem}."
 
-    def content(self) -> dict[str, Any]:
-        plain = self.first[PLAIN]
-        return {
-            "schema": SCHEMA,
-            "version": __version__,
-            "model": plain["model"],
-            "prompts": [{key: v[key] for key in ("prompt", "seed")} for v in self.videos[PLAIN]],
-            **{key: plain[key] for key in ("settings", "inputs", "hardware")},
-            "lpips_problem": self.lpips_problem,
-            "warnings": self.warnings,
-            "rows": [self._row(name) for name in self.videos],
-        }
+    def _time_problem(self, name: str, row: Row) -> str | None:
+        own, plain = self.videos[name], self.videos[row.reference]
+        if any(a["device_name"] != b["device_name"] for a, b in zip(own, plain, strict=True)):
+            return "the row and its reference were timed on different devices"
+        if own and min(fmean(v["latency_s"] for v in each) for each in (own, plain)) < SHORTEST:
+            return f"its runs are too short to time, at under {SHORTEST:g} s. Use `flowgen bench`"
+        return None
 
-    def _row(self, name: str) -> dict[str, Any]:
-        def mean(key: str, row: str = name) -> Any:
-            values = [video[key] for video in self.videos[row] if video[key] is not None]
-            return fmean(values) if values else None
-
-        psnr = [video["psnr"] for video in self.videos[name]]
-        return {
+    def _row(self, name: str, row: Row) -> dict[str, Any]:
+        videos, plain = self.videos[name], self.videos[row.reference]
+        is_policy, psnr = bool(row.policy and name == row.name), [v["psnr"] for v in videos]
+        found: dict[str, Any] = {
             "policy": name,
-            "same_cost_as": self.baselines.get(name),
-            **{key: mean(key) for key in AVERAGED},
+            "same_cost_as": None if name == row.name else row.name,
+            "preset": row.policy,
+            "sweep": row.sweep,
+            "reference": row.reference,
+            **{key: _mean(video[key] for video in videos) for key in AVERAGED},
             "psnr_spread": stdev(psnr) if len(psnr) > 1 else None,
             "psnr_worst": min(psnr),
-            "fewer_flops": mean("pflops", PLAIN) / mean("pflops"),
-            "faster": mean("latency_s", PLAIN) / mean("latency_s"),
-            **{key: self.first[name]["settings"][key] for key in ("cache", "kv", "speedup")},
-            "videos": self.videos[name],
+            "peak_device_gb": _mean(video["peak_memory_gb"]["device"] for video in videos),
+            "time_problem": self._time_problem(name, row),
         }
+        for key in ("psnr", "ssim", "lpips"):
+            found[f"{key}_interval"] = _interval(videos, found[key], [v[key] for v in videos])
+        for field, key in (("fewer_flops", "pflops"), ("faster", "latency_s")):
+            # The delta method for a ratio of means, from each prompt's own pair of runs.
+            found[field] = ratio = fmean(video[key] for video in plain) / found[key]
+            pairs = zip(plain, videos, strict=True)
+            errors = [(a[key] - ratio * b[key]) / found[key] for a, b in pairs]
+            found[f"{field}_interval"] = _interval(videos, ratio, errors)
+        rival, first = self.videos.get(rival_name(name)), self._first_policy(row)
+        for field, key, other in (
+            ("psnr_over_rival", "psnr", rival),
+            ("ssim_over_rival", "ssim", rival),
+            ("psnr_over_first", "psnr", None if first == name else self.videos.get(first)),
+        ):
+            gains = [a[key] - b[key] for a, b in zip(videos, other or (), strict=False)] * is_policy
+            found[field] = _mean(gains)
+            found[f"{field}_interval"] = _interval(videos, found[field], gains)
+        settings = self.settings[name if is_policy else row.reference]
+        return found | settings.model_dump(include={"cache", "kv", "speedup"}) | {"videos": videos}
+
+    def _first_policy(self, row: Row) -> str:
+        """Return the row of the first policy that was named, at the same swept values."""
+        policies = [each for each in self.rows.values() if each.policy]
+        alike = [
+            each.name
+            for each in policies
+            if (each.policy, each.reference) == (policies[0].policy, row.reference)
+            and all(row.sweep.get(key, value) == value for key, value in each.sweep.items())
+        ]
+        return alike[0] if len(alike) == 1 else ""
 
 
-def title(row: dict[str, Any]) -> str:
-    return f"none, {row['steps']:.3g} steps" if row["same_cost_as"] else row["policy"]
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
-def table(rows: list[dict[str, Any]]) -> list[list[str]]:
-    """Return the headings, then a line of cells for each row. Empty columns are left out."""
-    lines = [HEADINGS, *(_cells(row, plain=row is rows[0]) for row in rows)]
-    filled = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    return [list(line) for line in zip(*filled, strict=True)]
+def _interval(
+    videos: list[Figures], centre: float | None, values: Sequence[float | None]
+) -> list[float] | None:
+    """Return Student's interval around a mean. A prompt's samples count as one value."""
+    from scipy.special import stdtrit
 
-
-def _cells(row: dict[str, Any], plain: bool) -> tuple[str, ...]:
-    def shown(key: str, form: str) -> str:
-        return "" if plain or row[key] is None else form.format(row[key])
-
-    return (
-        title(row),
-        f"{row['pflops']:.4g}",
-        shown("fewer_flops", "{:.2f}x"),
-        f"{row['latency_s']:.1f}",
-        shown("faster", "{:.2f}x"),
-        shown("psnr", "{:.1f}") + shown("psnr_spread", " ± {:.1f}"),
-        shown("psnr_worst", "{:.1f}") if len(row["videos"]) > 1 else "",
-        shown("psnr_moving", "{:.1f}"),
-        shown("ssim", "{:.4f}"),
-        shown("lpips", "{:.4f}"),
+    by_prompt = defaultdict(list)
+    for video, value in zip(videos, values, strict=False):
+        if value is not None:
+            by_prompt[video["prompt"]].append(value)
+    means = list(map(fmean, by_prompt.values()))
+    if centre is None or len(means) < 2:
+        return None
+    half = (
+        float(stdtrit(len(means) - 1, (1 + CONFIDENCE) / 2)) * stdev(means) / math.sqrt(len(means))
     )
-
-
-class ComparisonFolder(FileSet):
-    """The output files of a comparison."""
-
-    def __init__(self, folder: PathLike, inputs: Iterable[Path]) -> None:
-        super().__init__(inputs)
-        self.path = expand(folder)
-        # Results so far go here. A failure keeps them, and leaves earlier comparisons intact.
-        name = f"compare.unfinished-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.jsonl"
-        self.unfinished = self.path / name
-        with self.claiming():
-            self.json, self.video, self.page = (
-                self.claim(self.path / f"compare.{kind}") for kind in ("json", "mp4", "html")
-            )
-
-    def save_progress(self, results: dict[str, Any]) -> None:
-        with self.unfinished.open("a") as file:
-            print(json.dumps(results), file=file)
+    return [centre - half, centre + half]

@@ -1,14 +1,22 @@
-"""Lays out several videos as one labelled grid."""
+"""Lays out the stored videos of a comparison's first prompts as labelled grids."""
 
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import ExitStack, closing
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import imageio.v3 as imageio
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from flowgen.io.mp4 import Mp4Writer
+from flowgen.workflows.compare.folder import Video
 
 MIN_SIDE = 256  # of a cell, so that its label can be read
+VIDEO_WIDTH, PAGE_WIDTH = 3840, 1920  # at most
 BACKGROUND = (24, 24, 27)
 HEAT = ((40, 90, 255), (255, 255, 255), (255, 60, 30))  # fewest computes, between, most
 
@@ -45,20 +53,86 @@ class VideoGrid:
             if cell.frames is not None:
                 corners.append((left, top + 4 * em))
         videos = [cell.frames for cell in cells if cell.frames is not None]
-        for frames in zip(*videos, strict=True):
+        for frames in zip_longest(*videos):  # a shorter video holds its last frame
             for corner, frame in zip(corners, frames, strict=True):
-                canvas.paste(Image.fromarray(frame).resize(self.cell), corner)
+                if frame is not None:
+                    canvas.paste(ImageOps.pad(Image.fromarray(frame), self.cell), corner)
             yield memoryview(canvas.tobytes())
 
 
-def prompt_cell(prompt: str, seed: int) -> Cell:
-    return Cell(f"seed {seed}\n\n{textwrap.fill(prompt, 38, max_lines=12)}", None)
+class Grids(NamedTuple):
+    """One prompt's MP4s for the page."""
+
+    videos: bytes
+    tokens: bytes | None  # if any policy chose among tokens
 
 
-def token_cell(name: str, frames: np.ndarray, computed: np.ndarray, steps: int) -> Cell:
-    """Return a heat map of `computed`, `[T, rows, columns]`, over the greyed frames."""
+def write_grids(shown: list[list[Video]], path: Path, scratch: Path) -> list[Grids]:
+    """Write the prompts' grids one after another to `path`, and return smaller ones of each."""
+    settings, grids = shown[0][0].job.settings, []
+
+    def encode(cells: list[Cell]) -> bytes:
+        small = VideoGrid(len(cells), settings.width, settings.height, PAGE_WIDTH)
+        with Mp4Writer(scratch / "page", *small.size, settings.fps, lossless=False) as page:
+            for frame in small.frames(cells):
+                page.write(frame)
+            page.finish()
+        return (scratch / "page").read_bytes()
+
+    # Each policy stands beside its rival, and the reference video beside the prompt.
+    grid = VideoGrid(1 + len(shown[0]), settings.width, settings.height, VIDEO_WIDTH)
+    small = VideoGrid(1 + len(shown[0]), settings.width, settings.height, PAGE_WIDTH)
+    with Mp4Writer(path, *grid.size, settings.fps, settings.lossless) as whole:
+        for videos in shown:
+            with ExitStack() as stack:
+                page = Mp4Writer(scratch / "page", *small.size, settings.fps, lossless=False)
+                stack.enter_context(page)
+                for frame in grid.frames(list(_cells(videos, stack))):
+                    whole.write(frame)
+                    picture = Image.frombytes("RGB", grid.size, frame.tobytes())
+                    page.write(memoryview(picture.resize(small.size).tobytes()))
+                page.finish()
+                content, tokens = (scratch / "page").read_bytes(), list(_token_cells(videos, stack))
+                grids.append(Grids(content, encode(tokens) if tokens else None))
+        whole.finish()
+    return grids
+
+
+def _frames(path: Path, stack: ExitStack) -> Iterator[np.ndarray]:
+    frames: Any = imageio.imiter(path.read_bytes(), plugin="FFMPEG", extension=".mp4")
+    return stack.enter_context(closing(frames))
+
+
+def _cells(videos: list[Video], stack: ExitStack) -> Iterator[Cell]:
+    job, figures = videos[0].job, {video.name: video.result()["figures"] for video in videos}
+    yield Cell(f"seed {job.seed}\n\n{textwrap.fill(job.prompt, 38, max_lines=12)}", None)
+    for video in videos:
+        own, plain = figures[video.name], figures[video.row.reference]
+        heading = Path(video.name).name if video.kind == "policy" else f"none, {own['steps']} steps"
+        caption = f"{plain['pflops'] / own['pflops']:.2f}x fewer FLOPs, {own['psnr']:.1f} dB"
+        label = f"{heading}\n{'the reference' if video.kind == 'reference' else caption}"
+        yield Cell(label, _frames(video.path.with_suffix(".mp4"), stack))
+
+
+def _token_cells(videos: list[Video], stack: ExitStack) -> Iterator[Cell]:
+    for video in videos:
+        if shares := (result := video.result()).get("token_range"):
+            low, high = (share * (steps := result["figures"]["steps"]) for share in shares)
+            label = f"{Path(video.name).name}\nblue {low:.3g} to red {high:.3g} of {steps} steps"
+            yield Cell(label, _frames(video.path.with_suffix(".tokens.mp4"), stack))
+
+
+def token_map(
+    frames: np.ndarray, computed: np.ndarray
+) -> tuple[tuple[float, float], Iterator[np.ndarray]] | None:
+    """Return the range of `computed`, `[T, rows, columns]`, and its heat map over the frames.
+
+    There is none if every step computed all of a chunk's tokens or none of them.
+    """
+    if (computed == computed[:, :1, :1]).all():
+        return None
     sampled = computed[computed > 0]  # a given picture is never computed
-    low, high = (float(sampled.min()), float(sampled.max())) if sampled.size else (0, 0)
+    low, high = float(sampled.min()), float(sampled.max())
     levels = (low, (low + high) / 2, high + 1e-6)
 
     def draw(frame: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -68,5 +142,4 @@ def token_cell(name: str, frames: np.ndarray, computed: np.ndarray, steps: int) 
         heat = heat.resize(picture.size, Image.Resampling.NEAREST)
         return np.asarray(Image.blend(picture, heat, 0.45))
 
-    label = f"{name}\nblue {low * steps:.3g} to red {high * steps:.3g} of {steps} steps"
-    return Cell(label, map(draw, frames, computed))
+    return (low, high), map(draw, frames, computed)

@@ -38,12 +38,13 @@ def test_loading_at_full_size(magi, tmp_path, monkeypatch, name):
     )
 
     def listing(path):
-        return {key: (tuple(s), dtype) for key, (s, dtype) in json.loads(path.read_bytes()).items()}
+        stored = json.loads(path.read_bytes()).items()
+        return tensor_files.Header({key: (tuple(s), dtype) for key, (s, dtype) in stored}, {})
 
     def read(files, key, dtype, device):
         return torch.empty(files.shapes[key], dtype=dtype, device=device)
 
-    monkeypatch.setattr(tensor_files, "_list_safetensors", listing)
+    monkeypatch.setattr(tensor_files, "read_header", listing)
     monkeypatch.setattr(tensor_files.TensorFiles, "_list_pickle", staticmethod(listing))
     monkeypatch.setattr(tensor_files.TensorFiles, "read", read)
 

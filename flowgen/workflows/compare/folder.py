@@ -1,0 +1,178 @@
+"""Stores a comparison's results for each video, and says which are still missing.
+
+A result lies at `.state/results/REFERENCE/ROW.json`, where both names are digests of settings. So
+equal runs share a result, other settings never replace one, and folders merge by copying files.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flowgen.engine.latent_store import stored_path
+from flowgen.errors import InputError
+from flowgen.io.files import PendingFile, ReadFiles, check_writable
+from flowgen.paths import PathLike, expand
+from flowgen.workflows.batch.folder import BatchFolder, JobFolder, Status, read_object
+from flowgen.workflows.batch.jobs import Job
+from flowgen.workflows.compare.plan import (
+    CompareOptions,
+    Entry,
+    PromptJob,
+    Row,
+    entry_of,
+    rival_name,
+    rival_variant,
+    with_rivals,
+)
+
+SCHEMA = 1  # of a stored result
+OUTPUTS = tuple(f"compare.{kind}" for kind in ("json", "mp4", "html", "csv", "md", "tex", "pdf"))
+# Only the first prompts keep their videos for the page, and their figures for each frame and step.
+SHOWN, DETAILED = 8, 64
+
+
+class Video(NamedTuple):
+    """One row's video of one prompt."""
+
+    name: str  # of its row in the results
+    row: Row
+    job: Job
+    path: Path  # of its result. The files that go with it have other suffixes
+
+    @property
+    def kind(self) -> str:
+        return (
+            "rival" if self.name != self.row.name else "policy" if self.row.policy else "reference"
+        )
+
+    @property
+    def latents(self) -> Path:
+        return stored_path("reference", self.path.parent)
+
+    def result(self) -> dict[str, Any]:
+        if (found := read_object(self.path)).get("schema", SCHEMA) > SCHEMA:
+            raise InputError(f"{self.path} was made by a later flowgen. Upgrade flowgen.")
+        return found if "figures" in found else {}
+
+
+class ComparisonFolder(JobFolder):
+    """The output folder of a comparison, which processes may share."""
+
+    def __init__(self, folder: PathLike, rows: Mapping[str, Row], options: CompareOptions) -> None:
+        self.shown, self.rows, self.options = expand(folder), rows, options
+        super().__init__(self.shown.resolve())
+        self.results, self.lpips = self.reports / ".state" / "results", options.lpips
+        names = [name for name, _ in with_rivals(rows, options.rivals)]
+        self.kept = {
+            name: BatchFolder(self.shown / "videos" / folder_name(name, names), None)
+            for name in names * options.keep_videos
+        }
+        self._rivals: dict[str, Entry] = {}
+
+    def check_outputs(self, jobs: list[PromptJob], read: list[Path]) -> None:
+        inputs = ReadFiles(read)
+        check_writable(self.reports)
+        inputs.protect_folder(self.reports / ".state")
+        for path in [*(self.shown / name for name in OUTPUTS), *filter(None, [self.options.trace])]:
+            inputs.protect(path)
+            check_writable(path.absolute().parent)
+            PendingFile(path).check()
+        if (trace := self.options.trace) and trace.resolve() in map(self.reports.joinpath, OUTPUTS):
+            raise InputError(f"{trace} is one of the comparison's own files. Use another --trace.")
+        for kept in self.kept.values():
+            kept.check_outputs([job.first for job in jobs], read)
+        for other in self.options.merge:
+            if not (other / ".state" / "results").is_dir():
+                raise InputError(
+                    f"--merge {other} holds no comparison. Give a shard's --output-dir."
+                )
+
+    def create(self) -> None:
+        super().create()
+        for kept in self.kept.values():
+            kept.create()
+
+    def merge(self) -> None:
+        """Copy the results and kept videos that other folders have and this one lacks."""
+        for other in self.options.merge:
+            found = [*other.glob(".state/results/*/*"), *other.glob("videos/*-reports/*.json")]
+            for path in [*found, *other.glob("videos/*/*.mp4")]:  # a video after its report
+                if not (target := self.reports / path.relative_to(other)).exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    file = self.pending(target, str(os.getpid()))
+                    shutil.copyfile(path, file.partial)
+                    file.publish()
+
+    def videos(self, job: PromptJob) -> Iterator[Video | None]:
+        """Yield each row's video. A rival is None until its policy's cost is known."""
+        for name, row in with_rivals(self.rows, self.options.rivals):
+            yield self.video(job, row) if name == row.name else self.rival(job, row)
+
+    def video(self, job: PromptJob, row: Row) -> Video:
+        entry = job.entries[row.name]
+        return Video(row.name, row, job.job(entry.variant), self._path(job, row, entry))
+
+    def rival(self, job: PromptJob, row: Row) -> Video | None:
+        if not (chosen := self.video(job, row).result().get("rival")):
+            return None
+        reference = job.entries[row.reference]
+        variant = rival_variant(reference.variant, chosen["steps"], chosen["sampler"])
+        if (known := f"{reference.key} {chosen['steps']}") not in self._rivals:
+            self._rivals[known] = entry_of(variant)
+        path = self._path(job, row, self._rivals[known])
+        return Video(rival_name(row.name), row, job.job(variant), path)
+
+    def is_measured(self, job: PromptJob, video: Video) -> bool:
+        """Return whether a video's result is stored with all that this comparison asks of it."""
+        if not (figures := video.result().get("figures")):
+            return False
+        traced = video.kind == "policy" and (self.options.trace or job.number < SHOWN)
+        return (
+            (figures["per_frame"] is not None or job.number >= DETAILED)
+            and (figures["lpips"] is not None or not self.lpips)
+            and (job.number >= SHOWN or video.path.with_suffix(".mp4").exists())
+            and (not traced or video.path.with_suffix(".jsonl").exists())
+        )
+
+    def kept_status(self, video: Video) -> Status:
+        return self.kept[video.name].status(video.job) if self.kept else Status("done")
+
+    def is_done(self, job: PromptJob, video: Video | None) -> bool:
+        return bool(
+            video and self.is_measured(job, video) and self.kept_status(video).state == "done"
+        )
+
+    def status(self, job: PromptJob) -> Status:
+        videos = list(self.videos(job))
+        for video in filter(None, videos if self.kept else ()):
+            if (status := self.kept_status(video)).state == "different":
+                place = self.kept[video.name].shown / job.name
+                return Status("different", f"{place} is another video, since {status.message}")
+        return (
+            Status("done") if all(self.is_done(job, v) for v in videos) else self.failure(job.name)
+        )
+
+    def _path(self, job: PromptJob, row: Row, entry: Entry) -> Path:
+        reference = job.entries[row.reference]
+        own = job.job(reference.variant)
+        identity = json.dumps([reference.key, own.prompt, own.negative, own.seed])
+        return (
+            self.results / hashlib.sha256(identity.encode()).hexdigest()[:32] / f"{entry.key}.json"
+        )
+
+
+def folder_name(row: str, rows: list[str]) -> str:
+    """Return a name for a row's videos that any disk and shell takes, and no other row has."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[^\w.=@+-]+", "_", name, flags=re.ASCII).strip("._-")[-100:]
+
+    clashes = sum(plain(other).lower() == plain(row).lower() for other in rows) > 1
+    if clashes or not plain(row) or plain(row).endswith("-reports"):
+        return f"{plain(row)}_{hashlib.sha256(os.fsencode(row)).hexdigest()[:6]}"
+    return plain(row)
