@@ -69,7 +69,7 @@ def ample_memory(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_assets_at_home(tmp_path_factory):
-    """For fixtures that outlive a test."""
+    """For fixtures that outlive a test, and for commands, which then share their embeddings."""
     constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("kept"))
 
 
@@ -88,6 +88,5 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub" / "hub"))
     assets = str(tmp_path_factory.mktemp("assets"))
-    monkeypatch.setenv("HF_ASSETS_CACHE", assets)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", assets)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

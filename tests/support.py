@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch import ops
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
@@ -34,12 +35,40 @@ def assert_close(actual, expected, tolerance):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=tolerance)
 
 
-def count_flops():
-    """torch's counter, which does not know the CPU's attention kernel or oneDNN."""
-    cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    counts = {cpu_attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
-    counts[torch.ops.mkldnn._linear_pointwise] = lambda x, w, *_, **__: 2 * math.prod(x) * w[0]
-    return FlopCounterMode(display=False, custom_mapping=counts)
+class FlopCount(TorchDispatchMode):
+    """Counts by the formulas of torch's FLOP counter, to which it adds the CPU's own kernels.
+
+    torch's counter itself decomposes every operation and tracks modules, which is far slower.
+    """
+
+    formulas = FlopCounterMode(
+        display=False,
+        custom_mapping={
+            ops.aten._scaled_dot_product_flash_attention_for_cpu: (
+                lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
+            ),
+            ops.mkldnn._linear_pointwise: lambda x, w, *_, **__: 2 * math.prod(x) * w[0],
+        },
+    ).flop_registry
+
+    def __init__(self):
+        super().__init__()
+        self.flops, self.free = 0, set()  # the operations that have no product inside
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, before = kwargs or {}, self.flops
+        if func in self.free:
+            return func(*args, **kwargs)
+        if formula := self.formulas.get(func._overloadpacket):
+            result = func(*args, **kwargs)
+            self.flops += formula(*args, **kwargs, out_val=result)
+            return result
+        with self:
+            result = NotImplemented if func.namespace == "prim" else func.decompose(*args, **kwargs)
+        result = func(*args, **kwargs) if result is NotImplemented else result
+        if self.flops == before and all(t.numel() for t in args if torch.is_tensor(t)):
+            self.free.add(func)
+        return result
 
 
 class Watch(TorchDispatchMode):

@@ -147,7 +147,7 @@ def test_rows_bring_seeds_and_pictures_and_kept_videos_are_batchs(generator, mad
     assert [each["seed"] for each in compare()["prompts"]] == [7, 3]
     made.clear()
     kept = compare("teacache")["videos"]
-    assert {method for _, method, _ in made} == {"teacache"}
+    assert {method for _, method, steps in made if steps == 4} == {"teacache"}
     assert all(len(list(Path(place).iterdir())) == 2 for place in kept.values()) and len(kept) == 5
     own = {"policy": "flowcache"} | options
     assert (

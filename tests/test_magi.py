@@ -21,9 +21,9 @@ from flowgen.models.magi.schedule import Schedule
 from flowgen.models.magi.tokenizer import clean
 from tests.support import (
     PROMPT,
+    FlopCount,
     Watch,
     assert_close,
-    count_flops,
     sample_latents,
     settings_for,
     warnings_for,
@@ -90,9 +90,9 @@ def test_reported_flops_are_the_executed_ones(model, spec, name):
     frames = {} if overrides or options else {"frames": 72}  # a preset as it is
     settings = short(policy, overrides, **options, **frames)
     prompt, run = model.encode_text(settings), start(model)  # which tries the kernels
-    with count_flops() as counter:
+    with FlopCount() as counter:
         sample_latents(model, settings, run, prompt)
-    assert run.stats.flops == counter.get_total_flops()
+    assert run.stats.flops == counter.flops
     assert run.kv_bytes == 4 * spec.kv_cache_elements(settings)
 
     counted = forecast(spec.plan(settings, torch.float32))

@@ -215,4 +215,4 @@ def test_the_store_is_bounded_and_not_needed(generator, monkeypatch):
 
 def test_stored_latents_keep_their_name_in_every_release(generator):
     report = generator.dry_run(PROMPT, frames=17, **SMALL)
-    assert report["latents"] == "NAME"
+    assert report["latents"] == "9a1fe6ab5995e5f98dfe382b0542f954"

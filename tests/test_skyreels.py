@@ -15,7 +15,7 @@ from flowgen.models.base import MODELS
 from flowgen.models.skyreels.runner import SkyReelsRunner
 from flowgen.models.skyreels.schedule import plan_windows
 from flowgen.models.skyreels.scheduler import Pass
-from tests.support import Watch, assert_close, count_flops, sample_latents, settings_for
+from tests.support import FlopCount, Watch, assert_close, sample_latents, settings_for
 
 # Two windows of three and two chunks, the second with a noised prefix.
 SHORT = {
@@ -90,9 +90,9 @@ def test_reported_flops_are_the_executed_ones(model, mini_spec, device, name):
     policy, overrides, options = CASES[name]
     settings, run = short(policy, overrides, **options), start(model, device)
     prompts = model.encode_text(settings)
-    with count_flops() as counter:
+    with FlopCount() as counter:
         sample_latents(model, settings, run, prompts)
-    assert run.stats.flops == counter.get_total_flops()
+    assert run.stats.flops == counter.flops
     assert run.kv_bytes == 4 * mini_spec.kv_cache_elements(settings)
 
     counted = forecast(mini_spec.plan(settings, torch.float32))

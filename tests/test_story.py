@@ -10,7 +10,7 @@ from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
 from flowgen.io.prompts.file import PromptFile
 from flowgen.models.base import MODELS
-from tests.support import PROMPT, assert_close, count_flops, sample_latents, settings_for
+from tests.support import PROMPT, FlopCount, assert_close, sample_latents, settings_for
 
 LATER = "a blue square moves up over sand on the water"
 WINDOWS = {"sampler.causal_block_size": 2, "sampler.base_num_frames": 21, "sampler.ar_step": 1}
@@ -46,9 +46,9 @@ def test_magi_counts_each_prompts_flops(device):
     settings = settings_for("magi-mini", prompt_at={1: LATER, 2: "sand", 5: PROMPT}, **size)
     model, run = spec.load(device, torch.float32), Run(device, torch.float32, 32)
     prompts = model.encode_text(settings)
-    with count_flops() as counter:
+    with FlopCount() as counter:
         sample_latents(model, settings, run, prompts)
-    assert counter.get_total_flops() == run.stats.flops == run.forecast.no_reuse
+    assert counter.flops == run.stats.flops == run.forecast.no_reuse
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ class ComparisonResults:
 
     def _first_policy(self, row: Row) -> str:
         """Return the row of the first policy that was named, at the same swept values."""
-        policies = [each for each in self.rows.values() if each.policy]
+        policies = [each for name, each in self.rows.items() if each.policy and name == each.name]
         alike = [
             each.name
             for each in policies
