@@ -35,8 +35,7 @@ BOUNDS = {
     "le": "at most {}",
     "lt": "below {}",
     "multiple_of": "a multiple of {}",
-    "min_length": "length at least {}",
-    "max_length": "length at most {}",
+    "max_length": "up to {} characters",
 }
 
 INTRODUCTION = """\
@@ -51,7 +50,7 @@ Give a setting with `--set KEY=VALUE`, which you can repeat. Write a list as `[1
 value as `null`."""
 CACHE = """\
 The defaults below apply where a preset gives no value. `flowgen presets MODEL POLICY` prints the
-values that a preset really uses. `cache.method` names the policy, and only a preset can set it."""
+values that a preset really uses. Only a preset can set `cache.method`, the policy's name."""
 
 
 class Option(NamedTuple):
@@ -122,8 +121,7 @@ def _members(annotation: Any) -> list[Any]:
 
 
 def _field_values(field: FieldInfo) -> str:
-    optional = NoneType in get_args(field.annotation)
-    return _values(_members(field.annotation)[0], field.metadata) + ", or `null`" * optional
+    return _values(_members(field.annotation)[0], field.metadata)
 
 
 def _values(kind: Any, constraints: Sequence[Any] = ()) -> str:
@@ -133,8 +131,9 @@ def _values(kind: Any, constraints: Sequence[Any] = ()) -> str:
         return _values(arguments[0], [*constraints, *inner])
     if origin is Literal:
         return ", ".join(map(_code, arguments))
-    name = f"list of ({_values(arguments[0])})" if origin is list else KINDS[kind]
-    return ", ".join([name, *_bounds(constraints)])
+    if origin is list:
+        return f"a list of up to {max(getattr(c, 'max_length', 0) for c in constraints):,}"
+    return ", ".join(_bounds(constraints)) or KINDS[kind]
 
 
 def _bounds(constraints: Sequence[Any]) -> list[str]:
@@ -163,21 +162,26 @@ def _names(names: Iterable[str]) -> str:
     return ", ".join(map(_code, names))
 
 
+def _options_table(listed: Iterable[Option]) -> str:
+    def meaning(option: Option) -> str:
+        notes = {"": "", "required": " Required."}
+        return option.help + notes.get(option.default, f" Default: {option.default}.")
+
+    return _table(("Option", "Meaning"), ((option.usage, meaning(option)) for option in listed))
+
+
 def _command_sections(named: Mapping[str, Any]) -> Iterator[str]:
     users: dict[Option, list[str]] = defaultdict(list)
     for name, command in named.items():
         for option in options(command):
             users[option].append(name)
     shared = {o: names for o, names in users.items() if len(names) > 1 and o.usage[1] == "-"}
-    header = ("Option", "Meaning", "Default")
 
-    yield "## Commands"
+    yield from ("## Commands", "Most also take [shared options](#shared-options).")
     for name, command in named.items():
         yield f"### flowgen {name}"
         yield inspect.getdoc(command.callback) or ""
-        yield _table(header, (option for option in options(command) if option not in shared))
-        if any(name in names for names in shared.values()):
-            yield "It also takes [shared options](#shared-options)."
+        yield _options_table(option for option in options(command) if option not in shared)
 
     yield "## Shared options"
     groups: dict[tuple[str, ...], list[Option]] = defaultdict(list)
@@ -185,7 +189,7 @@ def _command_sections(named: Mapping[str, Any]) -> Iterator[str]:
         groups[tuple(names)].append(option)
     for group in sorted(groups, key=len, reverse=True):
         yield f"For {_names(group)}:"
-        yield _table(header, groups[group])
+        yield _options_table(groups[group])
 
 
 def _limits() -> Iterator[tuple[str, str]]:
@@ -195,35 +199,43 @@ def _limits() -> Iterator[tuple[str, str]]:
             yield _code(label), _values(_members(field.annotation)[0], field.metadata)
 
 
-def _cache_rows() -> Iterator[tuple[str, ...]]:
-    """Yield one row for the policies that agree on a setting, and keep a key's rows together."""
-    users: dict[str, dict[Setting, list[str]]] = defaultdict(lambda: defaultdict(list))
+def _cache_sections() -> Iterator[str]:
+    """Yield a table for each set of policies that share settings, so that a key stands once."""
+    users: dict[str, dict[str, Setting]] = defaultdict(dict)
     for name in POLICIES.built_in:
         for setting in settings("cache", POLICIES[name]):
-            users[setting.key][setting].append(name)
+            users[setting.key][name] = setting
+    groups: dict[tuple[str, ...], list[Setting]] = defaultdict(list)
     for variants in users.values():
-        for setting, names in variants.items():
-            yield (*setting, "all" if len(names) == len(POLICIES.built_in) else _names(names))
+        usual, *_ = variants.values()
+        others = (
+            f"; {name}: {own.default}" for name, own in variants.items() if own[3] != usual[3]
+        )
+        groups[tuple(variants)].append(usual._replace(default=usual.default + "".join(others)))
+    for names, group in groups.items():
+        yield from (f"For {_names(names)}:", _settings_table(group))
+
+
+def _settings_table(listed: Iterable[Setting]) -> str:
+    """Leave out the values where the description names them, or the default shows their type."""
+
+    def row(setting: Setting) -> tuple[str, str, str]:
+        named = all(value in setting.description for value in setting.values.split(", "))
+        values = "" if named or setting.values == KINDS[bool] else f" ({setting.values})"
+        return setting.key, setting.description + values, setting.default
+
+    return _table(("Key", "Meaning", "Default"), map(row, listed))
 
 
 def _setting_sections() -> Iterator[str]:
-    header, samplers = ("Key", "Meaning", "Values", "Default"), sampler_classes()
+    samplers = sampler_classes()
     yield from ("## Settings", SETTINGS)
     for name, owner in samplers.items():
         yield f"### Sampler of the {name} models"
-        yield _table(header, settings("sampler", owner))
-
-    yield from ("### Cache", CACHE, _table((*header, "Policies"), _cache_rows()))
-    yield "Each model supports only some values of these settings. The first is its default."
-    choices = [MODELS[name].cache_choices for name in samplers]
-    keys = dict.fromkeys(key for own in choices for key in own)
-    rows = (
-        [f"`cache.{key}`", *(_names(own.get(key, ())) or "all" for own in choices)] for key in keys
-    )
-    yield _table(("Key", *map(_code, samplers)), rows)
-
-    yield from ("### KV cache", _table(header, settings("kv", KVSettings)))
-    yield from ("### Engine", _table(header, settings("engine", EngineSettings)))
+        yield _settings_table(settings("sampler", owner))
+    yield from ("### Cache", CACHE, *_cache_sections())
+    yield from ("### KV cache", _settings_table(settings("kv", KVSettings)))
+    yield from ("### Engine", _settings_table(settings("engine", EngineSettings)))
 
 
 def render() -> str:

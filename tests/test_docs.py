@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -11,8 +12,10 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from markdown_it import MarkdownIt
 from PIL import Image
+from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from flowgen.caching.policy import POLICIES
@@ -22,7 +25,7 @@ from flowgen.io.mp4 import Mp4Writer
 from flowgen.models.base import MODELS
 from flowgen.pipeline import Pipeline
 from scripts import reference
-from tests.support import PROMPT, ROOT
+from tests.support import MINI, PROMPT, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"width": 32, "height": 32, "steps": 12, "frames": 17}
@@ -34,6 +37,7 @@ ONLY_PARSED = {
     "--workers": "it starts Ray",
     "--random-weights": "it writes a full-size model",
     "--scale": "it takes minutes",
+    "--papers": "test_compare_at_scale.py runs it",
 }
 
 
@@ -80,6 +84,8 @@ def shrunk(arguments):
     given = parse(arguments)
     if "steps" not in given or given.get("dry_run"):
         return arguments
+    if given.get("source"):  # which is small already
+        return arguments
     model = given["model"] or "skyreels"
     if not model.endswith("-mini"):
         model = f"{model.partition('-')[0]}-mini"
@@ -88,6 +94,10 @@ def shrunk(arguments):
     if given["seconds"] or given.get("layout") == "physics-iq":
         del more["frames"]
         more["fps"] = 1
+    if given["aspect"]:
+        del more["height"]
+    if given.get("layout") == "vbench":
+        more["samples"] = 1
     flags = ["--repeats=1", "--no-peer"] if arguments[0] == "bench" else []
     return [*arguments, *(f"--{name}={value}" for name, value in more.items()), *flags]
 
@@ -103,8 +113,11 @@ def run(arguments):
 @pytest.fixture
 def inputs():
     """Write the files that the examples name and do not show."""
-    Path("switch-frames").mkdir()
-    for name in ("start.jpg", "end.jpg", "switch-frames/0001_switch-frames.jpg"):
+    for folder in (frames := Path("physics-IQ-benchmark/switch-frames"), Path("descriptions")):
+        folder.mkdir(parents=True)
+    shutil.copy(next(MINI.glob("transformer/*.safetensors")), "dit.safetensors")
+    save_file({"blocks.0.diff_m": torch.zeros(1, 6, 128)}, "style.safetensors")
+    for name in ("start.jpg", "end.jpg", frames / "0001_switch-frames.jpg"):
         Image.new("RGB", (32, 32), "green").save(name)
     with Mp4Writer(Path("clip.mp4"), 32, 32, 24, False) as writer:
         for _ in range(32):
@@ -113,7 +126,7 @@ def inputs():
     vbench = [{"prompt_en": PROMPT, "dimension": ["color"]}]
     Path("VBench_full_info.json").write_text(json.dumps(vbench))
     physics = f"scenario,description,generated_video_name\n0001_take-1.mp4,{PROMPT},0001_ball.mp4"
-    Path("descriptions.csv").write_text(physics)
+    Path("descriptions/descriptions_original.csv").write_text(physics)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The example package's policy and model, installed as a user would install them."""
 
+import json
 import subprocess
 import sys
 from contextlib import suppress
@@ -74,7 +75,9 @@ def test_an_interrupted_run_resumes(video):
 
 def test_compare_and_batch_take_it(video):
     generator, options = video[0], video[1] | {"frames": 21}
-    row = generator.compare(PROMPT, ["stride"], "compared", **options)["rows"][1]
+    row = generator.compare(PROMPT, ["stride"], "compared", trace="t", **options)["rows"][1]
+    assert json.loads(Path("t").read_text().splitlines()[0])["values"] == {"last_computed": 0}
+    assert ">last_computed<" in Path("compared/compare.html").read_text("utf-8")
     assert row["policy"] == "stride" and row["fewer_flops"] > 1.8
     Path("prompts.csv").write_text(f"prompt,policy\n{PROMPT},stride")
     assert generator.batch("prompts.csv", "videos", **options)["counts"]["done"] == 1

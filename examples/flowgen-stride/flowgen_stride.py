@@ -35,6 +35,9 @@ class Stride(Policy):
                 last[chunk] = step
         return {(c, branch): last[c] == iteration.steps[c] for c, branch in iteration.pairs()}
 
+    def trace(self, chunk: int) -> dict[str, int]:
+        return {"last_computed": self.last_computed[chunk]}
+
 
 _MINI = MODELS["skyreels-mini"]
 SMALL_MINI = replace(

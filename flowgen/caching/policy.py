@@ -104,7 +104,7 @@ class ThresholdSettings(PolicySettings):
         "`increment` the latent's last change, and `velocity` that scaled by step size (MAGI)",
     )
     warmup_steps: int = Field(
-        5, ge=1, description="Steps always computed at a chunk's start; for TeaCache, a window's"
+        5, ge=1, description="Steps computed at a chunk's start; for TeaCache, a window's"
     )
     force_last: bool = Field(
         False, description="Always compute a chunk's last step; for TeaCache, the last iteration"

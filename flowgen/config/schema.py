@@ -32,7 +32,7 @@ MAX_PROMPT = 20_000  # characters
 FINISHED_KV = (
     "Where a finished chunk's keys and values come from. `exact` encodes its clean latent as the "
     "plain sampler does, `clean` encodes it only once, and `last_step` keeps those of its last "
-    "computed step"
+    "computed step, except under `auto`"
 )
 PLANNED = "If unset, the memory planner chooses"
 
