@@ -28,10 +28,10 @@ def stored():
 
 @pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
 def test_a_repeated_prompt_gives_the_same_video_without_transformers(model, tmp_path):
-    heavy = []
+    heavy, timed = [], {"PYTHONPROFILEIMPORTTIME": "1", "HF_ASSETS_CACHE": str(assets().parent)}
     for name in ("a.mp4", "b.mp4"):
         flags = [*QUICK_FLAGS, f"--model={model}", f"--output={name}", "--lossless"]
-        said = flowgen("generate", *flags, PROMPT, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        said = flowgen("generate", *flags, PROMPT, env=timed).stderr
         imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
         heavy.append(imported & {"transformers", "diffusers", "torch._dynamo"})
     assert heavy[0] - {"torch._dynamo"} == {"transformers"} and not heavy[1]

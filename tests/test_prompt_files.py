@@ -160,5 +160,7 @@ def test_refusals_name_the_line(name, content, message):
 
 def test_commands_that_take_prompts_alone_refuse_a_rows_settings():
     read("prompt,seed\na,1")
-    with pytest.raises(InputError, match="line 2: only `batch` takes a row's own seed"):
+    with pytest.raises(
+        InputError, match="line 2: only `batch` and `compare` take a row's own seed"
+    ):
         PromptFile("p.csv").only_prompts()

@@ -23,11 +23,10 @@ from flowgen.listener import Listener
 from flowgen.models.base import Generation, ModelRunner
 
 FRAMES, HEIGHT = 4, 96  # side by side, and the most rows of latents that are shown
-# The random latent has this many patches a side, each of this many cells, with this deviation.
-PATCHES, CELLS, DEVIATION = 6, 2, 0.5
+PATCHES, DEVIATION = 8, 0.5  # the random latent's side and standard deviation
 RIDGE = 0.1  # against the latents' variance, so that what noise is left does not flicker
-SHARE = 0.003  # of the time since the last picture that the next may take
-PAUSE = 0.5  # seconds between pictures, at least
+SHARE = 0.002  # of the time since the last picture that the next may take
+PAUSE = 1.0  # seconds between pictures, at least
 
 
 class LivePreview:
@@ -37,6 +36,7 @@ class LivePreview:
         self.listener, self.path = listener, path
         self.colours: Tensor | None = None  # [17, 3]: a row for each channel, and the offset
         self.seconds = self.due = 0.0
+        self.warm = False  # the first picture also sets kernels up, and says little of the others
 
     def fit(self, generation: Generation) -> None:
         with self._timed():
@@ -44,8 +44,7 @@ class LivePreview:
             patches = DEVIATION * torch.randn(
                 LATENT_CHANNELS, PATCHES, PATCHES, generator=generator
             )
-            sample = generation.colour_sample(F.interpolate(patches[None], scale_factor=CELLS)[0])
-            if sample is None:
+            if (sample := generation.colour_sample(patches)) is None:
                 return
             x, y = (F.adaptive_avg_pool2d(t.cpu().float(), PATCHES).flatten(1).T for t in sample)
             centred = x - x.mean(0)
@@ -53,12 +52,12 @@ class LivePreview:
             gram += (RIDGE * gram.diagonal().mean() + 1e-6) * torch.eye(len(gram))
             weights = torch.linalg.solve_ex(gram, centred.T @ y).result
             self.colours = torch.cat([weights, (y.mean(0) - x.mean(0) @ weights)[None]])
-        self.due = 0
 
     def update(self, iteration: Iteration, runner: ModelRunner, predictor: Predictor) -> None:
         """Show frames from across the active chunks, unless it is too soon after the last time."""
         if self.colours is None or time.perf_counter() < self.due:
             return
+        before = self.seconds
         with self._timed():
             chunks = list(iteration.steps)
             shown = []
@@ -80,10 +79,11 @@ class LivePreview:
                     Image.fromarray(picture).save(partial, "PNG", compress_level=1)
                     partial.replace(self.path)
             self.listener.live_preview(picture, self.path)
+        pause = max(self.warm * (self.seconds - before) / SHARE, PAUSE)
+        self.due, self.warm = time.perf_counter() + pause, True
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.seconds += (took := time.perf_counter() - started)
-        self.due = started + max(took / SHARE, PAUSE)
+        self.seconds += time.perf_counter() - started

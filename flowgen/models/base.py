@@ -295,7 +295,7 @@ class Generation(Stateful, ABC):
     def colour_sample(self, random: "Tensor") -> "tuple[Tensor, Tensor] | None":
         """Return latents `[16, h, w]` and their pixels `[3, H, W]`, to fit the live preview on.
 
-        `random` is such latents of patches with normal values, to derive either side from.
+        `random` is small latents of normal values, to derive either side from.
         """
         return None
 

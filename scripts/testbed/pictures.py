@@ -19,6 +19,7 @@ from torch import Tensor
 from flowgen.caching.auto import FIRST_EMPHASIS, AutoSettings
 from flowgen.caching.costs import Iteration, IterationCost, WindowCosts
 from flowgen.caching.policy import Decisions, NoCache, Policy, Signals
+from flowgen.workflows.video import DRAFT_SPEEDUP
 from scripts.testbed.image_model import SIDE, ImageRunner, OneChunk, Pictures, psnr
 
 STEPS, COMPUTED = 50, 19
@@ -69,7 +70,7 @@ class Adaptive(Policy):
         self.points.append((step, velocity))
 
 
-def policy_for(settings: AutoSettings, scheduler: OneChunk) -> Policy:
+def policy_for(settings: AutoSettings, scheduler: OneChunk, computed: int = COMPUTED) -> Policy:
     """Return the settings' policy for one chunk, in which each step costs 1."""
     if settings.steps:
         return settings.start()
@@ -84,14 +85,14 @@ def policy_for(settings: AutoSettings, scheduler: OneChunk) -> Policy:
         independent=True,
         repeats_increment=False,
     )
-    return settings.planner(costs).policy(COMPUTED)
+    return settings.planner(costs).policy(computed)
 
 
 def measure(pictures: Pictures, shift: float, row: str) -> tuple[Tensor, list[int]]:
     """Return each picture's PSNR under a row's plan, and the steps that it computed."""
     scheduler, settings = OneChunk(STEPS, shift), AutoSettings(**PLANS.get(row, {}))
     reference, _ = pictures.sample(scheduler, NoCache(), settings)
-    policy = policy_for(settings, scheduler)
+    policy = policy_for(settings, scheduler, STEPS // DRAFT_SPEEDUP if row == "draft" else COMPUTED)
     if row == "fewer-steps":
         scheduler, policy = OneChunk(COMPUTED, shift), NoCache()
     elif row == "adaptive":
@@ -116,7 +117,9 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shifts", type=float, nargs="+", default=[0.4, 0.7, 2, 8])
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "repeated", "adaptive"], default=ROWS)
+    parser.add_argument(
+        "--rows", nargs="+", choices=[*ROWS, "repeated", "adaptive", "draft"], default=ROWS
+    )
     parser.add_argument("--count", type=int, default=32, choices=range(2, 1025), metavar="N")
     parser.add_argument("--seed", type=int, default=0, help="auto's constants come from 100 on")
     arguments = parser.parse_args()
