@@ -186,9 +186,17 @@ def test_a_redo_and_an_extension_are_replayed_if_the_latents_are_gone(model, cut
     replayed = generator.generate(from_="c.mp4")
     assert torch.equal(frames(replayed), frames(third))
     assert replayed["reused"]["replayed"]["runs"] == 2 and replayed["pflops"] == third["pflops"]
-    stored = latent_store.stored_path(second["latents"])
+    (stored,) = (assets() / "latents").glob(f"*{second['latents']}*")
     stored.write_bytes(stored.read_bytes().replace(b"NUMPY", b"numpy"))
     assert generator.generate(**third["settings"])["reused"]["replayed"]["runs"] == 1
+
+    forget()  # what a redo replaces is not sampled again, nor is a run that it replaces whole
+    early = generator.generate(from_=third, redo_from=1.2)
+    assert torch.equal(frames(early)[:cut], frames(first)[:cut])
+    assert early["reused"]["replayed"]["runs"] == 1
+    assert (
+        model != "magi-mini" or early["reused"]["replayed"]["pflops"] < first["pflops"]["executed"]
+    )
 
     final = generator.generate(from_=third, steps=8)  # a change of settings applies to every run
     assert torch.equal(frames(final)[:cut], frames(generator.generate(from_=first, steps=8))[:cut])

@@ -50,7 +50,7 @@ class ProgressDisplay(Listener):
         self.started: float | None = None  # when denoising did
         self.logged, self.earlier = float("-inf"), 0.0  # the share that an earlier run had done
         self.seconds_left: float | None = None  # if the run has an estimate
-        self.announced: set[str] = set()  # stages that a log has named
+        self.announced: set[str] = set()  # stages and warnings that have been printed
         self.picture: list[RenderableType] = []  # the live preview, once there is one
         self.planned: float | None = None
         self.running = threading.Event()  # set once the checks and forecasts are over
@@ -159,7 +159,9 @@ class ProgressDisplay(Listener):
             say(f"Failed {name}: {error}", style="red")
 
     def warning(self, message: str) -> None:
-        say(f"Warning: {message}", style="yellow")
+        if message not in self.announced:  # as it is for each of several samples
+            self.announced.add(message)
+            say(f"Warning: {message}", style="yellow")
 
 
 class BatchDisplay(ProgressDisplay):

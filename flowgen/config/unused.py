@@ -48,7 +48,7 @@ def check_unused(
     return [
         f"{key if '.' in key else flag(key)} has no effect {reason}."
         for key, reason in dict(unused).items()
-        if values.get(key) != usual.get(key)
+        if values.get(key) not in (None, usual.get(key))
     ]
 
 

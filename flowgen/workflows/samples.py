@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_SAMPLES = 100
-COLUMNS, WIDTH, LABEL = 6, 320, 22  # frames in a row, the most pixels across one, a label's height
+COLUMNS = 6  # frames of each sample
+WIDTH, GAP, LABEL = 320, 4, 22  # pixels: a frame's longer side, between frames, and above them
 
 
 class Samples:
@@ -54,7 +55,9 @@ class Samples:
         settings, listener, reports = self.jobs[0].request.settings, listener or Listener(), []
         width = min(settings.width, WIDTH * settings.width // max(settings.width, settings.height))
         size = (width, settings.height * width // settings.width)
-        sheet = Image.new("RGB", (COLUMNS * width, len(self.jobs) * (size[1] + LABEL)))
+        sheet = Image.new(
+            "RGB", (COLUMNS * (width + GAP) - GAP, len(self.jobs) * (size[1] + LABEL))
+        )
         # The frames that the samples share are of no help in choosing.
         first, last = max(settings.reused_frames - 1, 0), settings.frames - 1
         picks = [first + (last - first) * column // (COLUMNS - 1) for column in range(COLUMNS)]
@@ -66,7 +69,7 @@ class Samples:
                 for frame, number in zip(frames, numbers, strict=False):
                     for column in (c for c in range(COLUMNS) if picks[c] == number):
                         small = Image.fromarray(frame.numpy()).resize(size)
-                        sheet.paste(small, (column * width, top + LABEL))
+                        sheet.paste(small, (column * (width + GAP), top + LABEL))
 
             name = f"seed {job.request.settings.seed}"
             listener.job_started(name)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from flowgen.config.cards import CARDS, card_name
 from flowgen.config.resolve import Options
-from flowgen.config.schema import GIGA, SEEDS, EarlierRun
+from flowgen.config.schema import GIGA, SEEDS
 from flowgen.engine import latent_store
 from flowgen.engine.fingerprint import KEEPS_ITS_PLAN, difference, is_first_release
 from flowgen.engine.forecast import forecast
@@ -40,6 +40,14 @@ class OutputPaths:
     report: PathLike | None = None
     latents: PathLike | None = None
     trace: PathLike | None = None
+
+
+class Replay(NamedTuple):
+    """An earlier run whose first frames must be sampled again."""
+
+    name: str  # under which their latents are stored
+    request: Request
+    frames: int
 
 
 def random_seed() -> int:
@@ -81,7 +89,7 @@ class VideoJob:
         self.sources = [expand(source)] if source and not isinstance(source, Mapping) else []
         self.request, self.placement = request, (pipeline.device, pipeline.dtype)
         self._check_reuse()
-        if self._replays():
+        if self._replays()[1]:
             message = (
                 "The latents of the part that is kept are no longer stored, or were made with "
                 "other settings. Sampling that part first."
@@ -157,41 +165,42 @@ class VideoJob:
 
     def find_reused(self, run: "Run") -> None:
         """Give the run the latents that it builds on, sampling again any that are not stored."""
-        pipeline, runs, started = (
-            self.pipeline,
-            self.request.settings.earlier_runs,
-            time.perf_counter(),
-        )
-        replays, flops = self._replays(), 0
-        if stored := runs[: len(runs) - len(replays)]:
-            run.reused = latent_store.read_pieces(latent_store.stored_path(str(stored[-1].latents)))
-        for name, request in replays:
-            pipeline.device, pipeline.dtype = self.placement
-            again = pipeline.start(request.settings, run.listener)
+        pipeline, started, flops = self.pipeline, time.perf_counter(), 0
+        stored, replays = self._replays()
+        run.reused = latent_store.read_pieces(stored) if stored else ()
+        for name, request, needed in replays:
+            again, pieces = pipeline.start(request.settings, run.listener), []
             again.reused, again.stopping, again.preview = run.reused, run.stopping, run.preview
-            segments = pipeline.stream(request, again)
-            run.reused = [(each.window, each.latents) for each in segments if each.latents.numel()]
+            for segment in pipeline.stream(request, again):
+                pieces += [(segment.window, segment.latents)] * bool(segment.latents.numel())
+                if (needed := needed - len(segment.frames)) <= 0:
+                    break
+            again.buffers.held.clear()
             if run.stopping.is_set():
                 return
             with latent_store.keeping(name) as keep:
-                for piece in run.reused:
+                for piece in pieces:
                     keep(piece)
-            flops += again.stats.flops
+            run.reused, flops = pieces, flops + again.stats.flops
         if replays:
             seconds = time.perf_counter() - started
             run.replayed = {"runs": len(replays), "pflops": flops / PETA, "seconds": seconds}
 
-    def _replays(self) -> list[tuple[str, Request]]:
-        """Return the earlier runs after the last one whose latents are stored, with their names."""
-        runs, replays = self.request.settings.earlier_runs, list[tuple[str, Request]]()
-        for count in range(len(runs), 0, -1):
-            last: EarlierRun = runs[count - 1]
-            if latent_store.is_intact(latent_store.stored_path(str(last.latents))):
+    def _replays(self) -> tuple[Path | None, list[Replay]]:
+        """Return the latest stored latents that are of use, and the runs to make after those."""
+        settings, stored, replays = self.request.settings, None, list[Replay]()
+        runs, needed = settings.earlier_runs, settings.reused_frames
+        for count, last in reversed(list(enumerate(runs, start=1))):
+            names = (str(last.latents), f"{last.latents}-{needed}")  # all of it, or enough
+            paths = map(latent_store.stored_path, names)
+            if stored := next(filter(latent_store.is_intact, paths), None):
                 break
-            replays.insert(0, (str(last.latents), request_of(self.pipeline, runs[:count])))
+            if (given := last.settings.get("reused_frames", 0)) < needed:
+                replays.insert(0, Replay(names[1], request_of(self.pipeline, runs[:count]), needed))
+                needed = given
         self.pipeline.device, self.pipeline.dtype = self.placement
-        self.pipeline.select(dict(self.request.settings))
-        return replays
+        self.pipeline.select(dict(settings))
+        return stored, replays
 
     def _render(
         self, run: "Run", destination: Destination, on_frames: Callable[["Tensor"], None]
