@@ -94,6 +94,7 @@ def test_too_few_steps_for_a_cache_get_a_warning():
     ("options", "size"),
     [
         ({"aspect": "9:16"}, (544, 960)),
+        ({"aspect": "16:09:00"}, (960, 544)),
         ({"aspect": "1x1"}, (720, 720)),
         ({"aspect": "2,35", "height": 400}, (944, 400)),
         ({"aspect": "input", "image": "a.png"}, (624, 832)),

@@ -255,6 +255,7 @@ def _ratio(aspect: Any) -> float | None:
     """Parse `9:16`, `9x16`, `9/16` or a number as width over height. `input` gives None."""
     if (text := str(aspect).strip().lower().replace(",", ".")) == "input":
         return None
+    text = re.sub(r"(:\d\d):00$", r"\1", text)  # a spreadsheet takes 9:16 for a time of day
     sides = re.fullmatch(r"(\d+\.?\d*)(?: *[:x/\u00d7] *(\d+\.?\d*))?", text)
     if not sides or not float(sides[2] or 1) / 8 <= float(sides[1]) <= 8 * float(sides[2] or 1) > 0:
         raise InputError(

@@ -36,7 +36,7 @@ THEME |= {"axes.spines.top": False, "axes.spines.right": False, "grid.alpha": 0.
 
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 1100px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+body { max-width: 1400px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h2 { margin-top: 2.2em }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }

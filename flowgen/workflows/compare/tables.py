@@ -64,7 +64,8 @@ def _cell(row: dict[str, Any], field: str, form: str) -> str:
     if row[field] is None or (is_reference and field not in ("pflops", "latency_s")):
         return ""
     text = form.format(row[field]) + "x" * (field in ("fewer_flops", "faster"))
-    if interval := row.get(f"{field}_interval"):
+    interval = row.get(f"{field}_interval")
+    if interval and interval[1] - interval[0] > 1e-9:  # many policies cost the same every time
         text += " ± " + form.replace("+", "").format(interval[1] - row[field])
     return "~" * bool(field == "faster" and row["time_problem"]) + text
 
