@@ -14,7 +14,7 @@ from flowgen.listener import Listener
 from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.batch.jobs import BatchOptions
-from flowgen.workflows.repeat import Source
+from flowgen.workflows.earlier import Source
 from flowgen.workflows.video import OutputPaths, VideoJob, for_card
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class VideoStream:
         import numpy as np
 
         pipeline, request, started, start = job.pipeline, job.request, time.perf_counter(), 0
-        job.find_reused(run)
+        job.reuse.give_to(run, None)
         if run.stopping.is_set():
             return
         kept = (

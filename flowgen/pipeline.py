@@ -37,7 +37,7 @@ from flowgen.engine.memory import (
 from flowgen.engine.outputs import UnfinishedVideo
 from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
 from flowgen.engine.request import Request
-from flowgen.engine.weights import Weights, stamps
+from flowgen.engine.weights import Weights
 from flowgen.errors import InputError
 from flowgen.io.files import weights_hash
 from flowgen.io.inputs import Inputs
@@ -95,7 +95,7 @@ class Pipeline:
         """Switch to the weights that some options or settings name. Only their headers are read."""
         parts = self.own_parts.updated(values)
         known = (self.weights, self._own_weights, *filter(None, self._loaded_for[:1]))
-        same = (each for each in known if (each.parts, each.stamps) == (parts, stamps(parts)))
+        same = (each for each in known if each.parts == parts and each.is_current())
         self.weights = next(same, None) or Weights(self._base, parts)
 
     def take(self, options: Options) -> Options:
@@ -140,9 +140,10 @@ class Pipeline:
         settings, (device, kind) = request.settings, placement or self.placement(dry_run=True)
         dtype = str(kind).removeprefix("torch.")
         weights = request.files.get("checkpoint", {}).get("hash")
-        name = digest(request.fingerprint | {"weights": weights, "on": [device.type, dtype]})
         if plan:
             settings = settings.changed("kv.bits", plan.savings.kv_bits)
+        more = {"weights": weights, "kv.bits": settings.kv.bits, "on": [device.type, dtype]}
+        name = digest(request.fingerprint | more)
         parts = self.own_parts.updated(dict(settings))._asdict()
         paths = {key: parts[key] and str(parts[key]) for key in PART_KEYS}
         changes = prompt_changes(settings, self.spec.chunk_frames(settings))
@@ -386,7 +387,9 @@ class Pipeline:
 
     @property
     def _offloaded(self) -> int:
-        return self._loaded.savings.offload_weights if self._loaded else 0
+        """The layers on the host, if the loaded model is the one that the next run will use."""
+        kept = self._loaded_for[:1] == (self.weights,)
+        return self._loaded.savings.offload_weights if self._loaded and kept else 0
 
     def placement(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
         from flowgen.optim.device import choose_device, choose_dtype

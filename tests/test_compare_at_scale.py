@@ -95,6 +95,9 @@ def test_killed_sharded_or_extended_it_equals_an_unbroken_one(generator, made, n
         partial = compare("shared" if shard else "apart", shard=f"{shard}/3")
     assert partial["counts"]["done"] == 2 and "cover 2 of 3 prompts" in partial["warnings"][-1]
     made.clear()
+    assert compare("shared", merge=["apart"], dry_run=True)["counts"]["done"] == 3
+    with pytest.raises(InputError, match="has no result of this comparison"):
+        compare("shared", merge=["apart"], seed=9)
     assert figures(compare("shared", merge=["apart"])) == figures(whole) and made == []
 
     compare("later", ["auto"])
@@ -256,7 +259,11 @@ def test_the_papers_tables(model, rows, no_page):
 
     options = TINY | {"papers": True, "layout": "vbench", "samples": 1}
     result = Generator(f"{model}-mini").compare(PROMPT, [], "out", **options)
-    assert len(result["rows"]) == rows and "not the papers' scenario" in result["notes"][-1]
+    assert (
+        len(result["rows"]) == rows
+        and "not the papers' scenario" in result["notes"][2]
+        and "cover 1 of 1" in result["notes"][-1]
+    )
     row, name = result["rows"][-1], f"out/{result['rows'][-1]['comparison']}"
     ours = json.loads(Path(name, "compare.json").read_bytes())
     assert row["ours"]["psnr"] == ours["rows"][-1]["psnr"]

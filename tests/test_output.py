@@ -123,8 +123,8 @@ def test_default_names_are_safe(prompt, stem):
 
 def test_runs_in_parallel_get_different_names(tmp_path):
     with (
-        Destination("a", {}, None, None, None) as one,
-        Destination("a", {}, None, None, None) as other,
+        Destination("a", [], None, None, None) as one,
+        Destination("a", [], None, None, None) as other,
     ):
         assert (one.video.path.name, other.video.path.name) == ("a.mp4", "a-2.mp4")
     assert files_under(tmp_path) == []

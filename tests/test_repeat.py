@@ -1,5 +1,6 @@
 """`--from`: repeating a video, extending it and redoing its end."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from flowgen import Generator, InputError
+from flowgen import Generator, InputError, Listener
 from flowgen.engine import latent_store
 from flowgen.io.mp4 import read_comment
 from flowgen.paths import assets
@@ -81,6 +82,10 @@ def test_a_draft_becomes_the_final_and_follows_other_options(generator, magi):
 def test_a_missing_or_other_file_is_asked_for(generator):
     Path("in").mkdir()
     first = generator.generate(PROMPT, image=picture("in/a.png"), frames=9, output="a.mp4", **SMALL)
+    assert generator.dry_run(from_="a.mp4")["inputs"] == first["inputs"]  # the report knows it
+    generator.generate(from_="a.mp4", output="a.webp", seed=4)
+    assert [json.loads(Path(n).read_bytes())["seed"] for n in ("a.json", "a.webp.json")] == [0, 4]
+    Path("a.json").unlink()
     with pytest.raises(InputError, match=r"give their paths: --image a\.png"):
         generator.generate(from_="a.mp4")
     assert torch.equal(frames(generator.generate(from_="a.mp4", image="in/a.png")), frames(first))
@@ -96,7 +101,7 @@ def test_what_is_no_source(generator):
     Path("c.json").write_text('{"schema": 2}')
     for options, message in [
         ({"from_": "a.mp4"}, r"Give its report, a\.json"),
-        ({"from_": "b.json"}, "not the report of one video"),
+        ({"from_": "b.json"}, "not the whole report"),
         ({"from_": "c.json"}, "later flowgen"),
         ({"from_": "a.json", "output": "a.mp4"}, "would be lost"),
         ({"from_": "a.json", "redo_from": 9}, "past the video's end"),
@@ -200,6 +205,53 @@ def test_a_redo_and_an_extension_are_replayed_if_the_latents_are_gone(model, cut
 
     final = generator.generate(from_=third, steps=8)  # a change of settings applies to every run
     assert torch.equal(frames(final)[:cut], frames(generator.generate(from_=first, steps=8))[:cut])
+
+
+def test_changes_reach_every_run_and_a_redo_keeps_their_prompts(generator):
+    first = generator.generate(PROMPT, frames=37, **SMALL | {"steps": 2})
+    second = generator.generate(OTHER, from_=first, frames=57, steps=3)
+
+    def forecast(**options):
+        return generator.dry_run(from_=second, **options)
+
+    assert forecast(lossless=False, max_memory=50)["reused"]["replayed"] is None
+    final, alone = forecast(steps=3), generator.dry_run(from_=first, steps=3)
+    assert final["settings"]["earlier_runs"][0]["settings"]["steps"] == 3
+    assert final["reused"]["replayed"]["pflops"] == alone["pflops"]["executed"]
+    retyped = Generator("skyreels-mini", dtype="bfloat16").dry_run(from_=second)
+    assert retyped["settings"]["earlier_runs"][0]["settings"]["dtype"] == "bfloat16"
+    for options in ({"redo_from": 0}, {"redo_from": 1}, {"frames": 77, "fps": 16}):
+        assert forecast(**options)["prompts"][0]["prompt"] == PROMPT
+    assert forecast(redo_from=1)["prompts"] == second["prompts"]
+
+    forget()  # a replay has its own run's dtype, whatever the new part's is
+    longer = generator.generate(from_=first, frames=57, dtype="bfloat16")
+    assert torch.equal(frames(longer)[:37], frames(first))
+
+
+def test_an_interrupted_replay_resumes(magi):
+    first = magi.generate(PROMPT, frames=144, **SMALL)
+    longer, heard = magi.generate(from_=first, frames=168, output="a.mp4"), []
+
+    class Impatient(Listener):
+        resumed = kept = heard.append
+
+        def progress(self, fraction):
+            if fraction > 0.8 and not heard:
+                raise KeyboardInterrupt
+
+    forget()
+    with pytest.raises(KeyboardInterrupt):
+        magi.generate(from_=longer, listener=Impatient())
+    again = magi.generate(from_=longer, listener=Impatient())
+    assert heard[1] > 0.5 and not heard[0].exists() and torch.equal(frames(again), frames(longer))
+
+
+def test_a_run_that_the_planner_rounds_has_other_latents(magi):
+    options = SMALL | {"frames": 240, "sampler": {"noise2clean_kvrange": []}}
+    exact = magi.dry_run(PROMPT, **options)
+    rounded = magi.dry_run(PROMPT, max_memory=exact["memory_plan"]["needs_gb"] - 2e-4, **options)
+    assert rounded["settings"]["kv"]["bits"] == 8 and rounded["latents"] != exact["latents"]
 
 
 def test_another_size_keeps_nothing(generator):

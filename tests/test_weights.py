@@ -318,6 +318,12 @@ def test_a_generator_that_changes_lora_is_as_a_fresh_one(plain):
     assert not torch.equal(latents(generator, lora=file)[0], first)
 
 
+def test_a_checkpoint_folder_that_is_saved_again_is_loaded_again(plain):
+    generator = Generator("skyreels-mini", checkpoint=converted(original()))
+    assert torch.equal(latents(generator)[0], plain)
+    assert torch.equal(latents(checkpoint=merged(products(), 1))[0], latents(generator)[0])
+
+
 def test_loras_and_parts_in_rows_reports_and_resuming(generator):
     Path("in").mkdir()
     saved("in/a.safetensors", peft(""))
@@ -370,7 +376,9 @@ def wide(width):
             lambda: wide(128) | {"lora_te_0.lora_up.weight": torch.ones(2)},
             "such as lora_te",
         ),
-        ("lora", lambda: dict([wide(128).popitem()]), "lacks what goes with"),
+        ("lora", lambda: dict([wide(128).popitem()]), "lacks its partner"),
+        ("lora", lambda: wide(128) | {"blocks.0.self_attn.q.alpha": torch.ones(2)}, "misshapen"),
+        ("lora", lambda: wide(128) | {"blocks.0.self_attn.k.alpha": torch.ones(1)}, "k.alpha"),
         ("lora", lambda: {"blocks.9.diff_m": torch.ones(1, 6, 128)}, "such as blocks.9"),
         ("lora", lambda: {"blocks.0.norm3.diff": torch.ones(64)}, r"gives \[64\]"),
         ("lora", original, "Give it as --checkpoint"),

@@ -75,4 +75,7 @@ def compare(
     elif result["rows"]:
         say_table(table(result["rows"]))
     page = expand(output_dir) / ("papers.md" if papers else "compare.html")
-    print(json.dumps(result, indent=2) if as_json or own["dry_run"] else page)
+    if as_json or own["dry_run"]:
+        print(json.dumps(result, indent=2))
+    elif result["rows"]:  # a shard may have no prompts
+        print(page)

@@ -49,7 +49,7 @@ def generate(
     **shared: Any,
 ) -> None:
     """Make one video and its report."""
-    from flowgen.workflows.repeat import read_record
+    from flowgen.workflows.earlier import read_record
     from flowgen.workflows.video import random_seed
 
     if card and not dry_run:
@@ -88,11 +88,13 @@ def generate(
 
 def _summary(report: "Report") -> str:
     pflops, seconds = report["pflops"], report["latency_s"]
+    replayed = (report["reused"] or {}).get("replayed")
     return (
         f"Made {report['video']['frames']} frames in {seconds['total']:.1f} s "
         f"({seconds['denoise']:.1f} s denoising), with "
         f"{pflops['executed'] / pflops['no_reuse']:.0%} of the FLOPs of --policy none "
         "at the same sampler settings."
+        + (f" Sampling the kept part again took {replayed['seconds']:.1f} s." if replayed else "")
     )
 
 

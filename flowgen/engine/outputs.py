@@ -146,7 +146,7 @@ class Destination(FileSet):
     def __init__(
         self,
         stem: str,
-        fingerprint: Fingerprint,
+        fingerprints: Iterable[Fingerprint],
         video: PathLike | None,
         report: PathLike | None,
         latents: PathLike | None,
@@ -158,7 +158,9 @@ class Destination(FileSet):
         self.lock: Lock | None = None
         self.complete = False
         with self.claiming():
-            self.video = self._numbered(stem, fingerprint) if video is None else self._named(video)
+            self.video = (
+                self._numbered(stem, list(fingerprints)) if video is None else self._named(video)
+            )
             if not dry_run:
                 self.unfinished.prepare()
             self.video.partial = self.unfinished.video
@@ -204,13 +206,13 @@ class Destination(FileSet):
             raise InputError(f"Another run is making {path}. Wait for it, or use another --output.")
         return file
 
-    def _numbered(self, stem: str, fingerprint: Fingerprint) -> PendingFile:
+    def _numbered(self, stem: str, fingerprints: list[Fingerprint]) -> PendingFile:
         """Lock the default name under which this video was begun, or else the first free one."""
         check_writable(DEFAULT_FOLDER)
         begun = [
             DEFAULT_FOLDER / folder.name.removesuffix(SUFFIX)
             for folder in sorted(DEFAULT_FOLDER.glob(f"{stem}*.mp4{SUFFIX}"))
-            if UnfinishedVideo(folder).precisions(fingerprint)
+            if any(map(UnfinishedVideo(folder).precisions, fingerprints))
         ]
         names = (f"{stem}.mp4" if n == 1 else f"{stem}-{n}.mp4" for n in count(1))
         for path in chain(begun, map(DEFAULT_FOLDER.joinpath, names)):
@@ -246,7 +248,11 @@ class Destination(FileSet):
 
     def _default_report(self) -> Path:
         path = self.video.path.with_suffix(".json")
-        if path.is_file() and not _is_report(path):
+        if path.is_file() and (other := _video_of(path)) is not None:
+            sibling = path.with_name(Path(other).name)  # the same name in another format
+            if sibling.suffix != self.video.path.suffix and sibling.is_file():
+                path = path.with_name(f"{self.video.path.name}.json")
+        if path.is_file() and _video_of(path) is None:
             raise InputError(
                 f"The report would replace {path}, which is not a flowgen report. Choose another "
                 "--output, or name the report with --report."
@@ -254,7 +260,9 @@ class Destination(FileSet):
         return path
 
 
-def _is_report(path: Path) -> bool:
-    with suppress(ValueError, TypeError):
-        return "pflops" in json.loads(path.read_bytes())
-    return False
+def _video_of(path: Path) -> str | None:
+    """Return the video's path in a report, or None if the file is no report."""
+    with suppress(ValueError, TypeError, AttributeError):
+        if "pflops" in (content := json.loads(path.read_bytes())):
+            return str(content.get("video", {}).get("path") or "video")
+    return None

@@ -20,11 +20,13 @@ class Weights:
     """One choice of files for a model. `spec` knows as much of them as has been found."""
 
     def __init__(self, spec: ModelSpec[Any], parts: Parts) -> None:
-        self.parts, self.stamps = parts, stamps(parts)
+        self.parts = parts
         if (path := parts.checkpoint) and not path.exists() and (own := model_from(str(path))):
             raise InputError(f"{path} is not on this machine. --model {own} downloads it.")
         self.spec = spec.with_parts(parts)
         self.given = self.spec.weight_files  # those that come from the user
+        self._watched = [*parts.paths, *self.given, *self.spec.other_files]
+        self._stamps = _stamps(self._watched)
         if not self.spec.complete and isinstance(spec.source, Path):
             self.spec = self.spec.with_weights(spec.source)
         self.local = self.found = self.spec.complete or isinstance(spec.source, Path)
@@ -51,6 +53,10 @@ class Weights:
             return {"weights": None}
         values = checkpoint_fingerprint(self.spec) if self.local else {}
         return {"weights": self.described["checkpoint"]["hash"], **values}
+
+    def is_current(self) -> bool:
+        """Return False once a file has been saved again under its name, as a trainer does."""
+        return _stamps(self._watched) == self._stamps
 
     def find(self) -> bool:
         """Use the hub's weights if they are already downloaded, and return whether all are here."""
@@ -84,9 +90,8 @@ def describe(spec: ModelSpec[Any]) -> dict[str, Any]:
     }
 
 
-def stamps(parts: Parts) -> list[tuple[int, int]]:
-    """Return what shows that a file was saved again under its name, as a trainer does."""
-    stats = (path.stat() for path in parts.paths if path.is_file())
+def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
+    stats = (path.stat() for path in paths if path.is_file())
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
 
 

@@ -7,24 +7,25 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from flowgen.config.cards import CARDS, card_name
 from flowgen.config.resolve import Options
 from flowgen.config.schema import GIGA, SEEDS
-from flowgen.engine import latent_store
 from flowgen.engine.fingerprint import KEEPS_ITS_PLAN, difference, is_first_release
 from flowgen.engine.forecast import forecast
 from flowgen.engine.memory import EXACT, ROUNDED, Precisions
 from flowgen.engine.outputs import Destination, begun_fingerprints, default_stem
-from flowgen.engine.report import PETA, Report, to_json
+from flowgen.engine.report import Report, to_json
 from flowgen.engine.request import Request
 from flowgen.errors import DiskError, InputError, OutOfReach
 from flowgen.io.mp4 import check_format
 from flowgen.listener import Listener
 from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.repeat import Source, repeat, request_of
+from flowgen.workflows.earlier import Source
+from flowgen.workflows.repeat import repeat
+from flowgen.workflows.replay import Reuse
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,14 +41,6 @@ class OutputPaths:
     report: PathLike | None = None
     latents: PathLike | None = None
     trace: PathLike | None = None
-
-
-class Replay(NamedTuple):
-    """An earlier run whose first frames must be sampled again."""
-
-    name: str  # under which their latents are stored
-    request: Request
-    frames: int
 
 
 def random_seed() -> int:
@@ -89,12 +82,8 @@ class VideoJob:
         self.sources = [expand(source)] if source and not isinstance(source, Mapping) else []
         self.request, self.placement = request, (pipeline.device, pipeline.dtype)
         self._check_reuse()
-        if self._replays()[1]:
-            message = (
-                "The latents of the part that is kept are no longer stored, or were made with "
-                "other settings. Sampling that part first."
-            )
-            self.request = request._replace(warnings=[*request.warnings, message])
+        self.reuse = Reuse(pipeline, request)
+        self.request = request._replace(warnings=request.warnings + self.reuse.warnings)
 
     def generate(
         self,
@@ -116,7 +105,7 @@ class VideoJob:
                 destination.report.write(to_json(result))
                 destination.publish()
             except BaseException:
-                if run.saver and run.saver.resumable:
+                if self.reuse.resumable or (run.saver and run.saver.resumable):
                     run.listener.kept(unfinished.path)
                 raise
         return result
@@ -128,6 +117,7 @@ class VideoJob:
         if self.pipeline.weights.parts.paths:
             self.pipeline.spec.check_weights()
         result = dry_run(self.pipeline, self.request, card=card)
+        self.reuse.add_to_forecast(result, card)
         try:
             needed = result["memory_plan"]["disk_gb"] * GIGA
             files.unfinished.check_space(needed, self.request.fingerprint)
@@ -156,58 +146,20 @@ class VideoJob:
         read = [*request.inputs.paths.values(), *self.sources]
         inputs = self.pipeline.files_read(read, [settings.policy])
         named = (paths.video, paths.report, paths.latents, paths.trace)
-        destination = Destination(stem, request.fingerprint, *named, inputs, dry_run)
+        begun = [request.fingerprint, *(each.request.fingerprint for each in self.reuse.replays)]
+        destination = Destination(stem, begun, *named, inputs, dry_run)
         with destination.claiming():
             kind = (destination.unfinished.suffix, settings.fps, settings.lossless)
             notes = check_format(*kind, has_sound=bool(request.inputs.sound))
         self.request = request._replace(warnings=[*dict.fromkeys(request.warnings + notes)])
         return destination
 
-    def find_reused(self, run: "Run") -> None:
-        """Give the run the latents that it builds on, sampling again any that are not stored."""
-        pipeline, started, flops = self.pipeline, time.perf_counter(), 0
-        stored, replays = self._replays()
-        run.reused = latent_store.read_pieces(stored) if stored else ()
-        for name, request, needed in replays:
-            again, pieces = pipeline.start(request.settings, run.listener), []
-            again.reused, again.stopping, again.preview = run.reused, run.stopping, run.preview
-            for segment in pipeline.stream(request, again):
-                pieces += [(segment.window, segment.latents)] * bool(segment.latents.numel())
-                if (needed := needed - len(segment.frames)) <= 0:
-                    break
-            again.buffers.held.clear()
-            if run.stopping.is_set():
-                return
-            with latent_store.keeping(name) as keep:
-                for piece in pieces:
-                    keep(piece)
-            run.reused, flops = pieces, flops + again.stats.flops
-        if replays:
-            seconds = time.perf_counter() - started
-            run.replayed = {"runs": len(replays), "pflops": flops / PETA, "seconds": seconds}
-
-    def _replays(self) -> tuple[Path | None, list[Replay]]:
-        """Return the latest stored latents that are of use, and the runs to make after those."""
-        settings, stored, replays = self.request.settings, None, list[Replay]()
-        runs, needed = settings.earlier_runs, settings.reused_frames
-        for count, last in reversed(list(enumerate(runs, start=1))):
-            names = (str(last.latents), f"{last.latents}-{needed}")  # all of it, or enough
-            paths = map(latent_store.stored_path, names)
-            if stored := next(filter(latent_store.is_intact, paths), None):
-                break
-            if (given := last.settings.get("reused_frames", 0)) < needed:
-                replays.insert(0, Replay(names[1], request_of(self.pipeline, runs[:count]), needed))
-                needed = given
-        self.pipeline.device, self.pipeline.dtype = self.placement
-        self.pipeline.select(dict(settings))
-        return stored, replays
-
     def _render(
         self, run: "Run", destination: Destination, on_frames: Callable[["Tensor"], None]
     ) -> None:
         from safetensors.torch import save
 
-        self.find_reused(run)
+        self.reuse.give_to(run, destination.unfinished)
         file = destination.latents
         with run.tracing(destination.trace):
             latents = self.pipeline.render(
@@ -260,9 +212,9 @@ class VideoJob:
             )
 
     def with_seed(self, seed: int) -> "VideoJob":
-        """Return the same job on another seed, with its clock starting now."""
+        """Return the same job on another seed, with its clock starting and the store read now."""
         job = copy(self)
-        job.started = time.perf_counter()
+        job.started, job.reuse = time.perf_counter(), Reuse(self.pipeline, self.request)
         settings = self.request.settings.changed("seed", seed % SEEDS)
         job.request = self.request._replace(settings=settings)
         return job

@@ -104,7 +104,8 @@ class MagiGeneration(Generation):
 
     def reuse(self, pieces: Iterable[tuple[int, Tensor]]) -> Iterator[Segment]:
         schedule = self.plan.schedule
-        for window, latents in islice(pieces, schedule.first - schedule.clip_chunks):
+        used = range(schedule.clip_chunks, schedule.first)
+        for _, (window, latents) in zip(used, islice(pieces, len(used)), strict=True):
             self.reused.append(latents)
             yield from self.decode(window, latents.to(self.run.device))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Self
 
 import torch
@@ -116,14 +117,15 @@ class SkyReelsGeneration(Generation):
     def reuse(self, pieces: Iterable[tuple[int, Tensor]]) -> Iterator[Segment]:
         """Also draw the reused windows' noise, so that the rest gets what one run would give it."""
         windows = plan_windows(self.settings)
-        for number, latents in pieces:
+        cut = self.plan.windows[0].prefix > windows[self.first].prefix  # within a window
+        used = range(self.first + cut)
+        for number, (_, latents) in zip(used, islice(pieces, len(used)), strict=True):
             if number == self.first:
-                if self.plan.windows[0].prefix > windows[number].prefix:
-                    self.reused = latents.to(self.run.device)
-                return
-            self._noise(windows[number].frames)
-            self._skip_noise(windows[number], windows[number].iterations)
-            yield from self.decode(number - self.first, latents.to(self.run.device))
+                self.reused = latents.to(self.run.device)
+            else:
+                self._noise(windows[number].frames)
+                self._skip_noise(windows[number], windows[number].iterations)
+                yield from self.decode(number - self.first, latents.to(self.run.device))
 
     def colour_sample(self, random: Tensor) -> tuple[Tensor, Tensor]:
         """Encode a still of random colours. Its second latent frame is like all later ones."""

@@ -137,7 +137,7 @@ class LoraFile:
 
     def _targets(self, module: str, roles: Roles) -> Iterator[tuple[str, str]]:
         """Yield each weight that a module's tensors change, with the kind of term."""
-        used = {"alpha"}
+        used = set[str]()
         for kind, endings in DIFFERENCES.items():
             if kind in roles:
                 target = next((module + e for e in endings if module + e in self.shapes), "")
@@ -150,8 +150,12 @@ class LoraFile:
                 self._check_shape(factors[0][0], self._product_shape(kind, factors), target)
                 used |= {role for role in roles if any(roles[role] in keys for keys in factors)}
                 yield target, kind
+        if used and math.prod(self.files.shapes.get(roles.get("alpha", ""), ())) == 1:
+            used.add("alpha")
         if lone := roles.keys() - used:
-            raise self._refusal(f"lacks what goes with {roles[min(lone)]}. Download it again")
+            raise self._refusal(
+                f"has {roles[min(lone)]}, which is misshapen or lacks its partner. Get it again"
+            )
 
     def _factors(self, kind: str, roles: Roles) -> list[list[str]]:
         """Return the keys of each factor of a product, or nothing unless all are there."""
@@ -168,7 +172,7 @@ class LoraFile:
         sizes = []
         for keys in factors:
             left, right = (_as_matrix(self.files.shapes[key]) for key in (keys[0], keys[-1]))
-            if keys[1:] and left[1] != right[0]:
+            if keys[1:] and not left[1] == right[0] > 0:
                 return ()
             sizes.append((left[0], right[1]))
         if kind == "lokr":

@@ -10,7 +10,6 @@ from typing import Generic, Protocol, Self, TypeVar
 import torch
 
 from flowgen.config.schema import Settings
-from flowgen.config.validation import flag
 from flowgen.engine.fingerprint import files_fingerprint
 from flowgen.engine.report import Report
 from flowgen.engine.request import Request
@@ -93,10 +92,11 @@ class JobWorker(Generic[J]):
                 raise RunError(f"{path} has changed since the batch began. Run it again.")
         self.pipeline.select(dict(settings))
         files = inputs.described | self.pipeline.weights.described
-        for name, now in files_fingerprint(settings, files).items():
+        weights = {"weights": self.pipeline.weights.fingerprint["weights"]}
+        for name, now in (weights | files_fingerprint(settings, files)).items():
             if now != job.variant.extra_fingerprint[name]:
                 raise RunError(
-                    f"A {flag(name)} file has changed since the batch began. Run it again."
+                    f"A file for {name} has changed since the batch began. Run it again."
                 )
         given, described, cropped = inputs.read(settings)
         warnings = job.variant.warnings + self.pipeline.spec.warnings(settings) + cropped

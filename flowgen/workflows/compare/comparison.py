@@ -102,17 +102,19 @@ class Comparison(JobRunner):
         """List the shard's jobs and each row's remaining cost. A rival counts as its policy."""
         names = dict(with_rivals(self.plan.rows, self.own.rivals))
         left: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        folders, statuses = [self.folder, *self.folder.merged()], []
         for job in self.jobs:
-            for (name, row), video in zip(names.items(), self.folder.videos(job), strict=True):
-                if not self.folder.is_done(job, video):
+            done = [[each.is_done(job, video) for video in each.videos(job)] for each in folders]
+            for (name, row), *found in zip(names.items(), *done, strict=True):
+                if not any(found):
                     left[name].append(job.entries[row.name].variant.pflops)
+            statuses.append(Status("done") if any(map(all, done)) else self.folder.status(job))
         rows: list[dict[str, Any]] = []
         for name, costs in left.items():
             known = [cost["executed"] for cost in costs]
             most = sum(cost["executed"] or cost["no_reuse"] for cost in costs)
             executed = None if None in known else sum(known)
             rows.append({"policy": name, "videos": len(costs), "pflops": executed, "at_most": most})
-        statuses = list(map(self.folder.status, self.jobs))
         jobs = [
             {"prompt": job.first.prompt, "seed": job.first.seed, "name": job.name}
             | {"status": status.state, "message": status.message}

@@ -86,14 +86,24 @@ class ComparisonFolder(JobFolder):
             raise InputError(f"{trace} is one of the comparison's own files. Use another --trace.")
         for kept in self.kept.values():
             kept.check_outputs([job.first for job in jobs], read)
-        for other in self.options.merge:
-            if not (other / ".state" / "results").is_dir():
+        for other in self.merged():
+            if not other.results.is_dir():
                 raise InputError(
-                    f"--merge {other} holds no comparison. Give a shard's --output-dir."
+                    f"--merge {other.shown} holds no comparison. Give a shard's folder."
                 )
+            found = (video.path.exists() for job in jobs for video in other.videos(job) if video)
+            if any(other.results.iterdir()) and not any(found):
+                raise InputError(
+                    f"--merge {other.shown} has no result of this comparison. Give the prompts and "
+                    "options that the shard had."
+                )
+
+    def merged(self) -> list["ComparisonFolder"]:
+        return [ComparisonFolder(other, self.rows, self.options) for other in self.options.merge]
 
     def create(self) -> None:
         super().create()
+        self.results.mkdir(exist_ok=True)
         for kept in self.kept.values():
             kept.create()
 

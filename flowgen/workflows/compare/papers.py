@@ -79,6 +79,10 @@ def repeat_papers(
         return {"schema": SCHEMA, "model": model, "comparisons": results}
     rows_found = [row for name in tables for row in _rows(name, tables[name], results[name])]
     counts = {name: result["counts"] for name, result in results.items()}
+    notes += [
+        f"Our figures for {name} cover {count['done']:,} of {count['jobs']:,} prompts and samples."
+        for name, count in counts.items()
+    ]
     content = {
         "schema": SCHEMA,
         "model": model,

@@ -35,7 +35,10 @@ class ComparisonResults:
             ours, theirs = (sum(v["pflops"] for v in self.videos[r]) for r in (row.name, name))
             pairs = zip(videos, self.videos[row.reference], strict=True)
             if any(rival["steps"] == plain["steps"] for rival, plain in pairs):
-                yield f"{row.name} saves so little that its rival is the uncached video itself."
+                yield (
+                    f"The rival of {row.name} is the uncached video itself, since no lower step "
+                    "count is nearer in cost."
+                )
             elif abs(theirs / ours - 1) > COST_TOLERANCE:
                 yield (
                     f"The rival of {row.name} has {theirs / ours:.0%} of its FLOPs, since no step "

@@ -1,0 +1,124 @@
+"""Finds the latents that a video builds on, and samples earlier runs again where they are gone."""
+
+import shutil
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flowgen.engine import latent_store
+from flowgen.engine.outputs import UnfinishedVideo
+from flowgen.engine.report import PETA, Report
+from flowgen.engine.request import Request
+from flowgen.pipeline import Pipeline
+from flowgen.workflows.earlier import request_of
+
+if TYPE_CHECKING:
+    from flowgen.engine.run import Run
+
+
+class Replay(NamedTuple):
+    """An earlier run whose first frames must be sampled again."""
+
+    request: Request
+    placement: tuple[str | None, str | None]  # its device and dtype
+    frames: int
+    name: str  # under which their latents are stored
+    exact: bool  # whether it has the weights and the kind of device that it had
+
+
+class Reuse:
+    """The latest stored latents that are of use to a request, and the runs to make after those."""
+
+    def __init__(self, pipeline: Pipeline, request: Request) -> None:
+        self.pipeline, self.placement = pipeline, (pipeline.device, pipeline.dtype)
+        self.stored: Path | None = None
+        self.replays: list[Replay] = []
+        self.resumable = False  # whether an interrupted replay has saved its state
+        runs, needed = request.settings.earlier_runs, request.settings.reused_frames
+        for count, last in reversed(list(enumerate(runs, start=1))):
+            if self._find(last.latents, needed):
+                break
+            if (given := last.settings.get("reused_frames", 0)) >= needed:
+                continue  # a later run replaced all that this one sampled
+            again = request_of(pipeline, runs[:count], self.placement[0])
+            if self._find(name := pipeline.record(again).latents, needed):
+                break
+            placement, exact = (pipeline.device, pipeline.dtype), name == last.latents
+            self.replays.insert(0, Replay(again, placement, needed, f"{name}-{needed}", exact))
+            needed = given
+        self.settings = request.settings
+        self._restore()
+
+    @property
+    def warnings(self) -> list[str]:
+        message = (
+            "The latents of the part that is kept are no longer stored, or were made with other "
+            "settings. Sampling that part first."
+        )
+        if not all(replay.exact for replay in self.replays):
+            message += " It will differ from before, since it had other weights or another device."
+        return [message] * bool(self.replays)
+
+    def give_to(self, run: "Run", unfinished: UnfinishedVideo | None) -> None:
+        """Hand the run its latents. A replay saves its state in `unfinished` while it runs."""
+        started, flops = time.perf_counter(), 0
+        run.reused = latent_store.read_pieces(self.stored) if self.stored else ()
+        try:
+            for replay in self.replays:
+                flops += self._sample(replay, run, unfinished)
+                if run.stopping.is_set():
+                    return
+        finally:
+            self._restore()
+        if self.replays:
+            seconds = time.perf_counter() - started
+            run.replayed = {"runs": len(self.replays), "pflops": flops / PETA, "seconds": seconds}
+
+    def add_to_forecast(self, report: Report, card: str | None) -> None:
+        """Count the replays in a dry run's report, each as if it ran to its end."""
+        from flowgen.workflows.dry_run import dry_run
+
+        costs: list[Any] = []
+        for replay in self.replays:
+            self.pipeline.device, self.pipeline.dtype = replay.placement
+            forecast = dry_run(self.pipeline, replay.request, card=card)
+            costs.append(forecast["pflops"]["executed"])
+            for key in ("low", "high") if report["estimate_s"]["low"] is not None else ():
+                report["estimate_s"][key] += forecast["estimate_s"][key] or 0
+        self._restore()
+        if costs:
+            pflops = None if None in costs else sum(costs)
+            report["reused"]["replayed"] = {"runs": len(costs), "pflops": pflops, "seconds": None}
+
+    def _sample(self, replay: Replay, run: "Run", unfinished: UnfinishedVideo | None) -> int:
+        pipeline, request, needed = self.pipeline, replay.request, replay.frames
+        pipeline.device, pipeline.dtype = replay.placement
+        again, pieces = pipeline.start(request.settings, run.listener), []
+        again.reused, again.stopping, again.preview = run.reused, run.stopping, run.preview
+        try:
+            with pipeline.saving(request, again, unfinished) if unfinished else nullcontext():
+                for segment in pipeline.stream(request, again):
+                    pieces += [(segment.window, segment.latents)] * bool(segment.latents.numel())
+                    if (needed := needed - len(segment.frames)) <= 0:
+                        break
+        finally:
+            again.buffers.held.clear()
+            self.resumable |= bool(again.saver and again.saver.resumable)
+        if not run.stopping.is_set():
+            with latent_store.keeping(replay.name) as keep:
+                for piece in pieces:
+                    keep(piece)
+            if again.saver:
+                shutil.rmtree(again.saver.folder, ignore_errors=True)
+            run.reused, self.resumable = pieces, False
+        return again.stats.flops
+
+    def _find(self, name: str | None, frames: int) -> bool:
+        paths = map(latent_store.stored_path, (str(name), f"{name}-{frames}"))  # all, or enough
+        self.stored = next(filter(latent_store.is_intact, paths), None)
+        return self.stored is not None
+
+    def _restore(self) -> None:
+        self.pipeline.device, self.pipeline.dtype = self.placement
+        self.pipeline.select(dict(self.settings))
