@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -23,6 +24,10 @@ def pytest_configure(config):
     if config.getoption("--simulate-cuda"):
         config.option.device = "cuda"
         cuda_sim.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all that torch and diffusers have imported
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -19,12 +19,14 @@ from scripts.mini.judge import judge
 from scripts.mini.scenes import Subject, render
 from tests.support import PROMPT, flowgen, read_video, settings_for, warnings_for
 
-MINIS, POLICIES = ("skyreels-mini", "magi-mini"), preset_names("magi-mini")
+MINIS = ("skyreels-mini", "magi-mini")
+# A slow preset differs from the fast one only in its threshold.
+POLICIES = [name for name in preset_names("magi-mini") if not name.endswith("-slow")]
 FILES = {"image": "a.png", "end_image": "z.png", "video": "a.mp4"}
 SMALL = {"frames": 9, "steps": 8, "width": 32, "height": 32, "lossless": True}
 PAIRINGS = [
     *product(MINIS, POLICIES, ("image", "video")),
-    *product(MINIS[:1], ("none", "auto", "teacache-slow", "teacache-fast"), ["end_image"]),
+    *product(MINIS[:1], ("none", "auto", "teacache-slow"), ["end_image"]),
     ("skyreels-mini", "teacache-fast", "image end_image"),
     ("skyreels-mini", "none", "video end_image"),
 ]

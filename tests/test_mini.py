@@ -47,7 +47,7 @@ def test_the_readme_video_is_right_and_cheap(generator):
 
 def test_the_shape_keeps_going_in_a_second_window(generator):
     prompt = "a yellow square moves down over water"
-    report = generator.generate(prompt, policy="flowcache-fast", frames=137)
+    report = generator.generate(prompt, draft=True, frames=137)
     frames = read_video(report["video"]["path"])
     assert judge(frames[:97]) == judge(frames[90:]) == ("yellow", "down")
 

@@ -3,6 +3,7 @@
 import json
 import platform
 from collections.abc import Mapping
+from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +51,6 @@ def build_report(
     download_gb: int | None = None,
 ) -> Report:
     """Build a report, with null for what is left out."""
-    libraries = {name: version(name) for name in ("torch", "diffusers", "transformers")}
     peaks = {"device": device_bytes, "host": host_bytes, "kv_cache": kv_bytes}
     settings, placement = request.settings, record.settings
     reused = {"frames": settings.reused_frames, "replayed": replayed}
@@ -93,10 +93,15 @@ def build_report(
             "device_name": device_name,
             "dtype": placement["dtype"],
             **(kernels or dict.fromkeys(KERNELS)),
-            "versions": {"python": platform.python_version(), **libraries},
+            "versions": {"python": platform.python_version(), **_libraries()},
         },
         "warnings": warnings,
     }
+
+
+@cache
+def _libraries() -> dict[str, str]:
+    return {name: version(name) for name in ("torch", "diffusers", "transformers")}
 
 
 def _describe(plan: MemoryPlan, estimate: "Estimate | None") -> dict[str, Any]:

@@ -76,6 +76,9 @@ class StoredTransformer(NamedTuple):
     def stored_name(self, name: str) -> str:
         return name if _is_original(self.files) else transformer_name(name)
 
+    def check(self) -> None:
+        self.files.check({self.stored_name(n): s for n, s in self.config.shapes().items()})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:

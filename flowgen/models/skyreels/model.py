@@ -1,7 +1,7 @@
 """Loads a SkyReels model, and holds the noise, text and decoding of one video made with it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Self
@@ -28,11 +28,12 @@ from flowgen.models.skyreels.schedule import (
 )
 from flowgen.models.skyreels.scheduler import SkyReelsScheduler
 from flowgen.models.text_encoder import TextEncoder
+from flowgen.models.wan.config import TransformerConfig
 from flowgen.models.wan.tokenizer import Tokenizer
-from flowgen.models.wan.transformer import TextKeys, Transformer, runs_in_float32
+from flowgen.models.wan.transformer import TIME_NETWORKS, TextKeys, Transformer, runs_in_float32
 from flowgen.models.wan.vae import Vae
 from flowgen.optim.offload import HOST, fill
-from flowgen.optim.operations import fusing_reader, unfused_state_dict
+from flowgen.optim.operations import fusing_reader
 from flowgen.state import State
 
 
@@ -50,7 +51,7 @@ class SkyReels:
         """Load the small parts first, so that a fault in them shows before the long read."""
         tokenizer, encoder = load_text(checkpoint, device, dtype)
         vae = Vae(checkpoint.vae, checkpoint.vae_config, device, dtype)
-        transformer, read = _empty_transformer(checkpoint, dtype)
+        transformer, read = _empty_transformer(checkpoint, dtype, checkpoint.dit.config)
         model = cls(tokenizer, encoder, vae, transformer)
         return model, partial(fill, transformer, read, device, offloaded)
 
@@ -216,27 +217,22 @@ def load_text(
     return tokenizer, encoder
 
 
-def load_transformer(
-    checkpoint: Checkpoint,
-    device: torch.device,
-    dtype: torch.dtype,
-    only: tuple[str, ...] = ("",),
-    offloaded: int = 0,
-) -> Transformer:
-    """Load the DiT. Tensors whose names start with none of `only` stay on the meta device."""
-    transformer, read = _empty_transformer(checkpoint, dtype)
-    fill(transformer, read, device, offloaded, only)
+def load_time_networks(checkpoint: Checkpoint, dtype: torch.dtype) -> Transformer:
+    """Return a DiT on the host that has only the weights which embed the timestep."""
+    transformer, read = _empty_transformer(
+        checkpoint, dtype, replace(checkpoint.dit.config, layers=1)
+    )
+    fill(transformer, read, HOST, 0, TIME_NETWORKS)
     return transformer
 
 
 def _empty_transformer(
-    checkpoint: Checkpoint, dtype: torch.dtype
+    checkpoint: Checkpoint, dtype: torch.dtype, config: TransformerConfig
 ) -> tuple[Transformer, Callable[..., Tensor]]:
-    """Return the DiT without weights, once their shapes are checked, and a reader for them."""
+    """Return a DiT without weights, once the checkpoint's shapes are checked, and their reader."""
+    checkpoint.dit.check()
     with torch.device("meta"):
-        transformer = Transformer(checkpoint.dit.config).to(dtype).requires_grad_(False)
-    dit, empty = checkpoint.dit, unfused_state_dict(transformer)
-    dit.files.check({dit.stored_name(name): tensor.shape for name, tensor in empty.items()})
+        transformer = Transformer(config).to(dtype).requires_grad_(False)
 
     def read_part(name: str, device: torch.device = HOST) -> torch.Tensor:
         # Upstream rounds every weight to the model's dtype, also those it then uses in float32.

@@ -134,7 +134,7 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
         if self.complete:
             super().check_weights()
         elif dit := self.checkpoint.transformer:
-            dit.files.check({dit.stored_name(n): s for n, s in dit.config.shapes().items()})
+            dit.check()
 
     def with_parts(self, parts: Parts) -> Self:
         found, size = layout.open_parts(parts), self.download_gb
@@ -256,15 +256,12 @@ class SkyReelsSpec(ModelSpec[SkyReelsSettings]):
                 settings=settings, config=self.config, text_rows=self.config.text_len
             )
 
-        import torch
-
-        from flowgen.models.skyreels.model import load_transformer
+        from flowgen.models.skyreels.model import load_time_networks
         from flowgen.models.skyreels.runner import TimeTable
-        from flowgen.models.wan.transformer import TIME_NETWORKS
 
         tokenizer = self.checkpoint.open_tokenizer()
         longest = max(len(tokenizer.ids(text)) for text in settings.texts.values())
-        networks = load_transformer(self.checkpoint, torch.device("cpu"), dtype, TIME_NETWORKS)
+        networks = load_time_networks(self.checkpoint, dtype)
         return SkyReelsPlan(
             settings=settings,
             config=self.config,

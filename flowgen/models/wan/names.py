@@ -5,6 +5,7 @@ encoder's and the VAE's leave a name that is already Diffusers' as it is.
 """
 
 import re
+from functools import cache
 
 Rules = list[tuple[str, str]]
 
@@ -72,6 +73,7 @@ def original_name(stored: str) -> str:
     return re.sub(r"^(model\.)?diffusion_model\.", "", stored)
 
 
+@cache
 def transformer_name(original: str) -> str:
     return rename(_TRANSFORMER, original)
 
