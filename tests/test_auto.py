@@ -221,6 +221,7 @@ def test_the_cap_bounds_the_speedup():
     ("model", "options"),
     [("skyreels-mini", {"frames": 37, "steps": 30}), ("magi-mini", {"frames": 48, "steps": 32})],
 )
+@pytest.mark.long
 def test_it_stays_nearer_to_the_plain_video_than_its_rivals(model, options):
     options = options | {"width": 48, "height": 48, "speedup": 2, "seed": 3000}
     rows = Generator(model).compare(PROMPT, ["auto", "flowcache"], "out", **options)["rows"]

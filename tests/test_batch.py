@@ -196,6 +196,7 @@ def test_reports_on_another_disk(generator, monkeypatch):
     assert run(generator, report_dir="elsewhere") == []
 
 
+@pytest.mark.long
 def test_after_a_kill_at_any_change_on_disk_a_rerun_ends_like_an_unbroken_run(generator):
     def killed_at(moment):
         def hook(event, _):

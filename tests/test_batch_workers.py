@@ -54,6 +54,7 @@ def test_workers_give_the_same_videos_although_one_dies(generator):
     assert not any("dashboard.py" in command for command in saboteur.commands)
 
 
+@pytest.mark.long
 def test_workers_that_cannot_load_the_model_end_the_batch_with_the_cause(mini_copy):
     (mini_copy / "vae" / "config.json").write_text('{"_class_name": "AutoencoderKLWan"}')
     Path("p.txt").write_text("red\nblue")

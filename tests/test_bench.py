@@ -36,6 +36,7 @@ class Laps(Listener):
         self.shares.append(fraction)
 
 
+@pytest.mark.long
 def test_the_command_prints_a_table_and_leaves_only_its_report():
     flags = [f"--{key}={value}" for key, value in SMALL.items()]
     result = flowgen("bench", "--scale", "--device=cpu", "--policies=auto", "--speedup=2", *flags)

@@ -179,6 +179,7 @@ def test_refusals_come_before_any_download(prompts, output, options, message, am
     assert files_under(Path()) == []
 
 
+@pytest.mark.long
 def test_the_command_keeps_a_prompt_as_text():
     prompts = ["a red circle: ${oc.env:HOME} # é", r"- null \${ ${"]
     Path("prompts.txt").write_text("\n".join(prompts), encoding="utf-8")

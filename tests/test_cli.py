@@ -121,6 +121,7 @@ def test_an_interrupted_run_leaves_only_what_it_can_resume_from(tmp_path, number
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.long
 def test_a_log_that_cannot_be_written_does_not_end_the_run():
     run = shlex.join([sys.executable, "-m", "flowgen", "generate", *QUICK_FLAGS, PROMPT])
     script = f"set -eo pipefail; {run} --output a.mp4 2>&1 | true; {run} --output b.mp4 2>/dev/full"

@@ -203,6 +203,7 @@ def test_refusals(prompts, policies, options, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.long
 def test_the_command():
     Path("prompts.txt").write_text(f"{PROMPT}\na blue square\n")
     flags = [f"--{key}={value}" for key, value in (SMALL | {"steps": 8}).items()]

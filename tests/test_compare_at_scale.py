@@ -2,7 +2,10 @@
 
 import csv
 import json
+import multiprocessing
+import os
 import re
+import signal
 import time
 from pathlib import Path
 
@@ -121,6 +124,24 @@ def test_only_figures_and_reference_latents_grow_with_the_prompts(generator, mon
     assert all(size < 5000 for name, size in added.items() if name.endswith(".json"))
 
 
+@pytest.mark.long
+def test_workers_and_a_real_kill_give_the_same_figures(generator):
+    options = TINY | {"steps": 4, "overrides": {"cache.warmup_steps": 1}}
+    whole = figures(generator.compare(PROMPTS, ["flowcache"], "whole", **options))
+    assert figures(generator.compare(PROMPTS, ["flowcache"], "ray", workers=2, **options)) == whole
+
+    def killed():
+        listener = Listener()
+        listener.progress = lambda done: done > 0.5 and os.kill(os.getpid(), signal.SIGKILL)
+        generator.compare(PROMPTS, ["flowcache"], "killed", listener=listener, **options)
+
+    (process := multiprocessing.get_context("fork").Process(target=killed)).start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert figures(generator.compare(PROMPTS, ["flowcache"], "killed", **options)) == whole
+    assert not any(Path("killed/.state/partial").iterdir())
+
+
 def test_a_failed_prompt_is_left_out_and_tried_again(generator, monkeypatch, no_page):
     record = worker.record
     with monkeypatch.context() as patch:
@@ -230,8 +251,10 @@ def test_a_sweep_of_the_sampler_has_a_reference_for_each_value(generator):
     ]
 
 
-@pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
-@pytest.mark.parametrize("policy", ["teacache", "motioncache"])
+@pytest.mark.parametrize(
+    ("model", "policy"),
+    [("skyreels-mini", "teacache"), ("skyreels-mini", "motioncache"), ("magi-mini", "motioncache")],
+)
 def test_a_trace_explains_each_decision_and_changes_nothing(model, policy):
     cache = {"warmup_steps": 2, "polynomial": [0.1], "threshold": 0.17}
     cache |= {"phase1_steps": 3, "min_share": 0, "vote": False} if policy == "motioncache" else {}

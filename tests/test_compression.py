@@ -90,6 +90,7 @@ def held_bytes(store):
     return sum(layer.untyped_storage().nbytes() for layer in store.layers)
 
 
+@pytest.mark.long
 def test_a_budget_bounds_magis_memory_at_any_length(load, device, stores):
     class Peak(Listener):
         bytes = 0

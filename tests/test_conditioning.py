@@ -83,6 +83,7 @@ def test_the_video_starts_on_the_picture_and_goes_on_from_the_clip(mini, model):
     assert psnr(frames[0], truth[40]) > psnr(frames[0], truth[32]) + 3
 
 
+@pytest.mark.long
 def test_the_command_keeps_the_clip_in_front():
     truth = save_inputs()
     flags = [f"--{key}={value}" for key, value in SMALL.items() if key != "lossless"]

@@ -229,6 +229,7 @@ def doctor():
         return list(run_checks())
 
 
+@pytest.mark.long
 def test_doctor_checks_a_gpu(simulated):
     checks = {check.name: check for check in simulated(doctor)}
     assert [check for check in checks.values() if not check.ok] == []

@@ -27,6 +27,7 @@ def stored():
 
 
 @pytest.mark.parametrize("model", ["skyreels-mini", "magi-mini"])
+@pytest.mark.long
 def test_a_repeated_prompt_gives_the_same_video_without_transformers(model, tmp_path):
     heavy, timed = [], {"PYTHONPROFILEIMPORTTIME": "1", "HF_ASSETS_CACHE": str(assets().parent)}
     for name in ("a.mp4", "b.mp4"):

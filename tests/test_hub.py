@@ -112,6 +112,7 @@ def go_offline(monkeypatch):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 11e9, reason="it plans for the real size")
+@pytest.mark.long
 def test_the_full_size_script_makes_a_video_from_an_empty_cache(repositories, tmp_path, capfd):
     scenario, size = full_size.SCENARIOS["skyreels"], ["--width=64", "--height=48"]
     report = full_size.generate(

@@ -243,6 +243,7 @@ def backend(monkeypatch):
 
 
 @pytest.mark.parametrize(("model", "most"), [("skyreels-mini", 9), ("magi-mini", 3)])
+@pytest.mark.long
 def test_no_token_count_or_history_makes_a_new_graph(backend, model, most):
     graphs, generator = [], Generator(model, device="cpu")
     backend(lambda graph, _: graphs.append(graph) or graph)

@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 import torch
 from diffusers import SkyReelsV2DiffusionForcingPipeline
 
@@ -45,9 +46,10 @@ def test_the_readme_video_is_right_and_cheap(generator):
     assert report["warnings"] == []
 
 
+@pytest.mark.long
 def test_the_shape_keeps_going_in_a_second_window(generator):
     prompt = "a yellow square moves down over water"
-    report = generator.generate(prompt, draft=True, frames=137)
+    report = generator.generate(prompt, policy="flowcache-fast", frames=137)
     frames = read_video(report["video"]["path"])
     assert judge(frames[:97]) == judge(frames[90:]) == ("yellow", "down")
 
@@ -62,6 +64,7 @@ def test_magi_draws_what_is_asked_past_an_eviction():
     assert any(0 < share < 1 for row in report["reuse"]["chunks"] for share in row["computed"])
 
 
+@pytest.mark.long
 def test_magis_training_makes_a_checkpoint_that_runs(tmp_path):
     train(tmp_path / "mine", seed=0, vae_steps=2, clips=2, steps=2)
     generator = Generator("magi-mini", checkpoint=tmp_path / "mine")
@@ -78,6 +81,7 @@ def test_diffusers_opens_the_folder():
     assert sum(path.stat().st_size for path in MINI.rglob("*")) < 15e6
 
 
+@pytest.mark.long
 def test_training_is_seeded(mini_copy):
     clips, results = encode_clips(mini_copy, 2, seed=0), []
     for _ in range(2):

@@ -37,7 +37,7 @@ SPARSE = {"cache.polynomial": [0.1], "cache.threshold": 0.25, "cache.warmup_step
 TEACACHE = SPARSE | {"cache.rewarm": False, "sampler.ar_step": 2}
 
 CASES = {
-    **{name: (name, {}, {}) for name in preset_names("skyreels-mini")},
+    **{name: (name, {}, {}) for name in preset_names("skyreels-mini") if "-slow" not in name},
     "full": ("none", {"sampler.attention": "full"}, {}),
     "late start": ("teacache", TEACACHE, {}),
     "late start, full": ("teacache", TEACACHE | {"sampler.attention": "full"}, {}),

@@ -103,6 +103,7 @@ def test_a_row_of_a_batch_can_tell_a_story(name, content):
     ]
 
 
+@pytest.mark.long
 def test_a_comparison_takes_a_late_prompt_and_measures_quantisation():
     size = {"frames": 168, "steps": 4, "width": 32, "height": 32}
     figures = Generator("magi-mini", device="cpu").compare(
