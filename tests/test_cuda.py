@@ -1,6 +1,7 @@
 """The CUDA path on a simulated device: placement, streams and waits, but no real kernel."""
 
 import multiprocessing
+import operator
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +14,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from flowgen import Generator, Listener
 from flowgen.attention import kv_cache
@@ -24,7 +25,7 @@ from flowgen.workflows import measuring
 from flowgen.workflows.doctor.checks import run_checks
 from tests import cuda_sim
 from tests.cuda_sim import streams, tensors
-from tests.support import PROMPT, read_video
+from tests.support import MINI, PROMPT, read_video
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulation needs Linux")
 
@@ -97,6 +98,25 @@ def with_settings(options, **more):
 
 def latents(name):
     return torch.cat(list(load_file(f"{name}.st").values()), dim=1)
+
+
+@pytest.mark.parametrize("model", LONG)
+def test_extending_with_a_lora_on_scaled_fp8_gives_the_cpus_video(simulated, model):
+    options = {"frames": 24, "policy": "none", "steps": 4, "trace": "trace.jsonl"}
+    if model == "skyreels-mini":
+        tensors = load_file(next(MINI.glob("transformer/*.safetensors")))
+        tensors["proj_out.weight"] = (4 * tensors["proj_out.weight"]).to(torch.float8_e4m3fn)
+        save_file(tensors | {"proj_out.scale_weight": torch.tensor(0.25)}, "dit.safetensors")
+        pair = {"A": torch.full((1, 128), 0.01), "B": torch.ones(128, 1)}
+        save_file({f"blocks.0.self_attn.q.lora_{x}.weight": pair[x] for x in pair}, "a.safetensors")
+        options |= {"checkpoint": "dit.safetensors", "lora": "a.safetensors", "steps": 2}
+    for run, device, name in ((simulated, "cuda", "a"), (operator.call, "cpu", "b")):
+        first, _ = run(generate, model, options, device, name=f"first-{name}")
+        report, findings = run(
+            generate, model, options | {"frames": 48, "from_": first}, device, name=name
+        )
+        assert problems(findings) == [] and report["reused"]["frames"] >= 24
+    torch.testing.assert_close(latents("a"), latents("b"), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("model", LONG)

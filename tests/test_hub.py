@@ -107,6 +107,18 @@ def fetched(hub):
     return [name for method, name in hub.requests if method == "GET" and name]
 
 
+def test_only_the_parts_that_were_not_given_are_fetched(hub, repositories):
+    options = {"frames": 1, "steps": 1, "width": 32, "height": 32, "policy": "none"}
+    own = {
+        "checkpoint": repositories / "skyreels" / TRANSFORMER,
+        "vae": repositories / "skyreels" / VAE,
+    }
+    report = Generator(device="cpu").generate(PROMPT, **options, **own)
+    assert sorted(Path(name).suffix for name in fetched(hub)) == [".json", ".pth"]
+    assert VAE not in fetched(hub) and report["files"].keys() == own.keys()
+    assert (download() / TRANSFORMER).exists()  # that is not taken for the whole model
+
+
 def go_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 

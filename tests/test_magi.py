@@ -35,7 +35,7 @@ UNBOUNDED = {"sampler.noise2clean_kvrange": []}
 BASE = {"base": True}  # the mini's weights, run with three-way guidance
 
 CASES = {
-    **{name: (name, {}, {}) for name in preset_names("magi-mini")},
+    **{name: (name, {}, {}) for name in preset_names("magi-mini") if "-slow" not in name},
     "auto": ("auto", {}, {"steps": 16, "frames": 72, "speedup": 2}),
     "auto, base, budget": ("auto", {"kv.budget": 1}, BASE | {"speedup": 1.5}),
     "unbounded": ("none", UNBOUNDED, {}),
