@@ -118,6 +118,11 @@ def test_only_figures_and_reference_latents_grow_with_the_prompts(generator, mon
         return {name: Path("out", name).stat().st_size for name in files_under(Path("out"))}
 
     few, more = sizes(1), sizes(3)
+    # A stored result keeps its name in every release.
+    assert (
+        ".state/results/26b5f10cc20c6a11147704932f10b6fa/095db4d2c7443e2cee185999dfb504f9.json"
+        in few
+    )
     assert more["compare.mp4"] == few["compare.mp4"]
     added = {name: size for name, size in more.items() if name not in few and size}
     assert {Path(name).suffix for name in added} == {".json", ".npz"}
