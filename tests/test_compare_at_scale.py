@@ -17,7 +17,7 @@ from scipy import stats
 from flowgen import Generator, InputError, Listener, RunError
 from flowgen.models.text_encoder import TextEncoder
 from flowgen.workflows.compare import folder, worker
-from tests.support import PROMPT, files_under, read_video
+from tests.support import PROMPT, ROOT, files_under, read_video
 
 TINY = {"frames": 17, "steps": 8, "width": 32, "height": 32}
 PROMPTS = [PROMPT, "a blue square", "a white triangle over sand"]
@@ -130,7 +130,10 @@ def test_only_figures_and_reference_latents_grow_with_the_prompts(generator, mon
 
 
 @pytest.mark.long
-def test_workers_and_a_real_kill_give_the_same_figures(generator):
+def test_workers_and_a_real_kill_give_the_same_figures(generator, monkeypatch, tmp_path_factory):
+    # Ray's token is written once by a process, so all tests with Ray need the same home.
+    monkeypatch.setenv("HOME", str(tmp_path_factory.getbasetemp()))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     options = TINY | {"steps": 4, "overrides": {"cache.warmup_steps": 1}}
     whole = figures(generator.compare(PROMPTS, ["flowcache"], "whole", **options))
     assert figures(generator.compare(PROMPTS, ["flowcache"], "ray", workers=2, **options)) == whole
