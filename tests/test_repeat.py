@@ -247,6 +247,18 @@ def test_an_interrupted_replay_resumes(magi):
     assert heard[1] > 0.5 and not heard[0].exists() and torch.equal(frames(again), frames(longer))
 
 
+def test_samples_check_the_store_once_and_share_a_replay(generator, monkeypatch):
+    options = {"from_": generator.generate(PROMPT, frames=17, **SMALL | {"steps": 2}), "frames": 37}
+    checked, is_intact = [], latent_store.is_intact
+    monkeypatch.setattr(latent_store, "is_intact", lambda p: checked.append(p) or is_intact(p))
+    generator.samples(samples=3, dry_run=True, **options)
+    assert len(checked) == 1
+
+    forget()
+    first, second = (r["reused"] for r in generator.samples(samples=2, **options)["reports"])
+    assert first["replayed"]["runs"] == 1 and second["replayed"] is None
+
+
 def test_a_run_that_the_planner_rounds_has_other_latents(magi):
     options = SMALL | {"frames": 240, "sampler": {"noise2clean_kvrange": []}}
     exact = magi.dry_run(PROMPT, **options)

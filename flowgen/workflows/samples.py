@@ -73,9 +73,8 @@ class Samples:
 
             name = f"seed {job.request.settings.seed}"
             listener.job_started(name)
-            reports.append(
-                job.with_seed(job.request.settings.seed).generate(paths, listener, paste)
-            )
+            job.restart()
+            reports.append(job.generate(paths, listener, paste))
             listener.job_ended(reports[-1]["video"]["path"], None)
             ImageDraw.Draw(sheet).text((4, top + 3), name, "white", ImageFont.load_default(14))
             sheet.crop((0, 0, sheet.width, top + size[1] + LABEL)).save(png := BytesIO(), "PNG")

@@ -1,4 +1,4 @@
-"""Makes one video, or several on successive seeds: what `generate` and `stream` do."""
+"""Makes one video: what `generate` and `stream` do."""
 
 import math
 import random
@@ -212,12 +212,14 @@ class VideoJob:
             )
 
     def with_seed(self, seed: int) -> "VideoJob":
-        """Return the same job on another seed, with its clock starting and the store read now."""
         job = copy(self)
-        job.started, job.reuse = time.perf_counter(), Reuse(self.pipeline, self.request)
         settings = self.request.settings.changed("seed", seed % SEEDS)
         job.request = self.request._replace(settings=settings)
         return job
+
+    def restart(self) -> None:
+        """Start the clock and read the store anew, since another job may have replayed a run."""
+        self.started, self.reuse = time.perf_counter(), Reuse(self.pipeline, self.request)
 
 
 def for_card(pipeline: Pipeline, card: str | None, options: Options) -> str | None:
