@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from flowgen.config.parts import PART_KEYS, Parts
 from flowgen.config.presets import preset_file
@@ -55,6 +55,16 @@ if TYPE_CHECKING:
 DTYPES = ("float32", "bfloat16")
 
 
+class LoadedFor(NamedTuple):
+    """All that a loaded model depends on."""
+
+    weights: Weights
+    device: "torch.device"
+    dtype: "torch.dtype"
+    offloaded: int
+    fp8: bool
+
+
 class Pipeline:
     """Runs one model on one device. It delays torch's slow import until `start`.
 
@@ -76,8 +86,8 @@ class Pipeline:
         self.own_parts, self._base = Parts().updated(named), find_model(model)
         self._own_weights = self.weights = Weights(self._base, self.own_parts)
         self._model: Model | None = None
-        self._loaded_for: tuple[Any, ...] = ()  # all that the loaded model depends on
-        self._fp8, self.weights_hash = False, ""
+        self._loaded_for: LoadedFor | None = None
+        self.weights_hash = ""
         # The plan that the model was loaded for, and the latest run's.
         self._loaded: MemoryPlan | None = None
         self._planned: MemoryPlan | None = None
@@ -94,7 +104,8 @@ class Pipeline:
     def select(self, values: Mapping[str, Any]) -> None:
         """Switch to the weights that some options or settings name. Only their headers are read."""
         parts = self.own_parts.updated(values)
-        known = (self.weights, self._own_weights, *filter(None, self._loaded_for[:1]))
+        loaded = [self._loaded_for.weights] if self._loaded_for else []
+        known = (self.weights, self._own_weights, *loaded)
         same = (each for each in known if each.parts == parts and each.is_current())
         self.weights = next(same, None) or Weights(self._base, parts)
 
@@ -230,7 +241,7 @@ class Pipeline:
         from flowgen.optim import fp8
 
         self.weights, offloaded = run.weights or self.weights, run.savings.offload_weights
-        wanted = (self.weights, run.device, run.dtype, offloaded, run.fp8)
+        wanted = LoadedFor(self.weights, run.device, run.dtype, offloaded, run.fp8)
         if self._model is None or wanted != self._loaded_for:
             self.weights.fetch(run.listener)
             self.unload()
@@ -247,8 +258,7 @@ class Pipeline:
                 read_weights()
                 if run.fp8:
                     fp8.quantise(model.blocks)
-            self._model, self._loaded_for = model, wanted
-            self._loaded, self._fp8 = run.memory_plan, run.fp8
+            self._model, self._loaded, self._loaded_for = model, run.memory_plan, wanted
         return self._model
 
     def stream(self, request: Request, run: "Run") -> Iterator[Segment]:
@@ -347,7 +357,7 @@ class Pipeline:
 
     def unload(self) -> None:
         if self._model is not None:
-            self._model, self._loaded, self._loaded_for = None, None, ()
+            self._model = self._loaded = self._loaded_for = None
             gc.collect()  # torchao ties each FP8 layer into a cycle
 
     def explain_oom(self) -> AbstractContextManager[None]:
@@ -383,13 +393,14 @@ class Pipeline:
     @property
     def _resident(self) -> int:
         """A lower bound on the device bytes that the loaded model already holds."""
-        return self._loaded.weights // (1 + self._fp8) if self._loaded else 0
+        plan, loaded = self._loaded, self._loaded_for
+        return plan.weights // (1 + loaded.fp8) if plan and loaded else 0
 
     @property
     def _offloaded(self) -> int:
         """The layers on the host, if the loaded model is the one that the next run will use."""
-        kept = self._loaded_for[:1] == (self.weights,)
-        return self._loaded.savings.offload_weights if self._loaded and kept else 0
+        loaded = self._loaded_for
+        return loaded.offloaded if loaded and loaded.weights is self.weights else 0
 
     def placement(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
         from flowgen.optim.device import choose_device, choose_dtype
