@@ -9,14 +9,13 @@ from flowgen.caching.costs import Iteration
 from flowgen.caching.policy import policy_settings
 from flowgen.config.schema import Settings
 from flowgen.engine.forecast import forecast
+from flowgen.engine.latent_store import Piece
 from flowgen.engine.loop import SamplingLoop
 from flowgen.engine.run import Run
 from flowgen.errors import RunError
 from flowgen.io.inputs import NO_INPUTS, InputFrames
 from flowgen.models.base import ChunkScheduler, Generation, Model, ModelRunner, Segment
 from flowgen.state import State, to_device
-
-Output = tuple[int, Tensor]  # a window's number, and finished latents `[16, F, h, w]` of it
 
 
 @torch.inference_mode()
@@ -25,7 +24,7 @@ def generate(
     settings: Settings,
     run: Run,
     inputs: InputFrames = NO_INPUTS,
-    reused: Iterable[Output] = (),
+    reused: Iterable[Piece] = (),
 ) -> Iterator[Segment]:
     """Yield exactly `settings.frames` frames as they finish. `run` records the work and time."""
     texts = run.encode_text(model, settings)
@@ -41,7 +40,7 @@ def generate(
 
 @torch.inference_mode()
 def decode(
-    model: Model, settings: Settings, run: Run, inputs: InputFrames, pieces: Iterable[Output]
+    model: Model, settings: Settings, run: Run, inputs: InputFrames, pieces: Iterable[Piece]
 ) -> Iterator[Segment]:
     """Yield the frames of a video from all of its stored latents."""
     generation = model.begin(settings, run.encode_text(model, settings), run, inputs)
@@ -58,7 +57,7 @@ def _decoded(segments: Iterator[Segment], run: Run) -> Iterator[Segment]:
         yield segment
 
 
-def sample(generation: Generation, run: Run) -> Iterator[Output]:
+def sample(generation: Generation, run: Run) -> Iterator[Piece]:
     """Yield the latents as they finish, after those that an interrupted run had saved."""
     with run.stage("denoise"):
         run.begin(forecast(generation.plan), generation.plan.setup_flops())
@@ -88,7 +87,7 @@ def _sample_window(
     start: int,
     outputs: int,
     resumed: State,
-) -> Generator[Output, None, Tensor]:
+) -> Generator[Piece, None, Tensor]:
     """Yield a window's remaining outputs but the last, which is returned.
 
     Returning frees the window's KV cache, so that the decoder can have its memory.

@@ -16,6 +16,7 @@ from flowgen.attention.layout import CacheShape
 from flowgen.caching.costs import IterationCost, RunStats
 from flowgen.caching.policy import Policy
 from flowgen.config.schema import Settings
+from flowgen.engine.latent_store import Piece
 from flowgen.engine.memory import MemoryPlan
 from flowgen.engine.trace import Trace, to_line
 from flowgen.io.files import PendingFile
@@ -82,7 +83,7 @@ class Run:
         self.preview: LivePreview | None = None
         self.trace: Trace | None = None
         self.weights: Weights | None = None
-        self.reused: Iterable[tuple[int, torch.Tensor]] = ()  # an earlier run's latents
+        self.reused: Iterable[Piece] = ()  # an earlier run's latents
         self.replayed: dict[str, float] | None = None  # what it took to sample those again
         self.resumed: dict[str, float] | None = None  # what a resumed run had done before
         self.estimator: Callable[[Forecast], Estimate | None] = lambda forecast: None

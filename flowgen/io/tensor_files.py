@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Listing = dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and dtype
 FLOATS = ("F32", "F16", "BF16", "torch.float32", "torch.float16", "torch.bfloat16")
-PICKLES = (".pth", ".bin")
+PICKLES, SAFETENSORS = (".pth", ".bin"), (".safetensors", ".sft")
 FP8 = ("F8_E4M3", "F8_E5M2")
 DATA = "._data"  # quanto's ending for a weight's integers
 SCALES = (".scale_weight", ".weight_scale", ".weight._scale")

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from flowgen.caching.costs import Iteration, linear_path_change
-from flowgen.config.schema import TIME_STRIDE, Settings
+from flowgen.config.schema import MAX_SIDE, TIME_STRIDE, Settings
 from flowgen.config.validation import Section
 from flowgen.models.magi.config import CHUNK, TILE_FRAMES
 
@@ -120,8 +120,8 @@ class SamplerSettings(Section):
 
 
 class MagiSettings(Settings):
-    width: int = Field(ge=32, le=4096)
-    height: int = Field(ge=32, le=4096)
+    width: int = Field(ge=32, le=MAX_SIDE)
+    height: int = Field(ge=32, le=MAX_SIDE)
     distilled: bool = Field(exclude=True)  # the checkpoint's kind, so not reported as a choice
     sampler: SamplerSettings = Field(default_factory=SamplerSettings)
 

@@ -16,7 +16,9 @@ from flowgen.config.parts import Parts
 from flowgen.config.schema import LATENT_CHANNELS
 from flowgen.errors import InputError
 from flowgen.io.tensor_files import (
+    DATA,
     PICKLES,
+    SAFETENSORS,
     TensorFiles,
     find_shards,
     read_config,
@@ -207,7 +209,7 @@ def _refuse_magi(path: Path) -> None:
 
 def _kind(path: Path) -> str | None:
     """Return the option that takes a safetensors file, judging by its tensors."""
-    names = [name.removesuffix("._data") for name in read_header(path).tensors]
+    names = [name.removesuffix(DATA) for name in read_header(path).tensors]
     if any(map(LORA_KEY.fullmatch, names)):
         return "--lora"
     return next((kind for kind in KINDS if any(n.endswith(KINDS[kind]) for n in names)), None)
@@ -219,7 +221,7 @@ def _given(path: Path, option: str) -> list[Path]:
         raise InputError(f"{option} {path} does not exist. Give the path of a file.")
     if path.suffix.lower() in PICKLES and option != "--checkpoint":
         return [path]  # listing it would import torch, so loading checks it
-    if path.is_file() and path.suffix.lower() not in (".safetensors", ".sft"):
+    if path.is_file() and path.suffix.lower() not in SAFETENSORS:
         folder = f", or the folder of {WANTED}" * (option == "--checkpoint")
         raise InputError(
             f"{option} cannot read {path.name}. Give a .safetensors file in 16 or 32 bits, fp8 or "

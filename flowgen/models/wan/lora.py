@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from flowgen.config.parts import EXAMPLE, Lora
 from flowgen.config.schema import LATENT_CHANNELS
 from flowgen.errors import InputError
-from flowgen.io.tensor_files import TensorFiles, read_json
+from flowgen.io.tensor_files import SAFETENSORS, TensorFiles, read_json
 from flowgen.models.wan.config import TransformerConfig
 from flowgen.models.wan.names import original_name, transformer_name
 
@@ -55,7 +55,7 @@ class LoraFile:
         if not self.path.is_file():
             problem = "is not a file" if self.path.exists() else "does not exist"
             raise self._refusal(f"{problem}. Give FILE or FILE:STRENGTH, as in {EXAMPLE}")
-        if self.path.suffix.lower() not in (".safetensors", ".sft"):
+        if self.path.suffix.lower() not in SAFETENSORS:
             raise self._refusal("cannot be read. Give a .safetensors file")
         self.files = TensorFiles([self.path], quantised=True)
         modules = self._modules(config)

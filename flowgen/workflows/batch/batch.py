@@ -166,15 +166,12 @@ class Batch(JobRunner):
 
     def _write_summaries(self) -> None:
         """Summarise all shards, so that the last one to end leaves the whole batch's summary."""
-        self.last_summary, lock = time.monotonic(), self.folder.lock("summary")
-        lock.acquire(wait=True)
-        try:
+        self.last_summary = time.monotonic()
+        with self.folder.summarising():
             summary = self._summary(self.plan.jobs)
             contents = (to_text(summary).encode(), to_csv(summary["jobs"]))
             for name, content in zip(SUMMARIES, contents, strict=True):
                 self.folder.write(self.folder.reports / name, content, self.options.shard or "")
-        finally:
-            lock.release()
 
 
 def _worker(folder: BatchFolder, pipeline: Pipeline, overwrite: bool, listener: Listener) -> Any:

@@ -87,6 +87,15 @@ class JobFolder:
     def lock(self, name: str) -> Lock:
         return Lock(self.locks / _key(name) if self.has_locks else None)
 
+    @contextmanager
+    def summarising(self) -> Iterator[None]:
+        """Hold the lock on the files that cover all shards."""
+        (lock := self.lock("summary")).acquire(wait=True)
+        try:
+            yield
+        finally:
+            lock.release()
+
     def pending(self, target: Path, shard: str = "") -> PendingFile:
         """Return a partial file for the target. The caller must hold the target's lock.
 
@@ -254,11 +263,15 @@ def read_object(path: Path) -> dict[str, Any]:
     return {}
 
 
+def count_states(statuses: list[Status]) -> dict[str, int]:
+    counts = Counter(status.state for status in statuses)
+    return {"jobs": len(statuses), **{state: counts[state] for state in STATES}}
+
+
 def summarise(
     jobs: list[Job], statuses: list[Status], folder: BatchFolder, warnings: list[str]
 ) -> dict[str, Any]:
     rows = [_row(job, status, folder) for job, status in zip(jobs, statuses, strict=True)]
-    counts = Counter(status.state for status in statuses)
     done, rest = ([row for row in rows if (row["status"] == "done") == side] for side in (1, 0))
     return {
         "schema": SUMMARY_SCHEMA,
@@ -266,7 +279,7 @@ def summarise(
         "model": jobs[0].variant.settings.model if jobs else None,
         "output_dir": str(folder.videos),
         "report_dir": str(folder.reports),
-        "counts": {"jobs": len(jobs), **{state: counts[state] for state in STATES}},
+        "counts": count_states(statuses),
         "pflops": {"done": _cost(done), "remaining": _cost(rest)},
         "mean_latency_s": fmean(row["latency_s"] for row in done) if done else None,
         "warnings": warnings,

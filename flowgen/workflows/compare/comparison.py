@@ -1,7 +1,5 @@
 """Runs a comparison as a batch with one job for each prompt, and writes its tables and page."""
 
-import json
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -16,7 +14,7 @@ from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
 from flowgen.version import __version__
 from flowgen.workflows.batch.batch import JobRunner
-from flowgen.workflows.batch.folder import STATES, Status
+from flowgen.workflows.batch.folder import Status, count_states
 from flowgen.workflows.batch.jobs import BatchOptions
 from flowgen.workflows.compare import tables
 from flowgen.workflows.compare.folder import OUTPUTS, SHOWN, ComparisonFolder, Video
@@ -127,19 +125,16 @@ class Comparison(JobRunner):
         }
 
     def _heading(self, statuses: list[Status]) -> dict[str, Any]:
-        counts = Counter(status.state for status in statuses)
         return {
             "schema": SCHEMA,
             "version": __version__,
             "model": self.pipeline.spec.name,
-            "counts": {"jobs": len(statuses), **{state: counts[state] for state in STATES}},
+            "counts": count_states(statuses),
         }
 
     def _write(self) -> dict[str, Any]:
         """Cover all shards' finished prompts, so that the last to end leaves the whole table."""
-        lock = self.folder.lock("summary")
-        lock.acquire(wait=True)
-        try:
+        with self.folder.summarising():
             statuses = list(map(self.folder.status, self.plan.jobs))
             done = [
                 job for job, s in zip(self.plan.jobs, statuses, strict=True) if s.state == "done"
@@ -147,8 +142,6 @@ class Comparison(JobRunner):
             content = self._heading(statuses) | self._content(done)
             if done:
                 self._write_files(content, done)
-        finally:
-            lock.release()
         return content
 
     def _videos(self, job: PromptJob) -> Iterator[Video]:
@@ -210,8 +203,7 @@ class Comparison(JobRunner):
             for number, job in enumerate(done):
                 for video in (video for video in self._videos(job) if video.kind == "policy"):
                     own = {"policy": video.name, "prompt": number, "seed": job.first.seed}
-                    lines = video.path.with_suffix(".jsonl").read_bytes().splitlines()
-                    write(b"".join(to_line(own | json.loads(line)) for line in lines))
+                    write(b"".join(to_line(own | line) for line in video.trace()))
 
 
 def _worker(

@@ -59,6 +59,9 @@ class Video(NamedTuple):
             raise InputError(f"{self.path} was made by a later flowgen. Upgrade flowgen.")
         return found if "figures" in found else {}
 
+    def trace(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, self.path.with_suffix(".jsonl").read_bytes().splitlines()))
+
 
 class ComparisonFolder(JobFolder):
     """The output folder of a comparison, which processes may share."""
@@ -137,16 +140,18 @@ class ComparisonFolder(JobFolder):
         path = self._path(job, row, self._rivals[known])
         return Video(rival_name(row.name), row, job.job(variant), path)
 
+    def needs_trace(self, job: PromptJob, video: Video) -> bool:
+        return video.kind == "policy" and bool(self.options.trace or job.number < SHOWN)
+
     def is_measured(self, job: PromptJob, video: Video) -> bool:
         """Return whether a video's result is stored with all that this comparison asks of it."""
         if not (figures := video.result().get("figures")):
             return False
-        traced = video.kind == "policy" and (self.options.trace or job.number < SHOWN)
         return (
             (figures["per_frame"] is not None or job.number >= DETAILED)
             and (figures["lpips"] is not None or not self.lpips)
             and (job.number >= SHOWN or video.path.with_suffix(".mp4").exists())
-            and (not traced or video.path.with_suffix(".jsonl").exists())
+            and (not self.needs_trace(job, video) or video.path.with_suffix(".jsonl").exists())
         )
 
     def kept_status(self, video: Video) -> Status:

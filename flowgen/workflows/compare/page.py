@@ -1,6 +1,5 @@
 """Renders compare.html, one file with no scripts or links that embeds its videos and charts."""
 
-import json
 import math
 import warnings
 from base64 import b64encode
@@ -216,12 +215,8 @@ def _body(content: dict[str, Any], shown: list[list[Video]], grids: list[Grids])
             + below * (index < TRACED)
         )
         for video in (video for video in videos if video.kind == "policy"):
-            trace = list(
-                map(json.loads, video.path.with_suffix(".jsonl").read_bytes().splitlines())
-            )
-            yield _figure(
-                trace_chart(trace, colours[str(video.row.policy)], index < TRACED), video.name
-            )
+            chart = trace_chart(video.trace(), colours[str(video.row.policy)], index < TRACED)
+            yield _figure(chart, video.name)
         yield "<h3>Tokens computed</h3>"
         if grid.tokens:
             yield _video(grid.tokens, "How often each token was computed, over the frames.")

@@ -117,7 +117,7 @@ class ComparisonWorker(JobWorker[PromptJob]):
         video, number, lines = videos[0], self.job.number, list[dict[str, Any]]()
         plain = (against.request if against else request).settings
         video.path.parent.mkdir(parents=True, exist_ok=True)
-        traced = video.kind == "policy" and (self.folder.options.trace or number < SHOWN)
+        traced = self.folder.needs_trace(self.job, video)
         with ExitStack() as stack:
             keep = None if against else stack.enter_context(latent_store.writing(video.latents))
             (file := self.scratch / ("video" if against else "reference")).unlink(missing_ok=True)
