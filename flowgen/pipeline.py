@@ -36,7 +36,7 @@ from flowgen.engine.memory import (
 )
 from flowgen.engine.outputs import UnfinishedVideo
 from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
-from flowgen.engine.request import Request
+from flowgen.engine.request import Placement, Request
 from flowgen.engine.weights import Weights
 from flowgen.errors import InputError
 from flowgen.io.files import weights_hash
@@ -68,8 +68,8 @@ class LoadedFor(NamedTuple):
 class Pipeline:
     """Runs one model on one device. It delays torch's slow import until `start`.
 
-    The weights and the placement are its own unless a request names others. `weights`, `spec`,
-    `device` and `dtype` are those of the latest request.
+    The weights and the placement are its own unless a request names others. `weights`, `spec` and
+    `asked` are those of the request that was last built or adopted.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Pipeline:
         text_encoder: PathLike | None = None,
         vae: PathLike | None = None,
     ) -> None:
-        self.own_placement = self.device, self.dtype = check_placement(device, dtype)
+        self.own_placement = self.asked = check_placement(device, dtype)
         named = {"checkpoint": checkpoint, "text_encoder": text_encoder, "vae": vae}
         self.own_parts, self._base = Parts().updated(named), find_model(model)
         self._own_weights = self.weights = Weights(self._base, self.own_parts)
@@ -109,17 +109,21 @@ class Pipeline:
         same = (each for each in known if each.parts == parts and each.is_current())
         self.weights = next(same, None) or Weights(self._base, parts)
 
+    def adopt(self, request: Request) -> None:
+        """Switch to a request's weights and placement."""
+        self.asked = request.placement
+        self.select(dict(request.settings))
+
     def take(self, options: Options) -> Options:
-        """Adopt a request's weights and placement, and return it with its pictures as files."""
+        """Switch to the options' weights and placement, and return them with pictures as files."""
         if options.get("model") not in (None, name := self._base.name):
             model = options["model"]
             raise InputError(
                 f"These settings are for {model}, not {name}. Use Generator({model!r})."
             )
         asked = check_placement(options.get("device"), options.get("dtype"))
-        self.device, self.dtype = (
-            a or own for a, own in zip(asked, self.own_placement, strict=True)
-        )
+        own = self.own_placement
+        self.asked = Placement(asked.device or own.device, asked.dtype or own.dtype)
         self.select(options)
         taken: dict[str, Any] = dict(options)
         for key in INPUT_KEYS:
@@ -139,7 +143,7 @@ class Pipeline:
             settings, warnings = self.spec.resolve(prompt, options, inputs)
         given, described, cropped = inputs.read(settings)
         files = inputs.described | self.weights.described
-        return Request(settings, inputs, given, described, warnings + cropped, files)
+        return Request(settings, inputs, given, described, warnings + cropped, files, self.asked)
 
     def record(
         self,
@@ -174,7 +178,7 @@ class Pipeline:
     def host_limit(self, settings: Settings) -> float:
         """Return the bytes of host memory that the user allows. This does not import torch."""
         bundled = isinstance(self.spec.source, Path)  # a toy, which most often runs on a CPU
-        on_cpu = self.device == "cpu" or (self.device is None and bundled)
+        on_cpu = self.asked.device == "cpu" or (self.asked.device is None and bundled)
         limits = (settings.engine.host_memory, settings.max_memory if on_cpu else None)
         return GIGA * min(filter(None, limits), default=math.inf)
 
@@ -229,7 +233,7 @@ class Pipeline:
     def plan_memory(self, settings: Settings, precisions: Precisions = EXACT) -> MemoryPlan:
         """Fit a run into the memory that is free now, or refuse it."""
         device, dtype = self.placement()
-        room = real_limits(settings, device, self._resident)
+        room = real_limits(settings, device, self._resident(device))
         return self.planner(device, dtype).choose(settings, room, precisions)
 
     def load(self, run: "Run", settings: Settings | None = None) -> Model:
@@ -390,26 +394,29 @@ class Pipeline:
     def _record_of(self, request: Request, run: "Run") -> EarlierRun:
         return self.record(request, run.memory_plan, (run.device, run.dtype))
 
-    @property
-    def _resident(self) -> int:
-        """A lower bound on the device bytes that the loaded model already holds."""
+    def _resident(self, device: "torch.device") -> int:
+        """Return a lower bound on the bytes that the loaded model already holds on a device."""
         plan, loaded = self._loaded, self._loaded_for
-        return plan.weights // (1 + loaded.fp8) if plan and loaded else 0
+        if plan is None or loaded is None or loaded.device.type != device.type:
+            return 0
+        same = (loaded.device.index or 0) == (device.index or 0)
+        return plan.weights // (1 + loaded.fp8) if same else 0
 
-    @property
-    def _offloaded(self) -> int:
-        """The layers on the host, if the loaded model is the one that the next run will use."""
-        loaded = self._loaded_for
-        return loaded.offloaded if loaded and loaded.weights is self.weights else 0
+    def _offloaded(self, device: "torch.device", dtype: "torch.dtype") -> int:
+        """Return the layers on the host, if the loaded model is the one that such a run uses."""
+        if (loaded := self._loaded_for) is None or loaded.weights is not self.weights:
+            return 0
+        return loaded.offloaded if (loaded.device, loaded.dtype) == (device, dtype) else 0
 
     def placement(self, dry_run: bool = False) -> tuple["torch.device", "torch.dtype"]:
         from flowgen.optim.device import choose_device, choose_dtype
 
-        device = choose_device(self.device, self.spec.parameters, dry_run)
-        return device, choose_dtype(self.dtype, device)
+        device = choose_device(self.asked.device, self.spec.parameters, dry_run)
+        return device, choose_dtype(self.asked.dtype, device)
 
     def planner(self, device: "torch.device", dtype: "torch.dtype") -> MemoryPlanner:
-        return MemoryPlanner(self.spec, dtype.itemsize, device.type == "cpu", self._offloaded)
+        offloaded = self._offloaded(device, dtype)
+        return MemoryPlanner(self.spec, dtype.itemsize, device.type == "cpu", offloaded)
 
 
 def _in_background(function: Callable[[], None]) -> Callable[[], None]:
@@ -427,7 +434,7 @@ def _in_background(function: Callable[[], None]) -> Callable[[], None]:
     return ended.result
 
 
-def check_placement(device: str | None, dtype: str | None) -> tuple[str | None, str | None]:
+def check_placement(device: str | None, dtype: str | None) -> Placement:
     if device is not None and not isinstance(device, str):
         raise InputError(f'device must be text, such as "cuda:0", not {device!r}.')
     if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", device):
@@ -436,4 +443,4 @@ def check_placement(device: str | None, dtype: str | None) -> tuple[str | None, 
         fp8 = " For FP8, add --set engine.fp8=true." * ("8" in str(dtype))
         names = "the text " * (not isinstance(dtype, str)) + " or ".join(DTYPES)
         raise InputError(f"--dtype cannot be {dtype!r}: use {names}.{fp8}")
-    return device, dtype
+    return Placement(device, dtype)

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from flowgen import Generator, Listener
+from flowgen import Generator, Listener, pipeline
 from flowgen.attention import kv_cache
 from flowgen.models.magi import runner
 from flowgen.optim import offload, operations, trials
@@ -130,6 +130,25 @@ def test_an_offloaded_and_resumed_run_gives_the_cpus_video(simulated, model):
     on_cpu, _ = generate(model, LONG[model], "cpu", name="b")
     assert (report["reuse"], report["pflops"]) == (on_cpu["reuse"], on_cpu["pflops"])
     assert (latents("a") - latents("b")).norm() < 1e-3 * latents("b").norm()
+
+
+def plans_beside_a_loaded_model():
+    """Return the bytes that each run counted as its own to reuse, and later runs' offloading."""
+    generator = Generator("skyreels-mini", dtype="float32")
+    options = SIZE | {"frames": 1, "steps": 1, "policy": "none"}
+    with patch.object(pipeline, "real_limits", wraps=pipeline.real_limits) as limits:
+        for device in ("cpu", "cuda", "cuda:0"):
+            list(generator.stream(PROMPT, device=device, overrides=OFFLOADED, **options))
+    changes = ({}, {"dtype": "bfloat16"}, {"checkpoint": MINI})
+    later = (generator.dry_run(PROMPT, device="cuda:0", **options | each) for each in changes)
+    offloaded = [report["memory_plan"]["offload_weights"] for report in later]
+    return [call.args[2] for call in limits.call_args_list], offloaded
+
+
+def test_a_loaded_model_affects_a_plan_only_where_it_lies_and_if_it_stays(simulated):
+    (first, after_the_cpu, after_the_gpu), offloaded = simulated(plans_beside_a_loaded_model)
+    assert first == after_the_cpu == 0 < after_the_gpu
+    assert offloaded == [3, 0, 0]
 
 
 @pytest.mark.parametrize(("model", "bits"), [("skyreels-mini", 4), ("magi-mini", 8)])

@@ -22,6 +22,13 @@ SCHEMA = 1  # of the record in a video's metadata
 ROUNDING = ("attention", "fused", "compile", "fp8")
 
 
+class Placement(NamedTuple):
+    """The device and the dtype that a user asked for. None leaves the choice to flowgen."""
+
+    device: str | None = None
+    dtype: str | None = None
+
+
 class Request(NamedTuple):
     """A video's settings and inputs, after every check that needs no weights."""
 
@@ -31,6 +38,7 @@ class Request(NamedTuple):
     input_report: dict[str, Any]
     warnings: list[str]
     files: Mapping[str, Any]  # the name and hash of each file that the user gave, by its setting
+    placement: Placement
 
     @property
     def kept_frames(self) -> int:

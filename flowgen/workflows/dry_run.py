@@ -30,10 +30,11 @@ def dry_run(
 
     A video made `alone`, and not in a batch, is also fitted to the memory that is free now.
     """
-    pipeline.select(dict(settings := request.settings))
+    pipeline.adopt(request)
+    settings, asked = request.settings, request.placement
     has_weights, spec = pipeline.weights.find(), pipeline.spec
-    device = choose_device("cuda" if card else pipeline.device, spec.parameters, dry_run=True)
-    dtype, here = choose_dtype(pipeline.dtype, device), alone and is_present(device) and not card
+    device = choose_device("cuda" if card else asked.device, spec.parameters, dry_run=True)
+    dtype, here = choose_dtype(asked.dtype, device), alone and is_present(device) and not card
     if device.type == "cpu":  # a GPU may be another machine's
         _check_kernels(settings, device, dtype, spec.head_dim)
     predicted = forecast(spec.plan(settings, dtype))

@@ -49,10 +49,7 @@ def repeat(
     fitted: Fit,
 ) -> Request:
     """Return the request for the source's video, with the options that are not None changed."""
-    record, own = (
-        read_record(source),
-        dict(zip(("device", "dtype"), pipeline.own_placement, strict=True)),
-    )
+    record, own = read_record(source), pipeline.own_placement._asdict()
     given = flat_options(own) | flat_options({**options, "prompt": prompt})
     cut = None if redo_from is None else parse_time(redo_from, "--redo-from")
     if record.settings.get("model") != pipeline.spec.name:
@@ -134,7 +131,7 @@ def _build_on(
         raise InputError(f"A video can be built on {MAX_RUNS} times. Continue this one as --video.")
     named = record
     if limit > 0 and record.latents is None:  # the first release stored and named none
-        named = pipeline.record(request_of(pipeline, [record], pipeline.device))
+        named = pipeline.record(request_of(pipeline, [record], request.placement.device))
     request = changed_request(pipeline, record, given, **more)[0]
     request = reusing(pipeline, request, limit, with_files_of(request, [*runs, named]))
 

@@ -21,7 +21,6 @@ class Replay(NamedTuple):
     """An earlier run whose first frames must be sampled again."""
 
     request: Request
-    placement: tuple[str | None, str | None]  # its device and dtype
     frames: int
     name: str  # under which their latents are stored
     exact: bool  # whether it has the weights and the kind of device that it had
@@ -31,7 +30,7 @@ class Reuse:
     """The latest stored latents that are of use to a request, and the runs to make after those."""
 
     def __init__(self, pipeline: Pipeline, request: Request) -> None:
-        self.pipeline, self.placement = pipeline, (pipeline.device, pipeline.dtype)
+        self.pipeline, self.request = pipeline, request
         self.stored: Path | None = None
         self.replays: list[Replay] = []
         self.resumable = False  # whether an interrupted replay has saved its state
@@ -41,14 +40,12 @@ class Reuse:
                 break
             if (given := last.settings.get("reused_frames", 0)) >= needed:
                 continue  # a later run replaced all that this one sampled
-            again = request_of(pipeline, runs[:count], self.placement[0])
+            again = request_of(pipeline, runs[:count], request.placement.device)
             if self._find(name := pipeline.record(again).latents, needed):
                 break
-            placement, exact = (pipeline.device, pipeline.dtype), name == last.latents
-            self.replays.insert(0, Replay(again, placement, needed, f"{name}-{needed}", exact))
+            self.replays.insert(0, Replay(again, needed, f"{name}-{needed}", name == last.latents))
             needed = given
-        self.settings = request.settings
-        self._restore()
+        pipeline.adopt(request)
 
     @property
     def warnings(self) -> list[str]:
@@ -70,7 +67,7 @@ class Reuse:
                 if run.stopping.is_set():
                     return
         finally:
-            self._restore()
+            self.pipeline.adopt(self.request)
         if self.replays:
             seconds = time.perf_counter() - started
             run.replayed = {"runs": len(self.replays), "pflops": flops / PETA, "seconds": seconds}
@@ -81,19 +78,18 @@ class Reuse:
 
         costs: list[Any] = []
         for replay in self.replays:
-            self.pipeline.device, self.pipeline.dtype = replay.placement
             forecast = dry_run(self.pipeline, replay.request, card=card)
             costs.append(forecast["pflops"]["executed"])
             for key in ("low", "high") if report["estimate_s"]["low"] is not None else ():
                 report["estimate_s"][key] += forecast["estimate_s"][key] or 0
-        self._restore()
+        self.pipeline.adopt(self.request)
         if costs:
             pflops = None if None in costs else sum(costs)
             report["reused"]["replayed"] = {"runs": len(costs), "pflops": pflops, "seconds": None}
 
     def _sample(self, replay: Replay, run: "Run", unfinished: UnfinishedVideo | None) -> int:
         pipeline, request, needed = self.pipeline, replay.request, replay.frames
-        pipeline.device, pipeline.dtype = replay.placement
+        pipeline.adopt(request)
         again, pieces = pipeline.start(request.settings, run.listener), []
         again.reused, again.stopping, again.preview = run.reused, run.stopping, run.preview
         try:
@@ -118,7 +114,3 @@ class Reuse:
         paths = map(latent_store.stored_path, (str(name), f"{name}-{frames}"))  # all, or enough
         self.stored = next(filter(latent_store.is_intact, paths), None)
         return self.stored is not None
-
-    def _restore(self) -> None:
-        self.pipeline.device, self.pipeline.dtype = self.placement
-        self.pipeline.select(dict(self.settings))

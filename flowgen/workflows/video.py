@@ -80,7 +80,7 @@ class VideoJob:
             request = pipeline.request(prompt, cast(Options, given))
             request = fitted(request) if draft else request
         self.sources = [expand(source)] if source and not isinstance(source, Mapping) else []
-        self.request, self.placement = request, (pipeline.device, pipeline.dtype)
+        self.request = request
         self._check_reuse()
         self.reuse = Reuse(pipeline, request)
         self.request = request._replace(warnings=request.warnings + self.reuse.warnings)
@@ -131,7 +131,7 @@ class VideoJob:
         from flowgen.engine.preview import LivePreview
 
         settings = self.request.settings
-        self.pipeline.device, self.pipeline.dtype = self.placement
+        self.pipeline.adopt(self.request)
         run = self.pipeline.start(settings, listener, precisions=bits or (*EXACT, *ROUNDED))
         run.warn(self.request.warnings)
         if settings.engine.preview and (listener or picture):
@@ -227,7 +227,7 @@ def for_card(pipeline: Pipeline, card: str | None, options: Options) -> str | No
     if not card:
         return None
     card = card_name(card)
-    if (options.get("device") or pipeline.own_placement[0]) == "cpu":
+    if (options.get("device") or pipeline.own_placement.device) == "cpu":
         raise InputError("--card forecasts a run on a GPU. Leave out --device cpu.")
     options["max_memory"] = options.get("max_memory") or CARDS[card].memory
     return card

@@ -163,7 +163,8 @@ class BatchPlan:
             settings = self._five_seconds(settings)
         inputs.check_kept(settings)
         warnings = [warning for warning in warnings if warning not in own]
-        return Request(settings, inputs, NO_INPUTS, {}, warnings, self.pipeline.weights.described)
+        files, placement = self.pipeline.weights.described, self.pipeline.asked
+        return Request(settings, inputs, NO_INPUTS, {}, warnings, files, placement)
 
     def _open_inputs(self, paths: tuple[tuple[str, Any], ...], memory: float) -> Inputs:
         inputs = Inputs(dict(paths), memory)

@@ -100,7 +100,7 @@ class JobWorker(Generic[J]):
                 )
         given, described, cropped = inputs.read(settings)
         warnings = job.variant.warnings + self.pipeline.spec.warnings(settings) + cropped
-        return Request(settings, inputs, given, described, warnings, files)
+        return Request(settings, inputs, given, described, warnings, files, self.pipeline.asked)
 
     @contextmanager
     def _guarded(self, job: J) -> Iterator[None]:

@@ -186,11 +186,11 @@ class Benchmark:
         if not job.scale:  # what does not fit is refused before its weights are written
             for settings in (*experiment.policies.values(), experiment.reference):
                 pipeline.start(settings, None, planned=True)
-        device = machine.choose_device(pipeline.device, 0)
+        device = machine.choose_device(pipeline.asked.device, 0)
         parent = self.scratch if job.weights_dir is None else expand(job.weights_dir)
         listener.stage("weights")
         folder = random_checkpoint(pipeline.spec, job.scale, device, parent)
-        return Pipeline(pipeline.spec.name, folder, str(device), pipeline.dtype)
+        return Pipeline(pipeline.spec.name, folder, str(device), pipeline.asked.dtype)
 
     def _time_row(self, name: str) -> TimedRun | None:
         if name not in self.peers:
