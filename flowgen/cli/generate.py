@@ -75,11 +75,9 @@ def generate(
         for message in reports[0]["warnings"] if dry_run else ():
             display.warning(message)
     if dry_run:
-        say(
-            "\n".join(
-                [*[f"For each of the {samples} videos:"] * bool(samples), *_forecast(reports[0])]
-            )
-        )
+        if samples:
+            say(f"For each of the {samples} videos:")
+        say("\n".join(_forecast(reports[0])))
     else:
         say(f"The contact sheet: {result['sheet']}" if samples else _summary(result))
     paths = (str(each["video"]["path"]) for each in reports)

@@ -165,15 +165,9 @@ def generator_and_options(**shared: Any) -> tuple["Generator", "Options"]:
     placement = {name: shared.pop(name) for name in ("device", "dtype")}
     with suppress(TypeError, ValueError):  # anything else is explained with the other settings
         shared["seed"] = int(shared["seed"])
-    return Generator(shared.pop("model") or "skyreels", **placement), cast(
-        "Options",
-        shared
-        | {
-            "overrides": overrides,
-            "lora": shared["lora"] or None,
-            "prompt_at": shared.get("prompt_at") or None,
-        },
-    )
+    generator = Generator(shared.pop("model") or "skyreels", **placement)
+    lists = {name: shared.get(name) or None for name in ("lora", "prompt_at")}
+    return generator, cast("Options", shared | lists | {"overrides": overrides})
 
 
 def policy_list(text: str) -> list[str]:

@@ -179,6 +179,11 @@ class EarlierRun(Section):
     prompts: list[dict[str, Any]] = Field(default=[])
     latents: str | None = Field(default=None, pattern="^[0-9a-f]+$")  # their name in the store
 
+    @property
+    def earlier_runs(self) -> list["EarlierRun"]:
+        """The runs that this one built on, oldest first."""
+        return list(map(EarlierRun.model_validate, self.settings.get("earlier_runs", ())))
+
 
 class EngineSettings(Section):
     attention: Literal[

@@ -51,29 +51,31 @@ def writing(path: Path) -> Iterator[Callable[[Piece], None]]:
     """
     import numpy as np
 
-    partial, archives = path.with_suffix(f".{secrets.token_hex(4)}.partial"), list[ZipFile]()
+    partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
+    archive: ZipFile | None = None  # once it is open, and until a write fails
 
     def add(piece: Piece) -> None:
+        nonlocal archive
         try:
-            for archive in archives:
+            if archive:
                 with archive.open(f"{len(archive.filelist)}-{piece[0]}.npy", "w") as member:
                     np.save(member, piece[1].contiguous().numpy())
         except OSError:
-            archives.clear()
+            archive = None
 
-    def discard(archive: ZipFile) -> None:
+    def discard(opened: ZipFile) -> None:
         with suppress(OSError):
-            archive.close()
+            opened.close()
         partial.unlink(missing_ok=True)
 
     with ExitStack() as cleanup:
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            archives.append(ZipFile(partial, "w"))
-            cleanup.callback(discard, archives[0])
+            archive = ZipFile(partial, "w")
+            cleanup.callback(discard, archive)
         yield add
         with suppress(OSError):
-            for archive in archives:
+            if archive:
                 archive.close()
                 partial.replace(path)
 

@@ -8,7 +8,8 @@ suits any weights.
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from flowgen.caching.predictors import Predictor
 from flowgen.config.schema import LATENT_CHANNELS
 from flowgen.listener import Listener
 from flowgen.models.base import Generation, ModelRunner
+from flowgen.paths import write_cache_file
 
 FRAMES, HEIGHT = 4, 96  # side by side, and the most rows of latents that are shown
 PATCHES, DEVIATION = 8, 0.5  # the random latent's side and standard deviation
@@ -74,10 +76,8 @@ class LivePreview:
             levels = (cells[..., None] * self.colours[:-1]).sum(2) + self.colours[-1]
             picture = (levels.nan_to_num().clamp(-1, 1) * 127.5 + 127.5).byte().numpy()
             if self.path:
-                with suppress(OSError):  # a full disk is for the video's own files to report
-                    partial = self.path.with_suffix(".partial")
-                    Image.fromarray(picture).save(partial, "PNG", compress_level=1)
-                    partial.replace(self.path)
+                Image.fromarray(picture).save(png := BytesIO(), "PNG", compress_level=1)
+                write_cache_file(self.path, png.getvalue())  # the video's files report a full disk
             self.listener.live_preview(picture, self.path)
         pause = max(self.warm * (self.seconds - before) / SHARE, PAUSE)
         self.due, self.warm = time.perf_counter() + pause, True

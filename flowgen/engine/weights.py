@@ -1,6 +1,5 @@
 """Finds the weights that a request names, downloads those that are missing, and identifies them."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from flowgen.engine.fingerprint import Fingerprint, checkpoint_fingerprint
 from flowgen.engine.memory import MemoryPlanner
 from flowgen.errors import InputError
 from flowgen.io import hub
-from flowgen.io.files import weights_hash
+from flowgen.io.files import name_and_hash
 from flowgen.listener import Listener
 from flowgen.models.base import ModelSpec, model_from
 
@@ -38,12 +37,13 @@ class Weights:
         others = [path for path in (parts.text_encoder, parts.vae) if path]
         for key, path in parts._asdict().items():
             if key == "lora" and parts.lora:
-                described[key] = [_described(p := Path(lora.path), [p]) for lora in parts.lora]
+                described[key] = [name_and_hash(Path(lora.path)) for lora in parts.lora]
             elif key == "checkpoint" and path:
                 own = (f for f in self.given if not any(o in (f, f.parent) for o in others))
-                described[key] = _described(path, own)
+                described[key] = name_and_hash(path, own)
             elif path:
-                described[key] = _described(path, (f for f in self.given if path in (f, f.parent)))
+                own = (f for f in self.given if path in (f, f.parent))
+                described[key] = name_and_hash(path, own)
         return described
 
     @cached_property
@@ -93,7 +93,3 @@ def describe(spec: ModelSpec[Any]) -> dict[str, Any]:
 def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
     stats = (path.stat() for path in paths if path.is_file())
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-
-
-def _described(path: Path, files: Iterable[Path]) -> dict[str, str]:
-    return {"name": path.name, "hash": weights_hash(files)}

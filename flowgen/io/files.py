@@ -43,6 +43,11 @@ def weights_hash(paths: Iterable[Path], dated: bool = False) -> str:
     return digest.hexdigest()[:16]
 
 
+def name_and_hash(path: Path, files: Iterable[Path] | None = None) -> dict[str, str]:
+    """Describe a file, or the `files` that belong to a folder, as a report's `files` does."""
+    return {"name": path.name, "hash": weights_hash([path] if files is None else files)}
+
+
 class PendingFile:
     """An atomic write: the file grows under a `.partial` name, and `publish` renames it."""
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flowgen.config.schema import INPUT_KEYS, MAX_FRAMES, Settings, size_for
 from flowgen.config.validation import flag
 from flowgen.errors import InputError, RunError
-from flowgen.io.files import weights_hash
+from flowgen.io.files import name_and_hash
 from flowgen.paths import expand
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Inputs:
     @cached_property
     def described(self) -> dict[str, Any]:
         """The name and hash of each file, as a report's `files` has them."""
-        return {key: {"name": p.name, "hash": weights_hash([p])} for key, p in self.paths.items()}
+        return {key: name_and_hash(path) for key, path in self.paths.items()}
 
     def clip_length(self, fps: float) -> int | None:
         return self.clip.length(fps) if self.clip else None

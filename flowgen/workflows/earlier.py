@@ -96,8 +96,7 @@ def _located(record: EarlierRun, folder: Path) -> EarlierRun:
     settings = dict(record.settings)
     settings |= {key: locate(settings[key]) for key in FILE_KEYS[:-1] if settings.get(key)}
     settings["lora"] = [x | {"path": locate(x["path"])} for x in settings.get("lora", ())]
-    earlier = map(EarlierRun.model_validate, settings.get("earlier_runs", ()))
-    settings["earlier_runs"] = [_located(run, folder).model_dump() for run in earlier]
+    settings["earlier_runs"] = [_located(run, folder).model_dump() for run in record.earlier_runs]
     return record.model_copy(update={"settings": settings})
 
 
@@ -108,15 +107,19 @@ def request_of(pipeline: Pipeline, runs: list[EarlierRun], device: str | None) -
     return reusing(pipeline, request, runs[-1].settings.get("reused_frames", 0), runs[:-1])
 
 
+def replaced_by(given: Values) -> set[str]:
+    return {key for name in given for key in REPLACES.get(name, ())}
+
+
 def changed_request(
     pipeline: Pipeline, record: EarlierRun, given: Values, **more: Any
 ) -> tuple[Request, Settings]:
     """Return a run's request with `given` and `more` changed, and the run's own settings."""
-    stored, dropped = record.settings, {key for name in given for key in REPLACES.get(name, ())}
+    stored, dropped = record.settings, replaced_by(given)
     if "end_image" in given and stored["policy"] == DEFAULT_POLICY:  # which nobody may have chosen
         dropped |= {"policy", "cache"}
-    files = {k: stored[k] for k in FILE_KEYS if stored.get(k) and k not in {*given, *dropped}}
-    files = {key: files[key] for key in files if key not in more}
+    changed = {*given, *dropped, *more}
+    files = {key: stored[key] for key in FILE_KEYS if stored.get(key) and key not in changed}
     ask_for_missing(files)
     placement = {"dtype": stored.get("dtype")}
     placement["device"] = "cpu" if stored.get("device") == "cpu" else None  # a GPU may be absent

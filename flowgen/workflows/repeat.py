@@ -15,7 +15,6 @@ from flowgen.models.base import MODELS, ModelSpec
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.earlier import (
     FILE_KEYS,
-    REPLACES,
     Source,
     Values,
     ask_for_missing,
@@ -24,6 +23,7 @@ from flowgen.workflows.earlier import (
     flat_options,
     is_here,
     read_record,
+    replaced_by,
     request_from,
     request_of,
     reusing,
@@ -70,7 +70,7 @@ def _with_earlier_runs(
     fitted: Fit,
 ) -> Request:
     """Repeat a video that was made in several runs. A change of settings applies to each."""
-    runs = [EarlierRun.model_validate(run) for run in record.settings["earlier_runs"]]
+    runs = record.earlier_runs
     reused = record.settings.get("reused_frames", 0)
     if runs and reused >= request.settings.frames:  # it is cut short before its last run begins
         earlier = runs[-1].settings | {"earlier_runs": record.settings["earlier_runs"][:-1]}
@@ -92,7 +92,7 @@ def _with_earlier_runs(
                 runs[number] = pipeline.record(
                     fitted(reusing(pipeline, made, frames, runs[:number]))
                 )
-        request = changed_request(pipeline, record, given)[0]
+        pipeline.adopt(request)
     return reusing(pipeline, request, reused, with_files_of(request, runs))
 
 
@@ -126,7 +126,7 @@ def _build_on(
         more["seed"] = seed = (old.seed + 1) % SEEDS
         notes.append(f"Nothing else was changed, so the new part has the next seed, {seed}.")
 
-    runs = list(map(EarlierRun.model_validate, record.settings["earlier_runs"]))
+    runs = record.earlier_runs
     if len(runs) >= MAX_RUNS:
         raise InputError(f"A video can be built on {MAX_RUNS} times. Continue this one as --video.")
     named = record
@@ -200,7 +200,7 @@ def _on_another_model(
     if cut:
         raise InputError(f"--redo-from needs the video's own model, {stored['model']}.")
     usual = MODELS[stored["model"]].defaults if stored["model"] in MODELS else {}
-    keys = {*PORTABLE} - {key for name in given for key in REPLACES.get(name, ())}
+    keys = {*PORTABLE} - replaced_by(given)
     values = {key: stored[key] for key in keys if stored.get(key) not in (None, usual.get(key))}
     ask_for_missing({key: values[key] for key in INPUT_KEYS if key in values and key not in given})
     note = f"The video was made with {stored['model']}, so only its prompts, seed, size and inputs"

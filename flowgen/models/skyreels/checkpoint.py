@@ -76,7 +76,7 @@ class StoredTransformer(NamedTuple):
     warnings: list[str]
 
     def stored_name(self, name: str) -> str:
-        return name if _is_original(self.files) else transformer_name(name)
+        return _stored_name(self.files, name)
 
     def check(self) -> None:
         self.files.check({self.stored_name(n): s for n, s in self.config.shapes().items()})
@@ -338,13 +338,15 @@ def _open_transformer(paths: list[Path], config_file: Path | None) -> StoredTran
     return StoredTransformer(files, config, marker, [config_file] if config_file else [], warnings)
 
 
-def _is_original(files: TensorFiles) -> bool:
-    return "text_embedding.0.weight" in files.shapes or "head.modulation" in files.shapes
+def _stored_name(files: TensorFiles, name: str) -> str:
+    """Return a tensor's name in these files, which use the original names or Diffusers'."""
+    original = "text_embedding.0.weight" in files.shapes or "head.modulation" in files.shapes
+    return name if original else transformer_name(name)
 
 
 def _dimensions(files: TensorFiles, stored: _StoredConfig | None) -> TransformerConfig:
     def width(name: str) -> int:
-        return files.shape(name if _is_original(files) else transformer_name(name), rank=2)[1]
+        return files.shape(_stored_name(files, name), rank=2)[1]
 
     dim, channels, *_ = files.shape("patch_embedding.weight", rank=5)
     if channels != LATENT_CHANNELS:

@@ -52,7 +52,7 @@ class JobRunner(CombinedProgress):
     def run_jobs(
         self, jobs: list[Any], total: int, placement: dict[str, Any], new_worker: NewWorker
     ) -> None:
-        self.folder.create()
+        """Run the jobs in a folder that has been created."""
         if not self.folder.has_locks:
             self.warning(f"{self.folder.reports} has no locks. Give each process its own --shard.")
         self.listener.batch(len(jobs), total)

@@ -13,7 +13,7 @@ from typing import Any, cast
 from flowgen.config.parts import PART_KEYS
 from flowgen.config.resolve import Options
 from flowgen.config.schema import INPUT_KEYS, MAX_PROMPT, SEEDS, Settings
-from flowgen.config.timed_prompts import first_frames
+from flowgen.config.timed_prompts import prompt_changes
 from flowgen.config.unused import check_syntax
 from flowgen.engine.fingerprint import files_fingerprint
 from flowgen.engine.request import Request
@@ -212,15 +212,8 @@ class BatchPlan:
         costly = settings.model_dump(
             exclude={"prompt", "prompt_at", "negative", "seed", "lora", *INPUT_KEYS}
         )
-        cost_key = repr(
-            [
-                costly,
-                [*paths],
-                first_frames(settings, pipeline.spec.chunk_frames(settings))
-                if settings.prompt_at
-                else [],
-            ]
-        )
+        changes = prompt_changes(settings, pipeline.spec.chunk_frames(settings))
+        cost_key = repr([costly, [*paths], [frame for frame, _ in changes]])
         if cost_key not in self.forecasts:
             from flowgen.workflows.dry_run import dry_run  # which imports torch
 

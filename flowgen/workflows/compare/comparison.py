@@ -72,6 +72,7 @@ class Comparison(JobRunner):
         kinds = {id(job.entries): job.entries for job in left}.values()
         self.check_device(entry.variant for entries in kinds for entry in entries.values())
         self.videos = max(len(left), 1)
+        folder.create()
         self.run_jobs(left, len(self.jobs), self.plan.batch.placement, partial(_worker, folder))
         content = self._write()
         if self.errors:
