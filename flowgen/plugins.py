@@ -30,7 +30,7 @@ from flowgen.errors import InputError
 from flowgen.io.hub import Repository
 from flowgen.io.inputs import NO_INPUTS, InputFrames
 from flowgen.models.base import MODELS, ModelSpec, trimming_warning
-from flowgen.models.dit import DitShape
+from flowgen.models.dit import Activations, Copies, DitShape
 from flowgen.models.network import (
     Decode,
     DecodesAhead,
@@ -43,7 +43,13 @@ from flowgen.models.network import (
 )
 from flowgen.models.passes import ChunkScheduler, Needed, Pass, Share, Work
 from flowgen.models.plan import VideoPlan
-from flowgen.models.resources import Footprint, MemorySavings, Workload
+from flowgen.models.resources import (
+    Footprint,
+    MemorySavings,
+    RunnerMemory,
+    Workload,
+    chunk_runner_memory,
+)
 from flowgen.models.runner import ModelRunner, RunContext
 from flowgen.models.toy import check_toy
 from flowgen.state import Stateful
@@ -54,6 +60,7 @@ __all__ = [
     "NO_INPUTS",
     "SPACE_STRIDE",
     "Accumulator",
+    "Activations",
     "AttentionCall",
     "AttentionKernel",
     "BudgetPlanner",
@@ -62,6 +69,7 @@ __all__ = [
     "ChunkScheduler",
     "ChunkStepper",
     "Constraint",
+    "Copies",
     "Decisions",
     "Decode",
     "DecodesAhead",
@@ -94,6 +102,7 @@ __all__ = [
     "ReuseSettings",
     "RollingWindow",
     "RunContext",
+    "RunnerMemory",
     "Section",
     "Segment",
     "Settings",
@@ -110,6 +119,7 @@ __all__ = [
     "Workload",
     "attention_flops",
     "check_toy",
+    "chunk_runner_memory",
     "prompt_changes",
     "trimming_warning",
 ]

@@ -379,6 +379,10 @@ class Settings(WithEffects, ABC):
         later = {f"prompt at {span.seconds!r} s": span.prompt for span in self.prompt_at}
         return {"prompt": self.prompt} | later
 
+    def reads_cached_keys(self, chunks: int) -> bool:
+        """Return whether a window needs a KV cache. Only token steps reread a lone chunk's keys."""
+        return chunks > 1 or self.cache.takes_token_steps(self.steps)
+
     def deciding_frame(self, frames: range) -> float:
         """Return the place in a chunk's frames whose prompt the whole chunk reads."""
         return (frames.start + frames.stop) / 2

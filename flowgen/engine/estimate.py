@@ -45,7 +45,7 @@ def estimate(
     loaded: bool = False,
 ) -> Estimate | None:
     """Estimate a run, if its model describes its work. A `loaded` one starts at once."""
-    if (work := spec.workload(settings, itemsize, memory.on_cpu)) is None:
+    if (work := spec.workload(settings, itemsize)) is None:
         return None
     if not forecast.no_reuse:  # it only decodes
         work = work._replace(weight_bytes=0, text_bytes=0, text_flops=0)
@@ -72,7 +72,7 @@ def estimate(
     elif settings.cache.sees_model or settings.engine.added_kernel:
         flops = (forecast.limits[0] or forecast.limits[1] / 4, forecast.limits[1])
     else:
-        flops = tuple(share * forecast.no_reuse for share in work.usual_shares)
+        flops = tuple(share * forecast.no_reuse for share in _usual_shares(spec, settings))
     low, high = (count * per_flop * error for count, error in zip(flops, rates.error, strict=True))
     high *= 1 if memory.on_cpu else work.slowest
     decode = work.convolution_flops / rates.convolution + work.vae_flops / rates.matrix
@@ -85,9 +85,10 @@ def estimate(
         for imports, reading in zip(IMPORTS, READING[memory.on_cpu], strict=True)
     )
 
-    snapshots = work.pieces - 1
+    pieces = sum(end > settings.reused_frames for _, end in spec.pieces(settings))
+    snapshots = pieces - 1
     if memory.snapshot > LARGE_SNAPSHOT:
-        each = (high + decode) / work.pieces
+        each = (high + decode) / pieces
         snapshots //= max(math.floor((MAX_LOSS - memory.snapshot / WRITING) / each), 1)
     return Estimate(
         total=(fastest + low + decode * rates.error[0], slowest + high + decode * rates.error[1]),
@@ -97,3 +98,13 @@ def estimate(
         state_bytes=snapshots * memory.snapshot + memory.disk - 2 * memory.snapshot,
         source=rates.source,
     )
+
+
+def _usual_shares(spec: ModelSpec[Any], settings: Settings) -> tuple[float, float]:
+    """Return the range of a cache's cost: near its published share, unless it is changed."""
+    share = spec.published_shares.get(settings.policy)
+    if share and settings.steps == spec.defaults["steps"]:
+        threshold = spec.preset(settings.policy)[1].cache["threshold"]
+        if getattr(settings.cache, "threshold", None) == threshold:
+            return 0.85 * share, min(1.2 * share, 1)
+    return 0.25, 1

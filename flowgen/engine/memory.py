@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowgen.attention.layout import row_bytes
-from flowgen.config.schema import GIGA, Settings
+from flowgen.config.schema import GIGA, PATCH_VALUES, Settings
 from flowgen.errors import InputError, RunError, is_out_of_memory
 from flowgen.io.mp4 import BACKLOG
 from flowgen.models.base import ModelSpec
+from flowgen.models.dit import DitShape
 from flowgen.models.resources import Footprint, MemorySavings
 from flowgen.optim.host import free_host_memory
 
@@ -82,6 +83,15 @@ class MemoryPlanner:
     float16: bool = False  # beside which the text encoder runs in float32
     only_vae: bool = False  # whether the run loads nothing else, and only decodes
 
+    @cached_property
+    def dit(self) -> DitShape:
+        return self.spec.config.shape
+
+    @cached_property
+    def outer_weights(self) -> int:
+        """The bytes of the DiT's weights outside its layers' matrices, which stay in float32."""
+        return 4 * (self.spec.parameters - self.dit.layers * self.dit.layer_weights)
+
     def choose(
         self, settings: Settings, limits: Limits, precisions: Precisions = EXACT
     ) -> MemoryPlan:
@@ -146,21 +156,14 @@ class MemoryPlanner:
         Feed-forward slices cost a few more kernels. Offloading overlaps with compute, and a pass
         copies only the keys that it sees but all weights. VAE tiles repeat arithmetic.
         """
-        engine, layers = settings.engine, self.spec.config.layers
+        engine, layers = settings.engine, self.dit.layers
         counts = [0] if self.on_cpu or self.only_vae else range(layers + 1)
         movable = counts[self.offloaded :] or [0]
 
         def choices(own: int | None, others: Sequence[int], most: int = 10**9) -> Sequence[int]:
             return others if own is None else [min(own, most)]
 
-        footprint = cache(
-            lambda slices, tile: self.spec.footprint(
-                settings,
-                self.itemsize,
-                MemorySavings(slices, decode_tile=tile, kv_bits=bits),
-                self.on_cpu,
-            )
-        )
+        footprint = cache(partial(self.spec.footprint, settings, self.itemsize))
         head_dim, bits = self.spec.head_dim, settings.kv.bits
         kv = (
             self.spec.kv_cache_elements(settings)
@@ -174,44 +177,67 @@ class MemoryPlanner:
             choices(engine.ffn_slices, SLICES),
         )
         for number, (tile, weights, stored, slices) in enumerate(candidates):
-            savings, sizes = (
-                MemorySavings(slices, stored, weights, tile, bits),
-                footprint(slices, tile),
-            )
+            savings, sizes = MemorySavings(slices, stored, weights, tile, bits), footprint(tile)
             if self.only_vae:
-                decoding = {"decode": sizes.stages["decode"]}
-                sizes = Footprint(0, sizes.fixed, decoding, False, sizes.host, latents=0)
-            plan = self._forecast(settings, savings, sizes, 0 if self.only_vae else kv)
-            if number == 0 and sizes.overlap is not None and not self.on_cpu:
-                both = {"denoise": plan.stages["denoise"] + sizes.overlap}
+                yield self._decoding_forecast(settings, savings, sizes)
+                continue
+            plan = self._forecast(settings, savings, sizes, kv)
+            if number == 0 and sizes.decodes_ahead and not self.on_cpu:
+                both = {"denoise": plan.stages["denoise"] + sizes.decoding}
                 yield replace(plan, stages=plan.stages | both, overlaps=True)
             yield plan
 
     def _forecast(
         self, settings: Settings, savings: MemorySavings, sizes: Footprint, kv: int
     ) -> MemoryPlan:
-        layers, saves = self.spec.config.layers, settings.engine.resume
-        waiting = min(BACKLOG, 3 * settings.width * settings.height * settings.frames)
+        dit, engine, itemsize = self.dit, settings.engine, self.itemsize
+        layer, layer_kv = dit.layer_weights * itemsize, kv // dit.layers
 
         def resident(offloaded: int) -> int:
-            return layers - offloaded + min(offloaded, 2)  # the prefetcher has two slots
+            return dit.layers - offloaded + min(offloaded, 2)  # the prefetcher has two slots
 
-        weights = sizes.fixed + sizes.layer * resident(savings.offload_weights)
-        held = kv // layers * resident(savings.offload_kv)
-        widened = sizes.stages.get("text", 0) if self.float16 else 0
-        stored = {"text": widened, "denoise": held, "decode": held * sizes.keeps_kv}
-        snapshot = saves * (sizes.snapshot + round(sizes.saved_kv * kv))
-        offloaded = sizes.layer * savings.offload_weights + kv // layers * savings.offload_kv
+        weights = sizes.vae + self.outer_weights + layer * resident(savings.offload_weights)
+        held = weights + sizes.held + 2 * dit.layers * sizes.text_rows * dit.kv_dim * itemsize
+        runner = sizes.runner.held + layer_kv * resident(savings.offload_kv)
+        dequantised = sizes.seen_keys if savings.kv_bits else 0
+        passing = dit.pass_bytes(
+            sizes.pass_tokens, dequantised, itemsize, savings.ffn_slices, engine.fp8, self.on_cpu
+        )
+        latents = sizes.latent_frames * settings.frame_tokens * PATCH_VALUES * 4
+        snapshot = sizes.runner.saved + round(sizes.saved_kv * kv) if engine.resume else 0
+        offloaded = layer * savings.offload_weights + layer_kv * savings.offload_kv
         return MemoryPlan(
             savings=savings,
             on_cpu=self.on_cpu,
-            stages={name: weights + stored[name] + size for name, size in sizes.stages.items()},
+            stages={
+                "text": weights + sizes.encoding * (2 if self.float16 else 1),
+                "denoise": held + runner + max(passing, sizes.runner.peak),
+                "decode": held + (runner if sizes.keeps_runner else 0) + sizes.decoding,
+            },
             weights=weights,
             kv=kv,
-            host=PROCESS[self.on_cpu] + sizes.host + waiting + offloaded + snapshot,
+            host=self._host(settings, sizes) + offloaded + snapshot,
             snapshot=snapshot,
-            disk=saves * 2 * (sizes.latents + snapshot),
+            disk=2 * (latents + snapshot) if engine.resume else 0,
         )
+
+    def _decoding_forecast(
+        self, settings: Settings, savings: MemorySavings, sizes: Footprint
+    ) -> MemoryPlan:
+        return MemoryPlan(
+            savings=savings,
+            on_cpu=self.on_cpu,
+            stages={"decode": sizes.vae + sizes.held + sizes.decoding},
+            weights=sizes.vae,
+            kv=0,
+            host=self._host(settings, sizes),
+            snapshot=0,
+            disk=0,
+        )
+
+    def _host(self, settings: Settings, sizes: Footprint) -> int:
+        waiting = min(BACKLOG, 3 * settings.width * settings.height * settings.frames)
+        return PROCESS[self.on_cpu] + sizes.host + waiting
 
     def _refusal(self, settings: Settings, limits: Limits) -> str:
         plans = list(self._candidates(settings))

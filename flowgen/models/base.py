@@ -8,12 +8,7 @@ each window and decodes the result. docs/extending.md lists what a new family mu
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import (
-    Callable,
-    Iterator,
-    Mapping,
-    Set,
-)
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast
@@ -32,7 +27,7 @@ from flowgen.io.inputs import Inputs
 from flowgen.models.dit import Dimensions
 from flowgen.models.network import Model
 from flowgen.models.plan import S, VideoPlan
-from flowgen.models.resources import Footprint, MemorySavings, Workload
+from flowgen.models.resources import Footprint, Workload
 from flowgen.registry import Registry
 
 if TYPE_CHECKING:
@@ -63,6 +58,7 @@ class ModelSpec(ABC, Generic[S]):
     # By dotted key, a published sampler that keeps no KV cache, for a machine that has no room.
     lean_settings: ClassVar[Mapping[str, Any]] = {}
     begins_like_shorter: ClassVar[bool] = False  # whether its length leaves the opening as it is
+    published_shares: ClassVar[Mapping[str, float]] = {}  # of the uncached FLOPs, by preset
     no_step_cache: ClassVar[str | None] = None  # why it takes no policy that skips steps
 
     name: str
@@ -245,10 +241,8 @@ class ModelSpec(ABC, Generic[S]):
         return 2 * self.config.layers * tokens * self.config.shape.kv_dim
 
     @abstractmethod
-    def footprint(
-        self, settings: S, itemsize: int, savings: MemorySavings, on_cpu: bool
-    ) -> Footprint:
-        """Estimate the memory besides the KV cache. The engine accounts for any offloading."""
+    def footprint(self, settings: S, itemsize: int, decode_tile: int) -> Footprint:
+        """Describe the video's memory. The engine adds the DiT's weights, passes and KV cache."""
 
     def smaller_requests(self, settings: S) -> Iterator[tuple[str, S]]:
         """Yield command-line options that need less memory, mildest first, with their settings."""
@@ -274,17 +268,9 @@ class ModelSpec(ABC, Generic[S]):
     def plan(self, settings: S, dtype: "torch.dtype") -> VideoPlan[S]:
         """Return a video's plan. Without weights, its text's length is an upper bound."""
 
-    def workload(self, settings: S, itemsize: int, on_cpu: bool) -> Workload | None:
+    def workload(self, settings: S, itemsize: int) -> Workload | None:
         """Return what is needed to estimate a video's time, or None to go without an estimate."""
         return None
-
-    def usual_shares(self, settings: S, published: Mapping[str, float]) -> tuple[float, float]:
-        """Return the range of a cache's cost: near its `published` share, unless it is changed."""
-        if settings.policy in published and settings.steps == self.defaults["steps"]:
-            threshold = self.preset(settings.policy)[1].cache["threshold"]
-            if getattr(settings.cache, "threshold", None) == threshold:
-                return 0.85 * published[settings.policy], min(1.2 * published[settings.policy], 1)
-        return 0.25, 1
 
     @abstractmethod
     def begin_loading(

@@ -13,7 +13,7 @@ from flowgen.io.inputs import InputFrames
 from flowgen.models.base import trimming_warning
 from flowgen.models.forcing.schedule import ForcingPlan, ForcingSettings
 from flowgen.models.network import Decode, Model
-from flowgen.models.resources import Footprint, MemorySavings, Workload
+from flowgen.models.resources import Footprint, Workload
 from flowgen.models.runner import RunContext
 from flowgen.models.toy import check_toy
 from flowgen.models.wan import cost
@@ -133,21 +133,20 @@ class ForcingSpec(WanSpec[ForcingSettings]):
     def kv_cache_frames(self, settings: ForcingSettings) -> int:
         return settings.sampler.sink_size + settings.block * settings.cached_chunks
 
-    def footprint(
-        self, settings: ForcingSettings, itemsize: int, savings: MemorySavings, on_cpu: bool
-    ) -> Footprint:
-        sampler, cached = settings.sampler, self.kv_cache_frames(settings)
-        shape = cost.RollingShape(
+    def footprint(self, settings: ForcingSettings, itemsize: int, decode_tile: int) -> Footprint:
+        sampler = settings.sampler
+        return cost.rolling_footprint(
+            self.config,
+            self.vae_config,
+            settings,
+            itemsize,
             block=settings.block,
-            cached=cached,
-            # Any video may be steered, and so need a pass over all that the cache holds.
-            largest_pass=cached,
+            cached=self.kv_cache_frames(settings),
             moved_sinks=sampler.sink_size if sampler.positions == "relative" else 0,
             budget=settings.budget,
         )
-        return shape.footprint(self.config, self.vae_config, settings, itemsize, savings, on_cpu)
 
-    def workload(self, settings: ForcingSettings, itemsize: int, on_cpu: bool) -> Workload:
+    def workload(self, settings: ForcingSettings, itemsize: int) -> Workload:
         tokens, cached = settings.block * settings.frame_tokens, self.kv_cache_frames(settings)
         seen = fmean(min(settings.block * (chunk + 1), cached) for chunk in settings.sampled)
         frames, texts = settings.hidden_frames + settings.frames, settings.prompts.values()
@@ -155,8 +154,6 @@ class ForcingSpec(WanSpec[ForcingSettings]):
             pass_tokens=tokens,
             pass_branches=1,
             seen_keys=seen * settings.frame_tokens,
-            usual_shares=(1, 1),
-            pieces=len(settings.sampled),
             **cost.other_work(self.config, self.vae_config, settings, frames, texts, itemsize),
         )
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
-from flowgen.models.dit import DitShape
+from flowgen.models.dit import Activations, Copies, DitShape
 
 CHUNK = 6  # latent frames
 TILE_FRAMES = 3  # latent frames that the VAE takes at a time
@@ -80,21 +80,30 @@ class TransformerConfig:
 
     @property
     def shape(self) -> DitShape:
+        hidden = (4 if self.gated else 2) * self.ffn_dim
         return DitShape(
             layers=self.layers,
             dim=self.dim,
             kv_dim=self.kv_dim,
+            layer_weights=self.token_weights + 2 * self.dim * (self.kv_dim + self.cond_dim),
             token_weights=self.token_weights,
             weights_before_text=2 * self.dim * (self.dim + self.kv_dim),
             plain_bytes=166,
             fused_values=28,
             launches=50,
+            activations=Activations(
+                attention=Copies(4.5, 4),
+                dequantising=Copies(1, 4, seen=1.3),
+                feed_forward=Copies(1, 4),
+                hidden=hidden,
+                fused_hidden=hidden,
+            ),
         )
 
     @property
     def parameters(self) -> int:
         dim, cond, text = self.dim, self.cond_dim, self.text_dim
-        layer = self.token_weights + 2 * dim * (self.kv_dim + cond + 5) + 8 * self.head_dim
+        layer = self.shape.layer_weights + 10 * dim + 8 * self.head_dim
         condition = cond * (FREQUENCIES + cond + text + 3) + text * (self.text_len + dim)
         ends = dim * (8 * self.channels + 3) + self.head_dim // 8
         return self.layers * layer + condition + ends

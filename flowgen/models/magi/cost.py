@@ -10,7 +10,7 @@ from functools import cached_property
 from statistics import fmean
 
 from flowgen.caching.costs import Iteration
-from flowgen.config.schema import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE
+from flowgen.config.schema import SPACE_STRIDE, TIME_STRIDE
 from flowgen.models.magi.config import (
     CHUNK,
     FREQUENCIES,
@@ -24,10 +24,10 @@ from flowgen.models.magi.scheduler import MagiPass, MagiScheduler
 from flowgen.models.magi.special_tokens import duration_rows, special_count
 from flowgen.models.plan import VideoPlan
 from flowgen.models.resources import (
-    FP8_ROUNDING,
     Footprint,
-    MemorySavings,
     Workload,
+    chunk_runner_memory,
+    most_rows,
     text_encoder_bytes,
     text_encoder_weights,
 )
@@ -97,81 +97,38 @@ class MagiPlan(VideoPlan[MagiSettings]):
 
 
 def footprint(
-    config: TransformerConfig,
-    vae: VaeConfig,
-    schedule: Schedule,
-    itemsize: int,
-    savings: MemorySavings,
+    config: TransformerConfig, vae: VaeConfig, schedule: Schedule, itemsize: int
 ) -> Footprint:
-    settings, dim = schedule.settings, config.dim
-    tokens = CHUNK * settings.frame_tokens
-    active = min(schedule.sampler.window_size, schedule.chunks)
-    layer = config.token_weights + 2 * dim * (config.kv_dim + config.cond_dim)
+    settings, sampler = schedule.settings, schedule.sampler
+    tokens, active = CHUNK * settings.frame_tokens, min(sampler.window_size, schedule.chunks)
+    compresses = settings.kv.budget is not None and schedule.capacity < schedule.chunks
+    runner = chunk_runner_memory(settings, config.shape, tokens, active, compresses, itemsize)
     halves = 2 if settings.image or settings.video else 1  # an input also needs the VAE's encoder
     coder = vae.depth * vae.embed_dim**2 * (4 * vae.attention + 2 * vae.mlp_ratio)
-    rows = min(max(len(p.encode()) for p in settings.prompts.values()) + 10, config.text_len)
-
-    text = min(len(settings.prompts), active + 1) * rows + NULL_ROWS
-    gates = (2 - settings.distilled) * (settings.steps + 1) * 2 * dim * 4
-    held = config.layers * (2 * text * config.kv_dim * itemsize + gates)
-    latents = tokens * PATCH_VALUES * 4
-    sampler = latents * (1 + active * (4 if settings.cache.predicts else 3))
-    queries = 0
-    if settings.kv.budget is not None and schedule.capacity < schedule.chunks:
-        scoring = settings.kv.queries(tokens, settings.frame_tokens)
-        queries = config.layers * scoring * dim * itemsize
-    embedded = active * tokens * dim * 4
-    held += sampler + queries + embedded + (active + 1) * tokens * 3 * config.head_dim
-
-    frames = max(TIME_STRIDE * CHUNK, schedule.sampler.prefix_frames if settings.video else 0)
+    rows = most_rows(settings.prompts.values(), 10, config.text_len)
+    gates = config.layers * (2 - settings.distilled) * (settings.steps + 1) * 2 * config.dim * 4
+    frames = max(TIME_STRIDE * CHUNK, sampler.prefix_frames if settings.video else 0)
     pixels = 3 * frames * settings.width * settings.height
     last = schedule.chunks - 2  # the last chunk after which a snapshot is saved
-    middle = range(max(last - schedule.sampler.window_size, schedule.first), last + 1)
-    saved = max(
-        (min(len(schedule.live_chunks(chunk)), schedule.capacity) for chunk in middle), default=0
-    )
+    middle = range(max(last - sampler.window_size, schedule.first), last + 1)
+    live = (min(len(schedule.live_chunks(chunk)), schedule.capacity) for chunk in middle)
     return Footprint(
-        layer=layer * itemsize,
-        fixed=4 * (config.parameters - config.layers * layer) + round(halves * coder * itemsize),
-        stages={
-            "text": text_encoder_bytes(config.text_dim, len(settings.prompts), rows, 4),
-            "denoise": held + _working_bytes(config, schedule, itemsize, savings),
-            "decode": held + round(2.6 * 4 * pixels),
-        },
-        keeps_kv=True,
+        pass_tokens=tokens,
+        seen_keys=schedule.capacity * tokens,
+        text_rows=min(len(settings.prompts), active + 1) * rows + NULL_ROWS,
+        latent_frames=CHUNK * schedule.chunks,
+        vae=round(halves * coder * itemsize),
+        encoding=text_encoder_bytes(config.text_dim, len(settings.prompts), rows, 4),
+        decoding=round(2.6 * 4 * pixels),
+        runner=runner if middle else runner._replace(saved=0),
+        held=gates + (active + 1) * tokens * 3 * config.head_dim,  # and the RoPE tables
         host=2 * pixels,
-        latents=schedule.chunks * latents,
-        snapshot=sampler + queries if middle else 0,
-        saved_kv=saved / schedule.capacity,
+        saved_kv=max(live, default=0) / schedule.capacity,
     )
-
-
-def _working_bytes(
-    config: TransformerConfig, schedule: Schedule, itemsize: int, savings: MemorySavings
-) -> int:
-    """Return an iteration's peak of temporary memory, on top of what stays allocated."""
-    settings, dim = schedule.settings, config.dim
-    tokens = CHUNK * settings.frame_tokens
-    hidden = (4 if config.gated else 2) * config.ffn_dim * itemsize // savings.ffn_slices
-    hidden *= FP8_ROUNDING if settings.engine.fp8 else 1
-    feed_forward = tokens * (dim * 4 * itemsize + hidden)
-    attention = tokens * dim * (14 + 4 * itemsize)
-    if savings.kv_bits:  # one layer's keys and values, dequantised
-        seen = 2 * schedule.capacity * tokens * config.kv_dim * itemsize
-        attention = max(attention, tokens * dim * 4 * itemsize + round(1.3 * seen))
-    clean = tokens * dim * 4  # a finished chunk's embedding
-    signals = 0
-    if settings.cache.signal_source == "embedding":  # the last iteration's, and a difference
-        signals = (min(schedule.sampler.window_size, schedule.chunks) + 2) * tokens * dim * 4
-    return max(clean + max(feed_forward, attention), signals)
 
 
 def workload(
-    config: TransformerConfig,
-    vae: VaeConfig,
-    schedule: Schedule,
-    itemsize: int,
-    usual_shares: tuple[float, float],
+    config: TransformerConfig, vae: VaeConfig, schedule: Schedule, itemsize: int
 ) -> Workload:
     """Describe a video's work. The constants are counts from `scripts/cost.py`."""
     settings = schedule.settings
@@ -193,8 +150,6 @@ def workload(
         pass_tokens=tokens,
         pass_branches=1,
         seen_keys=seen,
-        usual_shares=usual_shares,
-        pieces=len(chunks),
         convolution_flops=0,
         vae_flops=cells * (attention + 4 * vae.mlp_ratio * vae.embed_dim),
         vae_bytes=cells * 61 * itemsize,

@@ -178,10 +178,8 @@ class Schedule:
 
     @property
     def stored_chunks(self) -> int:
-        """Return the KV cache's size in chunks. Only token steps read a lone chunk's keys again."""
-        settings = self.settings
-        unread = self.chunks == 1 and not settings.cache.takes_token_steps(settings.steps)
-        return 0 if unread else self.capacity
+        """Return the KV cache's size in chunks."""
+        return self.capacity if self.settings.reads_cached_keys(self.chunks) else 0
 
     @property
     def unseen(self) -> int:

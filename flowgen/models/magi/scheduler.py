@@ -96,9 +96,8 @@ class MagiScheduler(ChunkScheduler):
         schedule, step = self.schedule, iteration.steps[chunk]
         main = self._pass(chunk, step, MAIN, tokens)
         context, text = schedule.weights(step, oldest=chunk == min(iteration.steps))
-        if (
-            main.seen and len(main.seen) == CHUNK
-        ):  # with nothing else to see, the pass alone would repeat it
+        # With nothing else to see, the pass alone would repeat this one.
+        if main.seen and len(main.seen) == CHUNK:
             context = 1
         yield replace(main, weight=context - text)
         if self._guides(chunk, iteration):

@@ -25,12 +25,13 @@ from flowgen.models.magi.config import (
     SCALE_FRAME,
     SMALL,
     TransformerConfig,
+    VaeConfig,
 )
 from flowgen.models.magi.cost import MagiPlan, footprint, workload
 from flowgen.models.magi.schedule import MagiSettings, Schedule
 from flowgen.models.magi.special_tokens import SHA256, fetch_special_tokens
 from flowgen.models.network import Decode, Model
-from flowgen.models.resources import Footprint, MemorySavings, Workload
+from flowgen.models.resources import Footprint, Workload
 from flowgen.models.runner import RunContext
 from flowgen.models.toy import check_toy
 
@@ -73,6 +74,7 @@ class MagiSpec(ModelSpec[MagiSettings]):
     image_frames = TIME_STRIDE  # the VAE takes it as a still of that length
     scale_frame = SCALE_FRAME
     layout_keys = ("sampler.prefix_frames",)
+    published_shares = PUBLISHED_SHARES
 
     published: TransformerConfig  # used until a checkpoint is opened
     variant: str  # its folder on the hub
@@ -81,6 +83,10 @@ class MagiSpec(ModelSpec[MagiSettings]):
     @property
     def config(self) -> TransformerConfig:
         return self.checkpoint.config if self.checkpoint else self.published
+
+    @property
+    def vae_config(self) -> VaeConfig:
+        return self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
 
     @property
     def presets(self) -> str:
@@ -203,11 +209,8 @@ class MagiSpec(ModelSpec[MagiSettings]):
     def kv_cache_frames(self, settings: MagiSettings) -> int:
         return Schedule(settings).stored_chunks * CHUNK
 
-    def footprint(
-        self, settings: MagiSettings, itemsize: int, savings: MemorySavings, on_cpu: bool
-    ) -> Footprint:
-        vae = self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
-        return footprint(self.config, vae, Schedule(settings), itemsize, savings)
+    def footprint(self, settings: MagiSettings, itemsize: int, decode_tile: int) -> Footprint:
+        return footprint(self.config, self.vae_config, Schedule(settings), itemsize)
 
     def smaller_requests(self, settings: MagiSettings) -> Iterator[tuple[str, MagiSettings]]:
         if settings.sampler.noise2clean_kvrange:
@@ -237,10 +240,8 @@ class MagiSpec(ModelSpec[MagiSettings]):
             rows, warnings = [len(tokenizer.ids(p)) for p in prompts], tokenizer.check(settings)
         return MagiPlan(settings=settings, config=self.config, prompt_rows=rows, warnings=warnings)
 
-    def workload(self, settings: MagiSettings, itemsize: int, on_cpu: bool) -> Workload:
-        vae = self.checkpoint.vae_config if self.checkpoint else PUBLISHED_VAE
-        shares = self.usual_shares(settings, PUBLISHED_SHARES)
-        return workload(self.config, vae, Schedule(settings), itemsize, shares)
+    def workload(self, settings: MagiSettings, itemsize: int) -> Workload:
+        return workload(self.config, self.vae_config, Schedule(settings), itemsize)
 
     def begin_loading(
         self, device: "torch.device", dtype: "torch.dtype", offloaded: int

@@ -14,8 +14,9 @@ from flowgen.config.schema import PATCH_VALUES, TIME_STRIDE
 from flowgen.models.plan import VideoPlan
 from flowgen.models.resources import (
     Footprint,
-    MemorySavings,
+    RunnerMemory,
     Workload,
+    most_rows,
     text_encoder_bytes,
 )
 from flowgen.models.skyreels.schedule import (
@@ -90,64 +91,35 @@ class SkyReelsPlan(VideoPlan[SkyReelsSettings]):
 
 
 def footprint(
-    config: TransformerConfig,
-    vae: VaeConfig,
-    settings: SkyReelsSettings,
-    itemsize: int,
-    savings: MemorySavings,
-    on_cpu: bool,
+    config: TransformerConfig, vae: VaeConfig, settings: SkyReelsSettings, itemsize: int, tile: int
 ) -> Footprint:
-    windows, dim = new_windows(settings)[1], config.dim
+    windows, branches, budget = new_windows(settings)[1], settings.branches, settings.kv.budget
     window = max(windows, key=lambda each: each.frames)
-    layer, fixed = wan.weight_bytes(config, vae, itemsize)
-    # This bounds the longest prompt's tokens, since a token has a byte or more.
-    rows = min(max(len(text.encode()) for text in settings.texts.values()) + 2, config.text_len)
-    spans = min(1 + len(settings.prompt_at), window.chunks)
-    text = spans * config.layers * 2 * settings.branches * rows * dim * itemsize
-    frame = 3 * settings.width * settings.height
-    waiting = TIME_STRIDE * window.frames * itemsize if savings.decode_tile else 0
-    decoding = wan.decoding_values(vae, settings, window.frames, savings.decode_tile) * itemsize
+    tokens, chunk = window.frames * settings.frame_tokens, window.block * settings.frame_tokens
+    passing = branches * (chunk if settings.causal else tokens)
+    # Residuals, embeddings, the RoPE table, and the latents with their solvers' copies.
+    held = config.dim * (4 * branches + itemsize) + 4 * config.head_dim + 8 * 4 * PATCH_VALUES
+    compressing = 0
+    if budget is not None and window.chunks > budget + 1:
+        compressing = wan.compression_bytes(config, passing, budget, itemsize)
+    rows = most_rows(settings.texts.values(), 2, config.text_len)
+    waiting = TIME_STRIDE * window.frames * itemsize if tile else 0
     return Footprint(
-        layer=layer,
-        fixed=fixed,
-        stages={
-            "text": text_encoder_bytes(config.text_dim, len(settings.texts), rows, itemsize),
-            "denoise": text + _denoising_bytes(config, settings, window, itemsize, savings, on_cpu),
-            "decode": text + decoding,
-        },
-        keeps_kv=False,
-        host=frame * (waiting + 3 * 4 * settings.sampler.overlap_history),
-        latents=sum(each.frames for each in windows) * settings.frame_tokens * PATCH_VALUES * 4,
+        pass_tokens=passing,
+        seen_keys=branches * window.capacity(budget) * chunk if settings.causal else 0,
+        text_rows=min(1 + len(settings.prompt_at), window.chunks) * branches * rows,
+        latent_frames=sum(each.frames for each in windows),
+        vae=wan.vae_weights(vae) * itemsize,
+        encoding=text_encoder_bytes(config.text_dim, len(settings.texts), rows, itemsize),
+        decoding=wan.decoding_values(vae, settings, window.frames, tile) * itemsize,
+        runner=RunnerMemory(tokens * held, compressing),
+        host=3 * settings.width * settings.height * (waiting + 3 * 4 * settings.clip_frames),
+        keeps_runner=False,
     )
 
 
-def _denoising_bytes(
-    config: TransformerConfig,
-    settings: SkyReelsSettings,
-    window: Window,
-    itemsize: int,
-    savings: MemorySavings,
-    on_cpu: bool,
-) -> int:
-    dim, branches = config.dim, settings.branches
-    tokens = window.frames * settings.frame_tokens
-    # Residuals, embeddings, the RoPE table, and the latents with their solvers' copies.
-    held = tokens * (dim * (4 * branches + itemsize) + 4 * config.head_dim + 8 * 4 * PATCH_VALUES)
-    passing = branches * (window.block * settings.frame_tokens if settings.causal else tokens)
-    seen = branches * window.capacity(settings.kv.budget) * window.block * settings.frame_tokens
-    keys = seen if settings.causal else 0
-    peak = wan.pass_bytes(config, settings, passing, keys, itemsize, savings, on_cpu)
-    if settings.kv.budget is not None and window.chunks > settings.kv.budget + 1:
-        peak = max(peak, wan.compression_bytes(config, passing, settings.kv.budget, itemsize))
-    return held + peak
-
-
 def workload(
-    config: TransformerConfig,
-    vae: VaeConfig,
-    settings: SkyReelsSettings,
-    itemsize: int,
-    usual_shares: tuple[float, float],
+    config: TransformerConfig, vae: VaeConfig, settings: SkyReelsSettings, itemsize: int
 ) -> Workload:
     """Describe a video's work. The constants are counts from `scripts/cost.py`."""
     windows = new_windows(settings)[1]
@@ -160,7 +132,5 @@ def workload(
         pass_tokens=chunk if settings.causal else chunk * window.chunks,
         pass_branches=settings.branches,
         seen_keys=seen,
-        usual_shares=usual_shares,
-        pieces=len(windows),
         **wan.other_work(config, vae, settings, frames, settings.texts.values(), itemsize),
     )

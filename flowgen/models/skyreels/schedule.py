@@ -71,9 +71,9 @@ class SkyReelsSettings(Settings):
         return self.sampler.attention == "block_causal"
 
     def stored_chunks(self, window: "Window") -> int:
-        """Return the KV cache's size in chunks. Only token steps read a lone chunk's keys again."""
-        unread = window.chunks == 1 and not self.cache.takes_token_steps(self.steps)
-        return window.capacity(self.kv.budget) if self.causal and not unread else 0
+        """Return the KV cache's size in chunks."""
+        is_read = self.causal and self.reads_cached_keys(window.chunks)
+        return window.capacity(self.kv.budget) if is_read else 0
 
     @property
     def clip_frames(self) -> int:

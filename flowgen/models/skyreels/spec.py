@@ -12,7 +12,7 @@ from flowgen.errors import InputError
 from flowgen.io.inputs import InputFrames
 from flowgen.models.base import trimming_warning
 from flowgen.models.network import Decode, Model
-from flowgen.models.resources import Footprint, MemorySavings, Workload
+from flowgen.models.resources import Footprint, Workload
 from flowgen.models.runner import RunContext
 from flowgen.models.skyreels.cost import SkyReelsPlan, footprint, workload
 from flowgen.models.skyreels.schedule import (
@@ -90,6 +90,7 @@ class SkyReelsSpec(WanSpec[SkyReelsSettings]):
     image_frames = 1
     layout_keys = ("sampler.base_num_frames", "sampler.overlap_history")
     lean_settings = UPSTREAM_SAMPLER
+    published_shares = PUBLISHED_SHARES
 
     @property
     def presets(self) -> str:
@@ -218,10 +219,8 @@ class SkyReelsSpec(WanSpec[SkyReelsSettings]):
         chunks = max(map(settings.stored_chunks, set(new_windows(settings)[1])))
         return chunks * settings.sampler.causal_block_size
 
-    def footprint(
-        self, settings: SkyReelsSettings, itemsize: int, savings: MemorySavings, on_cpu: bool
-    ) -> Footprint:
-        return footprint(self.config, self.vae_config, settings, itemsize, savings, on_cpu)
+    def footprint(self, settings: SkyReelsSettings, itemsize: int, decode_tile: int) -> Footprint:
+        return footprint(self.config, self.vae_config, settings, itemsize, decode_tile)
 
     def smaller_requests(
         self, settings: SkyReelsSettings
@@ -267,9 +266,8 @@ class SkyReelsSpec(WanSpec[SkyReelsSettings]):
             warnings=tokenizer.check(settings.texts),
         )
 
-    def workload(self, settings: SkyReelsSettings, itemsize: int, on_cpu: bool) -> Workload:
-        shares = self.usual_shares(settings, PUBLISHED_SHARES)
-        return workload(self.config, self.vae_config, settings, itemsize, shares)
+    def workload(self, settings: SkyReelsSettings, itemsize: int) -> Workload:
+        return workload(self.config, self.vae_config, settings, itemsize)
 
     def begin_loading(
         self, device: "torch.device", dtype: "torch.dtype", offloaded: int

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from flowgen.config.schema import LATENT_CHANNELS, PATCH, PATCH_VALUES, TIME_STRIDE
-from flowgen.models.dit import DitShape
+from flowgen.models.dit import Activations, Copies, DitShape
 
 MINI_WEIGHTS = Path(__file__).parents[2] / "weights" / "skyreels-mini"
 SCALE_FRAME = (320, 272)
@@ -56,17 +56,25 @@ class TransformerConfig:
             layers=self.layers,
             dim=self.dim,
             kv_dim=self.dim,
+            layer_weights=self.dim * (8 * self.dim + 2 * self.ffn_dim),
             token_weights=self.dim * (6 * self.dim + 2 * self.ffn_dim),
             weights_before_text=5 * self.dim**2,
             plain_bytes=130,
             fused_values=25,
             launches=42,
+            activations=Activations(
+                attention=Copies(4, 4),
+                dequantising=Copies(1, 6, seen=1),
+                feed_forward=Copies(1, 3),
+                hidden=2 * self.ffn_dim,
+                fused_hidden=self.ffn_dim,
+            ),
         )
 
     @property
     def parameters(self) -> int:
         dim = self.dim
-        layer = 8 * dim * dim + 2 * dim * self.ffn_dim + 21 * dim + self.ffn_dim
+        layer = self.shape.layer_weights + 21 * dim + self.ffn_dim
         time = dim * (self.freq_dim + 7 * dim + 8)
         fps = dim * (7 * dim + 9) if self.fps_branch else 0
         text = dim * (self.text_dim + dim + 2)

@@ -1,13 +1,14 @@
 """The work and the memory of Wan's networks. The constants are counts from `scripts/cost.py`."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowgen.config.schema import PATCH_VALUES, SPACE_STRIDE, TIME_STRIDE, Settings
 from flowgen.models.resources import (
-    FP8_ROUNDING,
     Footprint,
-    MemorySavings,
+    RunnerMemory,
+    most_rows,
+    query_bytes,
     text_encoder_bytes,
     text_encoder_weights,
 )
@@ -24,33 +25,6 @@ def time_flops(config: TransformerConfig, timesteps: int) -> int:
     dim = config.dim
     fps = 14 * dim * dim if config.fps_branch else 0
     return timesteps * 2 * dim * (config.freq_dim + 7 * dim) + fps
-
-
-def weight_bytes(config: TransformerConfig, vae: VaeConfig, itemsize: int) -> tuple[int, int]:
-    """Return the bytes of one layer's weights, and of all those outside the layers."""
-    layer = config.dim * (8 * config.dim + 2 * config.ffn_dim)
-    others = 4 * (config.parameters - config.layers * layer)
-    return layer * itemsize, others + vae_weights(vae) * itemsize
-
-
-def pass_bytes(
-    config: TransformerConfig,
-    settings: Settings,
-    tokens: int,
-    keys: int,
-    itemsize: int,
-    savings: MemorySavings,
-    on_cpu: bool,
-) -> int:
-    """Return the peak activations of a pass of `tokens`, over so many cached `keys`."""
-    dim, fp8 = config.dim, settings.engine.fp8
-    lean = itemsize == 2 and not on_cpu  # then few float32 copies are made, and none for GELU
-    hidden = (1 if lean and not fp8 else 2) * config.ffn_dim * itemsize // savings.ffn_slices
-    feed_forward = tokens * (dim * (4 + 3 * itemsize) + hidden * (FP8_ROUNDING if fp8 else 1))
-    attention = tokens * dim * (16 + 4 * itemsize)
-    if savings.kv_bits and keys:  # one layer's keys and values, dequantised
-        attention = max(attention, tokens * dim * (4 + 6 * itemsize) + 2 * keys * dim * itemsize)
-    return max(feed_forward, attention)
 
 
 def compression_bytes(config: TransformerConfig, tokens: int, budget: int, itemsize: int) -> int:
@@ -107,49 +81,39 @@ def other_work(
     }
 
 
-class RollingShape(NamedTuple):
-    """The sizes, in latent frames, of a run with `CausalDit` and `ChunkDecoder`."""
+def rolling_footprint(
+    config: TransformerConfig,
+    vae: VaeConfig,
+    settings: Settings,
+    itemsize: int,
+    *,
+    block: int,
+    cached: int,
+    moved_sinks: int,
+    budget: int | None,
+) -> Footprint:
+    """Return the memory of a run with `CausalDit` and `ChunkDecoder`.
 
-    block: int  # a chunk
-    cached: int  # the KV cache
-    largest_pass: int
-    moved_sinks: int  # whose keys are held twice
-    budget: int | None  # of a compressed history, in chunks
-
-    def footprint(
-        self,
-        config: TransformerConfig,
-        vae: VaeConfig,
-        settings: Settings,
-        itemsize: int,
-        savings: MemorySavings,
-        on_cpu: bool,
-    ) -> Footprint:
-        frame = settings.frame_tokens
-        layer, fixed = weight_bytes(config, vae, itemsize)
-        token = config.layers * config.dim * itemsize  # one key in all layers
-        history = history_values(vae, settings.width * settings.height) * itemsize
-        decoding = decoding_values(vae, settings, self.block, 0) * itemsize - history
-        # This bounds the longest prompt's tokens, since a token has a byte or more.
-        rows = min(max(len(p.encode()) for p in settings.prompts.values()) + 2, config.text_len)
-        held = history + token * (2 * rows + self.moved_sinks * frame)
-        sizes = (self.largest_pass * frame, self.cached * frame)
-        passing = pass_bytes(config, settings, *sizes, itemsize, savings, on_cpu)
-        if self.budget:  # every layer's queries are kept to score the history
-            tokens = self.block * frame
-            scoring = compression_bytes(config, tokens, self.budget, itemsize)
-            passing = max(passing, token * settings.kv.queries(tokens, frame) + scoring)
-        latent = frame * PATCH_VALUES * 4  # the bytes of one latent frame
-        return Footprint(
-            layer=layer,
-            fixed=fixed,
-            stages={
-                "text": text_encoder_bytes(config.text_dim, 1, rows, itemsize),
-                "denoise": held + passing,
-                "decode": held + decoding,
-            },
-            keeps_kv=True,
-            host=latent * latent_frames(settings.reused_frames),
-            latents=latent * latent_frames(settings.frames),
-            overlap=decoding,
-        )
+    A chunk has `block` latent frames and the KV cache `cached`. The keys of `moved_sinks` are held
+    twice, and `budget` is that of a history that is compressed.
+    """
+    frame, scoring = settings.frame_tokens, 0
+    if budget:
+        scoring = query_bytes(settings, config.shape, block * frame, itemsize)
+        scoring += compression_bytes(config, block * frame, budget, itemsize)
+    history = history_values(vae, settings.width * settings.height) * itemsize
+    rows = most_rows(settings.prompts.values(), 2, config.text_len)
+    return Footprint(
+        # Any video may be steered, and so need a pass over all that the cache holds.
+        pass_tokens=cached * frame,
+        seen_keys=cached * frame,
+        text_rows=rows,
+        latent_frames=latent_frames(settings.frames),
+        vae=vae_weights(vae) * itemsize,
+        encoding=text_encoder_bytes(config.text_dim, 1, rows, itemsize),
+        decoding=decoding_values(vae, settings, block, 0) * itemsize - history,
+        runner=RunnerMemory(moved_sinks * frame * config.layers * config.dim * itemsize, scoring),
+        held=history,
+        host=latent_frames(settings.reused_frames) * frame * PATCH_VALUES * 4,
+        decodes_ahead=True,
+    )
