@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
-from flowgen.config.resolve import HISTORY_KEYS, Options
+from flowgen.config import DEFAULT_MODEL
+from flowgen.config.options import HISTORY_KEYS, Options
 from flowgen.engine.report import Report, to_json
 from flowgen.engine.steering import Steering, open_length
 from flowgen.errors import InputError
@@ -18,6 +19,7 @@ from flowgen.pipeline import Pipeline
 from flowgen.workflows.batch.jobs import BatchOptions, Queue
 from flowgen.workflows.from_earlier.records import Source
 from flowgen.workflows.rendering import Rendering
+from flowgen.workflows.request_builder import RequestBuilder
 from flowgen.workflows.video import OutputPaths, VideoJob, for_card
 
 if TYPE_CHECKING:
@@ -111,7 +113,7 @@ class Generator:
 
     def __init__(
         self,
-        model: str = "skyreels",
+        model: str = DEFAULT_MODEL,
         *,
         checkpoint: PathLike | None = None,
         text_encoder: PathLike | None = None,
@@ -145,9 +147,7 @@ class Generator:
         """
         if isinstance(interactive, bool | str):
             raise InputError("interactive takes the lines to read, such as sys.stdin.")
-        job = VideoJob(
-            self._pipeline, prompt, options, from_, redo_from, draft, final, lines=interactive
-        )
+        job = self._job(prompt, options, from_, redo_from, draft, final, lines=interactive)
         return job.generate(OutputPaths(output, report, save_latents, trace), listener)
 
     def samples(
@@ -172,9 +172,7 @@ class Generator:
         from flowgen.workflows.samples import Samples, make_samples
 
         card = for_card(self._pipeline, card, options)
-        job = VideoJob(
-            self._pipeline, prompt, options, from_, redo_from, draft, final, samples != 1
-        )
+        job = self._job(prompt, options, from_, redo_from, draft, final, several_seeds=samples != 1)
         paths = OutputPaths(output, report, save_latents, trace)
         if paths.streams:
             raise InputError("-o - plays one video. Leave out --samples, or name a file.")
@@ -194,7 +192,7 @@ class Generator:
         **options: Unpack[Options],
     ) -> VideoStream:
         """Check the settings, and return an iterator over the frames. It writes no video."""
-        job = VideoJob(self._pipeline, prompt, options, from_, redo_from, draft, final)
+        job = self._job(prompt, options, from_, redo_from, draft, final)
         request = job.request.changed("engine.resume", False)
         if request.file_shape != request.model_shape:  # only a file is scaled and interpolated
             width, height, fps = request.model_shape
@@ -226,7 +224,7 @@ class Generator:
         as "rtx4090", the forecast is for that GPU's memory and published rates.
         """
         card = for_card(self._pipeline, card, options)
-        job = VideoJob(self._pipeline, prompt, options, from_, redo_from, draft, final)
+        job = self._job(prompt, options, from_, redo_from, draft, final)
         return job.dry_run(OutputPaths(output, report, save_latents, trace), card)
 
     def compare(
@@ -428,6 +426,9 @@ class Generator:
             folder.report.write(to_json(result))
             folder.publish()
         return result | {"path": str(folder.report.path)}
+
+    def _job(self, *arguments: Any, **more: Any) -> VideoJob:
+        return VideoJob(RequestBuilder(self._pipeline, *arguments, **more))
 
     def _for_many(self, options: Options) -> Options:
         """Return the options of a command that makes many videos, with arrays as files."""

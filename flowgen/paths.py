@@ -1,4 +1,4 @@
-"""Expands the paths that users give, and locates and writes flowgen's cache files."""
+"""Expands the paths that users give, and hides their folders from other people."""
 
 import os
 import re
@@ -26,6 +26,11 @@ def expand(path: PathLike) -> Path:
 def file_name(path: PathLike) -> str:
     """Return the last part of a path, whether it was written on Windows or elsewhere."""
     return PureWindowsPath(path).name
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return a path, or else the nearest one above it that exists."""
+    return next(each for each in (path, *path.parents) if each.exists())
 
 
 class FolderHider:

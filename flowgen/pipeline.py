@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
+from flowgen.config.options import Options, chosen_keys
 from flowgen.config.parts import Parts
-from flowgen.config.resolve import Options
 from flowgen.config.schema import INPUT_KEYS, EarlierRun
 from flowgen.engine.forecast import forecast, no_sampling
 from flowgen.engine.latent_store import Piece
@@ -25,9 +25,7 @@ from flowgen.engine.memory import (
     explain_out_of_memory,
     real_limits,
 )
-from flowgen.engine.recipe import (
-    FlatRecipe,
-)
+from flowgen.engine.recipe import FlatRecipe
 from flowgen.engine.report import Report, build_report, check_rounding, check_speedup
 from flowgen.engine.request import Placement, Request, check_placement
 from flowgen.engine.weights import Weights
@@ -135,7 +133,8 @@ class Pipeline:
             settings, warnings = weights.spec.resolve(prompt, options, inputs)
         frames, described, cropped = inputs.read(settings)
         warnings += cropped
-        request = Request(settings, weights, placement, warnings, inputs, frames, described)
+        chosen = chosen_keys(options, settings)
+        request = Request(settings, weights, placement, warnings, inputs, frames, described, chosen)
         return request.with_hashed_files()
 
     def start(
@@ -181,10 +180,9 @@ class Pipeline:
             estimator=partial(
                 estimate, spec, settings, plan, rates, itemsize=dtype.itemsize, loaded=loaded
             ),
+            forecast=no_sampling(settings) if request.decodes_only else None,
             **options,
         )
-        if request.decodes_only:
-            run.forecast = no_sampling(settings)
         machine.reset_peak(device)
         run.warn(plan.warnings)
         run.warn(check_rounding(settings, {run.kernels.name, run.kernels.token_kernel}))
@@ -300,11 +298,11 @@ class Pipeline:
         from flowgen.optim import device as machine
 
         predicted, asked, request = run.forecast, request.settings, as_made(request, run)
+        outdated: set[str] = set()
         if request.settings != asked:
             spec = request.spec
             predicted = forecast(spec.plan(request.settings, run.dtype))
             outdated = {*spec.warnings(asked)} - {*spec.warnings(request.settings)}
-            run.warnings = [message for message in run.warnings if message not in outdated]
         run.warn(check_speedup(request.settings, predicted, run.stats))
         return build_report(
             request,
@@ -318,7 +316,7 @@ class Pipeline:
             # A paced video's frames are decoded while it waits, and so outside every stage.
             has_rate=not (run.overlaps and run.steering and run.steering.paced),
             estimate=run.estimate if request.settings.frames == asked.frames else None,
-            warnings=run.warnings,
+            warnings=[message for message in run.warnings if message not in outdated],
             path=None if path is None else str(path),
             seconds={"total": seconds + (run.resumed or {}).get("denoise_s", 0), **run.seconds},
             device_bytes=machine.peak_device_bytes(run.device),

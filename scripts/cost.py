@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from flowgen.attention.kv_cache import KVCache
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
 from flowgen.listener import Listener

@@ -20,7 +20,7 @@ from typer.main import get_command
 
 from flowgen.caching.policy import POLICIES
 from flowgen.cli.app import app
-from flowgen.config.resolve import NOT_FLAGS
+from flowgen.config.options import NOT_FLAGS
 from flowgen.config.schema import EngineSettings, KVSettings, Settings
 from flowgen.config.validation import flag
 from flowgen.models.base import MODELS

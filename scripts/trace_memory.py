@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.engine.generate import generate
 from flowgen.engine.memory import MemoryPlan, MemoryPlanner, stated_limits
 from flowgen.engine.run import Run

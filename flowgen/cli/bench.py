@@ -14,6 +14,7 @@ from flowgen.cli.options import (
     files,
     generator_and_options,
     policy_list,
+    takes_step_caches,
     with_shared_options,
 )
 
@@ -63,9 +64,8 @@ def bench(
     **shared: Any,
 ) -> None:
     """Time policies side by side, against the device's matrix rate and against diffusers."""
-    from flowgen.models.base import find_model
 
-    if policies == CACHES and find_model(shared["model"] or "skyreels").no_step_cache:
+    if policies == CACHES and not takes_step_caches(shared["model"]):
         policies = "none"
     generator, options = generator_and_options(**shared)
     with ProgressDisplay() as display:

@@ -19,6 +19,7 @@ from flowgen.cli.options import (
     policy_list,
     prompt_list,
     take_job_options,
+    takes_step_caches,
     with_shared_options,
 )
 
@@ -58,7 +59,6 @@ def compare(
     **shared: Any,
 ) -> None:
     """Measure policies against the uncached video. Run it again to go on where it stopped."""
-    from flowgen.models.base import find_model
     from flowgen.paths import expand
     from flowgen.workflows.compare.papers import side_by_side
     from flowgen.workflows.compare.tables import table
@@ -66,7 +66,7 @@ def compare(
     texts = prompt_list([] if prompt is None else [prompt], prompts)
     if policies == POLICIES and papers:
         policies = ""
-    elif policies == POLICIES and find_model(shared["model"] or "skyreels").no_step_cache:
+    elif policies == POLICIES and not takes_step_caches(shared["model"]):
         policies = "none"
     names = policy_list(policies)
     own = take_job_options(shared)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
-from flowgen.config import DEFAULT_POLICY
+from flowgen.config import DEFAULT_MODEL, DEFAULT_POLICY
 from flowgen.errors import InputError
 
 if TYPE_CHECKING:
     from flowgen.api import Generator
-    from flowgen.config.resolve import Options
+    from flowgen.config.options import Options
 
 Command = Callable[..., None]
 
@@ -37,7 +37,7 @@ def _policy_names() -> list[str]:
     from flowgen.caching.policy import POLICIES
     from flowgen.config.presets import preset_names, without_presets
 
-    return [*preset_names("skyreels"), *without_presets(POLICIES)]
+    return [*preset_names(DEFAULT_MODEL), *without_presets(POLICIES)]
 
 
 # In the order of the help, after any of a command's own.
@@ -69,7 +69,7 @@ POLICIES = (
 def _shared(
     model: Annotated[
         str, _weights("One of `flowgen models`.", autocompletion=model_names)
-    ] = "skyreels",
+    ] = DEFAULT_MODEL,
     checkpoint: Annotated[
         Path | None, _weights("Local weights: a folder, a transformer's file, or a MAGI config.")
     ] = None,
@@ -207,9 +207,15 @@ def generator_and_options(**shared: Any) -> tuple["Generator", "Options"]:
     placement = {name: shared.pop(name) for name in ("device", "dtype")}
     with suppress(TypeError, ValueError):  # anything else is explained with the other settings
         shared["seed"] = int(shared["seed"])
-    generator = Generator(shared.pop("model") or "skyreels", **placement)
+    generator = Generator(shared.pop("model") or DEFAULT_MODEL, **placement)
     lists = {name: shared.get(name) or None for name in ("lora", "prompt_at")}
     return generator, cast("Options", shared | lists | {"overrides": overrides})
+
+
+def takes_step_caches(model: str | None) -> bool:
+    from flowgen.models.base import find_model
+
+    return not find_model(model or DEFAULT_MODEL).no_step_cache
 
 
 def policy_list(text: str) -> list[str]:
@@ -225,7 +231,7 @@ def prompt_list(given: list[str], file: Path | None) -> list[str] | Path:
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:
-    from flowgen.config.resolve import parse_value
+    from flowgen.config.options import parse_value
 
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:

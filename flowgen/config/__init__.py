@@ -1,1 +1,2 @@
-DEFAULT_POLICY = "motioncache-slow"  # here, where `--help` can read it without importing pydantic
+# These are here, where `--help` can read them without importing pydantic.
+DEFAULT_MODEL, DEFAULT_POLICY = "skyreels", "motioncache-slow"

@@ -39,6 +39,10 @@ class Preset(Section):
     sources: dict[str, str] = Field(default_factory=dict)  # where each value above comes from
     fitted_on: dict[str, Any] = Field(default_factory=dict)  # written by `flowgen calibrate`
 
+    @property
+    def method(self) -> str:
+        return str(self.cache.get("method", "")).lower()
+
 
 class _Dumper(SafeDumper):
     """A dumper that escapes `${` and the backslashes before it, or OmegaConf would refuse them."""

@@ -3,10 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Set
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from pydantic import BaseModel, ValidationError
 
@@ -19,6 +19,7 @@ from flowgen.config.migrations import (
     removed_settings,
     without_removed,
 )
+from flowgen.config.options import FLAGS, OWN_KEYS, SECTIONS, Options
 from flowgen.config.other_tools import advice_for_keyword
 from flowgen.config.parts import PART_KEYS, parse_loras
 from flowgen.config.presets import Preset, is_named
@@ -26,7 +27,6 @@ from flowgen.config.schema import (
     INPUT_KEYS,
     MAX_FRAMES,
     CacheSettings,
-    Defaults,
     Settings,
     size_for,
 )
@@ -34,10 +34,8 @@ from flowgen.config.timed_prompts import first_frames, parse_spans
 from flowgen.config.unused import check_few_steps, check_unused, unused_settings
 from flowgen.config.validation import explain, flag, unknown_key
 from flowgen.errors import InputError, Note
-from flowgen.paths import PathLike, expand
+from flowgen.paths import expand
 from flowgen.registry import Registry
-
-SECTIONS = ("sampler", "cache", "kv", "engine")
 
 
 class Constraint(NamedTuple):
@@ -87,64 +85,6 @@ class OpenedInputs(Protocol):
     def clip_length(self, fps: float) -> int | None: ...
 
 
-class Options(TypedDict, total=False):
-    """The options of `flowgen generate` that shape the video. None leaves one at its default."""
-
-    policy: str | None
-    prompt_at: Mapping[Any, str] | Sequence[Any] | None  # {seconds: prompt}
-    negative: str | None
-    seed: int | Literal["random"] | None
-    frames: int | None
-    seconds: float | None
-    width: int | None
-    height: int | None
-    aspect: str | float | None  # "9:16", or "input"
-    fps: float | None
-    steps: int | None
-    guidance: float | None
-    speedup: float | None
-    lossless: bool | None
-    metadata: bool | None
-    output_size: str | tuple[int, int] | None  # "1080x1920"
-    output_fps: float | None
-    image: Any  # a path, a PIL image or an array
-    end_image: Any
-    video: Any  # a path, or frames as an array or a list
-    lora: Any  # one or a list of "FILE[:STRENGTH]" or (file, strength)
-    checkpoint: PathLike | None
-    text_encoder: PathLike | None
-    vae: PathLike | None
-    clip_matrix: str | None
-    keep_clip: bool | None
-    kv_budget: int | None
-    kv_bits: int | None
-    max_memory: float | None
-    overrides: Mapping[str, Any] | None  # as `--set` gives them: {"cache.threshold": 0.2}
-    # Whole sections, as a report's settings have them.
-    sampler: Mapping[str, Any] | None
-    cache: Mapping[str, Any] | None
-    kv: Mapping[str, Any] | None
-    engine: Mapping[str, Any] | None
-    # The rest of a report's settings.
-    model: str | None
-    device: str | None
-    dtype: str | None
-    reused_frames: int | None
-    shown_frames: int | None
-    earlier_runs: Sequence[Mapping[str, Any]] | None
-    draft_of: Mapping[str, Any] | None
-    # These are flowgen's own, and say which defaults hold.
-    defaults: Defaults | None
-    compared_with: Sequence[str] | None  # policies that the default sampler must suit too
-    from_record: bool | None  # the policy comes from a record, so no file of that name is read
-
-
-HISTORY_KEYS = ("reused_frames", "shown_frames", "earlier_runs")  # which only --from sets
-OWN_KEYS = ("defaults", "compared_with", "from_record")
-NOT_FLAGS = ("overrides", *SECTIONS, *HISTORY_KEYS, "draft_of", *OWN_KEYS)
-FLAGS = [flag(name) for name in Options.__annotations__ if name not in NOT_FLAGS]
-
-
 def resolve(
     spec: ModelSchema,
     policies: Registry[Any],
@@ -181,7 +121,7 @@ def resolve(
     given.pop("policy", None)
     given.pop("from_record", None)
 
-    method = _method(preset)
+    method = preset.method
     migrated += removal_note(policy, removed_settings(preset.cache, "cache."))
     preset = preset.model_copy(update={"cache": without_removed(preset.cache, "cache.")})
     if overrides.get("cache.method", method) != method:
@@ -226,7 +166,7 @@ def resolve(
         given.pop("speedup", None)
     elif cache.needs_speedup and "speedup" not in given:
         raise InputError(f"Policy {policy} plans for a cost. Give one, such as --speedup 3.")
-    methods = [policies[m] for m in map(_method, [preset, *compared]) if m in policies]
+    methods = [policies[each.method] for each in (preset, *compared) if each.method in policies]
     chosen = given | {f"{s}.{k}": v for s in ("cache", "kv") for k, v in sections[s].items()}
     implied = _implied(spec, chosen | overrides, any(each.per_chunk for each in methods), inputs)
     named = {"model": spec.name, "policy": policy, "prompt": prompt, "cache": cache}
@@ -277,7 +217,7 @@ def _policy(
     lean = spec.lean_settings if given.get("defaults") == "lean" else {}
     if "policy" not in given and (other := spec.default_policy({**lean, **given})):
         name, preset = spec.preset(other[0])
-        if _takes(policies[_method(preset)], given):  # or the options are meant for the default
+        if _takes(policies[preset.method], given):  # or the options are meant for the default
             return name, preset, [Note(other[1])] if other[1] and not lean else []
     name = str(given.get("policy", DEFAULT_POLICY))
     # A report's settings hold every value of a preset file, which need not be there any more.
@@ -295,10 +235,6 @@ def fixed_cost(cache: CacheSettings) -> str:
     if getattr(cache, "steps", None):
         return "lists its steps in cache.steps"
     return "has neither a threshold nor a planner"
-
-
-def _method(preset: Preset) -> str:
-    return str(preset.cache.get("method", "")).lower()
 
 
 def _takes(cache: type[CacheSettings], given: Mapping[str, Any]) -> bool:
@@ -352,16 +288,6 @@ def _ratio(aspect: Any) -> float | None:
             "8:1, or `input`."
         )
     return float(sides[1]) / float(sides[2] or 1)
-
-
-def parse_value(key: str, text: str) -> Any:
-    """Parse a list or null as JSON. Other values stay text, for their setting's type to convert."""
-    if text != "null" and not text.startswith("["):
-        return text
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{key} cannot be {text!r}: write a list as [1, 0.5].") from error
 
 
 def _dotted_keys(settings: type[Settings], cache: type[CacheSettings]) -> list[str]:

@@ -225,6 +225,10 @@ class EarlierRun(Section):
     contents: dict[str, str] = Field(default={})
     prompts: list[dict[str, Any]] = Field(default=[])
     latents: str | None = Field(default=None, pattern="^[0-9a-f]+$")  # their name in the store
+    chosen: list[str] | None = None  # as in a `Request`
+
+    def with_settings(self, **changed: Any) -> Self:
+        return self.model_copy(update={"settings": self.settings | changed})
 
     @property
     def earlier_runs(self) -> list["EarlierRun"]:

@@ -17,7 +17,7 @@ from flowgen.engine.recipe import PLANNER_CHOSE_BITS, FlatRecipe, difference
 from flowgen.errors import DiskError, InputError
 from flowgen.io.files import FileSet, Lock, PendingFile, can_lock, check_writable
 from flowgen.io.mp4 import FORMATS
-from flowgen.paths import PathLike, expand, file_name
+from flowgen.paths import PathLike, expand, file_name, nearest_existing
 
 SUFFIX = ".unfinished"
 RECORD = "record.json"  # in a state's folder, for `--from`
@@ -31,6 +31,16 @@ def folder_of(video: Path) -> Path:
     if len(name) > 200:  # or the suffix might not fit
         return video.with_name(f"{video.name[:40]}.{hashlib.sha256(name).hexdigest()[:8]}{SUFFIX}")
     return video.with_name(video.name + SUFFIX)
+
+
+def report_names(video: Path) -> tuple[str, str]:
+    """Return the names that a video's report has by default, the less usual one first."""
+    return f"{video.name}.json", f"{video.stem}.json"
+
+
+def reports_folder(videos: Path) -> Path:
+    """Return where a batch's reports are by default."""
+    return videos.parent / f"{videos.name}-reports"
 
 
 class UnfinishedVideo:
@@ -93,8 +103,7 @@ class UnfinishedVideo:
         self._remove("*.partial", "state-*/*.partial")
 
     def check_space(self, needed: int, recipe: FlatRecipe) -> None:
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        free, own = shutil.disk_usage(nearest).free, self.find(recipe)
+        free, own = shutil.disk_usage(nearest_existing(self.path)).free, self.find(recipe)
         if needed > free + sum(path.stat().st_size for path in (own.iterdir() if own else ())):
             raise DiskError(
                 f"Saving this run's state takes {needed / 1e9:.3g} GB in {self.path.parent}, which "

@@ -13,7 +13,8 @@ from typing import Any, Self
 
 from flowgen.caching.policy import POLICIES
 from flowgen.config.migrations import without_removed
-from flowgen.config.resolve import SECTIONS, flatten
+from flowgen.config.options import SECTIONS
+from flowgen.config.resolve import flatten
 from flowgen.config.schema import Affects, EngineSettings, Settings
 from flowgen.models.base import MODELS
 

@@ -17,13 +17,11 @@ from flowgen.config.timed_prompts import prompt_changes
 from flowgen.engine.memory import MemoryPlan
 from flowgen.engine.outputs import UnfinishedVideo
 from flowgen.engine.recipe import FlatRecipe, Recipe, difference, digest
-from flowgen.engine.sharing import keep_record, video_comment
 from flowgen.engine.steering import STEERED
 from flowgen.engine.weights import Weights
 from flowgen.errors import InputError
 from flowgen.io.delivery import Shape
 from flowgen.io.inputs import NO_INPUTS, InputFrames, Inputs
-from flowgen.io.mp4 import Mp4Writer, add_comment, check_format
 from flowgen.models.base import MODELS, ModelSpec
 
 if TYPE_CHECKING:
@@ -67,6 +65,7 @@ class Request:
     inputs: Inputs = field(default_factory=lambda: Inputs({}))
     input_frames: InputFrames = NO_INPUTS
     input_report: Mapping[str, Any] = field(default_factory=dict)
+    chosen: frozenset[str] | None = None  # the dotted keys that the user set, if that is known
     begun_with: str | None = None  # a hash of removed settings that made its saved chunks
     steered: bool = False  # whether its later prompts and its end are given while it runs
     repeats: EarlierRun | None = None  # an earlier run whose latents are all that it needs
@@ -185,8 +184,10 @@ class Request:
         placement: "tuple[torch.device, torch.dtype] | None" = None,
     ) -> EarlierRun:
         """Return what a report says of a run, so that another can repeat it or build on it."""
+        from flowgen.optim.device import dtype_name
+
         device, kind = placement or self.device_and_dtype(dry_run=True)
-        dtype = str(kind).removeprefix("torch.")
+        dtype = dtype_name(kind)
         recipe = (self.changed("kv.bits", plan.savings.kv_bits) if plan else self).recipe
         settings, parts = recipe.settings, self.weights.parts._asdict()
         paths = {key: parts[key] and str(parts[key]) for key in PART_KEYS}
@@ -198,43 +199,9 @@ class Request:
             contents=dict(recipe.contents),
             prompts=[{"frame": self.kept_frames + at, "prompt": text} for at, text in changes],
             latents=recipe.latents_name(device.type, dtype),
+            chosen=None if self.chosen is None else sorted(self.chosen),
         )
         if source := self.repeats:  # which names its latents rightly, wherever it was made
-            made = {"settings": record.settings | {"cache": source.settings["cache"]}}
-            made |= source.model_dump(include={"contents", "latents"})
-            return record.model_copy(update=made)
+            made = source.model_dump(include={"contents", "latents"})
+            return record.with_settings(cache=source.settings["cache"]).model_copy(update=made)
         return record
-
-    def writer(self, unfinished: UnfinishedVideo, record: EarlierRun, bulk: bool) -> Mp4Writer:
-        """Store the video's record, and start the writer of its file and of its preview.
-
-        A steered video has no record before its end, when `name_video` adds it.
-        """
-        if not self.steered:
-            keep_record(record, bulk)
-        return Mp4Writer(
-            unfinished.video,
-            *self.file_shape,
-            self.settings.lossless,
-            unfinished.preview,
-            self.inputs.sound,
-            None if self.steered else video_comment(record),
-            unfinished.suffix,
-            self.model_shape,
-        )
-
-    def name_video(self, unfinished: UnfinishedVideo, record: EarlierRun, bulk: bool) -> None:
-        keep_record(record, bulk)
-        if comment := video_comment(record):
-            add_comment(unfinished.video, unfinished.suffix, comment)
-
-    def stream_writer(self, descriptor: int) -> Mp4Writer:
-        """Start the writer of a video that plays as it arrives through a pipe."""
-        return Mp4Writer(
-            descriptor, *self.file_shape, self.settings.lossless, source=self.model_shape
-        )
-
-    def check_format(self, suffix: str) -> list[str]:
-        """Refuse a kind of file that cannot hold this video, and warn of what it leaves out."""
-        lossless, sound = self.settings.lossless, self.inputs.sound
-        return check_format(suffix, self.file_shape, lossless, sound, self.model_shape)

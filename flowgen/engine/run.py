@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import torch
@@ -18,6 +19,8 @@ from flowgen.caching.costs import IterationCost, RunStats
 from flowgen.caching.policy import Policy
 from flowgen.config.schema import Settings
 from flowgen.engine.memory import MemoryPlan
+from flowgen.engine.recipe import FlatRecipe
+from flowgen.engine.saver import StateSaver
 from flowgen.engine.steering import Steering
 from flowgen.engine.trace import Trace, to_line
 from flowgen.io.files import PendingFile
@@ -35,7 +38,6 @@ if TYPE_CHECKING:
     from flowgen.engine.estimate import Estimate
     from flowgen.engine.forecast import Forecast
     from flowgen.engine.preview import LivePreview
-    from flowgen.engine.saver import StateSaver
 
     Estimator = Callable[..., Estimate | None]  # gets the forecast, and whether kernels are `fused`
 
@@ -49,6 +51,7 @@ class Stopped(Exception):
 class RunOptions(TypedDict, total=False):
     """What a workflow may add to a run. The last five are for measurements."""
 
+    started: float  # the `perf_counter` from which its checks and imports count as loading
     bulk: bool  # whether it is one of many, whose latents go to a share of their own
     preview: "LivePreview | None"
     stopping: threading.Event  # which any thread may set
@@ -75,12 +78,15 @@ class Run:
         fusion: Fusion | None = None,
         memory_plan: MemoryPlan | None = None,
         estimator: "Estimator | None" = None,
+        forecast: "Forecast | None" = None,  # of a run that will not `begin` sampling
         **options: Unpack[RunOptions],
     ) -> None:
         self.device, self.dtype, self.listener = device, dtype, listener or Listener()
         self.seconds = dict.fromkeys(STAGES, 0.0)
         self.warnings: list[str] = []
         self.memory_plan, self.estimator = memory_plan, estimator
+        if forecast:
+            self.forecast = forecast
         self.bulk = options.get("bulk", False)
         self.preview, self.trace = options.get("preview"), options.get("trace")
         self.stopping = options.get("stopping") or threading.Event()
@@ -108,6 +114,8 @@ class Run:
         self.saver: StateSaver | None = None  # within `saving`
         self.resumed: dict[str, float] | None = None  # what a resumed run had done before
         self._clock: tuple[float, int] | None = None  # the time and FLOPs after the first iteration
+        if "started" in options:
+            self.seconds["load"] = time.perf_counter() - options["started"]
 
     @property
     def savings(self) -> MemorySavings:
@@ -163,6 +171,16 @@ class Run:
             yield
         if file and self.resumed:
             self.warn([f"This run was resumed, so {file.path} lacks the steps before that."])
+
+    @contextmanager
+    def saving(self, folder: Path, recipe: FlatRecipe) -> Iterator[None]:
+        """Resume from any state of this recipe in a folder, and save there within this context."""
+        with StateSaver(folder, recipe, self.device, lambda note: self.warn([note])) as self.saver:
+            yield
+
+    @property
+    def resumable(self) -> bool:
+        return self.saver is not None and self.saver.resumable
 
     def warn(self, messages: Iterable[str]) -> None:
         for message in messages:
@@ -255,5 +273,5 @@ class Run:
         self.listener.resumed(self.progress)
         return [partial(self._read_latents, saver, number) for number in range(saver.done)], state
 
-    def _read_latents(self, saver: "StateSaver", number: int) -> torch.Tensor:
+    def _read_latents(self, saver: StateSaver, number: int) -> torch.Tensor:
         return saver.latents(number).to(self.device)

@@ -78,13 +78,13 @@ def settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _portable(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a record with nothing of this machine in it."""
+    """Return a record with nothing of this machine, or of how the video was asked for, in it."""
     settings = settings_without_paths(record["settings"])
     settings |= {"device": None, "max_memory": None}
     rounding = EngineSettings.affecting(Affects.ROUNDING)  # the others suit a run to one machine
     settings["engine"] = {k: v for k, v in settings.get("engine", {}).items() if k in rounding}
     settings["earlier_runs"] = list(map(_portable, settings.get("earlier_runs", ())))
-    return record | {"settings": settings}
+    return {key: record[key] for key in record if key != "chosen"} | {"settings": settings}
 
 
 def _used_part(record: EarlierRun) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -237,6 +237,13 @@ class Mp4Writer:
         stage = self.process if converted else self.stages[0]
         self.waiting.append((self.feeder.submit(_feed, stage, frames.tobytes()), frames.nbytes))
         self.backlog += frames.nbytes
+
+    def write_all(self, frames: Iterable[memoryview]) -> None:
+        """Write a whole video."""
+        with self:
+            for frame in frames:
+                self.write(frame)
+            self.finish()
 
     def finish(self) -> None:
         self._drain(-1)

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast
 
 from flowgen.attention.plugged import attention_kernel, eviction_rule
 from flowgen.caching.policy import POLICIES
+from flowgen.config.options import Options
 from flowgen.config.parts import Parts
 from flowgen.config.presets import BASE, Preset, find_preset, is_named
-from flowgen.config.resolve import Constraint, Options, resolve
+from flowgen.config.resolve import Constraint, resolve
 from flowgen.config.schema import MAX_CHUNK_STEPS, Settings
 from flowgen.config.unused import check_syntax
 from flowgen.config.validation import flag

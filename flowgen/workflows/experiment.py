@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flowgen.caching.policy import POLICIES, uncached
-from flowgen.config.resolve import SECTIONS, Options
+from flowgen.config.options import SECTIONS, Options
 from flowgen.config.schema import SEEDS, Settings
 from flowgen.engine.forecast import forecast
 from flowgen.errors import InputError
@@ -110,9 +110,9 @@ def policy_options(
         for key, value in given
         if not key.startswith("cache.") or _takes_setting(spec, policy, key)
     }
-    cache = spec.preset(policy)[1].cache
-    method = POLICIES.get(str(cache.get("method")).lower())
-    fixed = cache.get("steps") or (method and not method.can_meet_a_cost())
+    preset = spec.preset(policy)[1]
+    method = POLICIES.get(preset.method)
+    fixed = preset.cache.get("steps") or (method and not method.can_meet_a_cost())
     return options | {
         "policy": policy,
         "overrides": overrides,
@@ -127,7 +127,7 @@ def differs(settings: Settings, reference: Settings) -> bool:
 
 def _takes_setting(spec: ModelSpec[Any], policy: str, key: str) -> bool:
     """Return whether a policy takes the `cache.` setting `key`."""
-    method = POLICIES.get(str(spec.preset(policy)[1].cache.get("method")).lower())
+    method = POLICIES.get(spec.preset(policy)[1].method)
     return method is None or key.removeprefix("cache.") in method.model_fields
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from flowgen.engine.request import Request
 from flowgen.errors import InputError, RunError
+from flowgen.io.mp4 import Mp4Writer
 from flowgen.paths import PathLike
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ class Playback:
 
     def __init__(self, request: Request, run: "Run") -> None:
         self.request, self.run, self.held = request, run, ExitStack()
-        self.writer = self.held.enter_context(request.stream_writer(STANDARD_OUTPUT))
+        shape, lossless = request.file_shape, request.settings.lossless
+        writer = Mp4Writer(STANDARD_OUTPUT, *shape, lossless, source=request.model_shape)
+        self.writer = self.held.enter_context(writer)
         self.is_open = True
 
     def __enter__(self) -> Self:

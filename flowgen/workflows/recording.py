@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -24,6 +24,7 @@ from flowgen.engine.report import Report
 from flowgen.engine.request import Request
 from flowgen.engine.trace import Trace
 from flowgen.listener import Listener
+from flowgen.models.network import Segment
 from flowgen.pipeline import Pipeline
 
 MAX_PSNR = 100.0  # dB, for frames without any error; JSON has no infinity
@@ -83,12 +84,15 @@ def record(
         on_iteration=lambda window, entry: entries.append((window, entry)),
     )
     places: list[tuple[int, int, int]] = []
-    with file.open("wb") as stream:  # writing to a memory map would crash on a full disk
+
+    def segments() -> Iterator[Segment]:
         for segment in pipeline.stream(request, run):
-            stream.write(segment.frames.numpy().data)
             if keep and segment.latents.numel():
                 keep((segment.window, segment.latents))
-            places += [(segment.window, *place) for place in segment.places]
+            places.extend((segment.window, *place) for place in segment.places)
+            yield segment
+
+    frames = stored_frames(segments(), file, settings)
 
     # For each window and chunk, how far each token's compute count lies from the chunk's mean.
     deviations: dict[tuple[int, int], Any] = defaultdict(float)
@@ -103,13 +107,22 @@ def record(
             total += deviations[window, chunk].view(-1, *settings.grid)[frame]
         return total / settings.steps
 
-    shape = (settings.frames, settings.height, settings.width, 3)
     return Recording(
         report=pipeline.report(request, run, time.perf_counter() - started, None),
         stats=run.stats,
-        frames=np.memmap(file, np.uint8, "r", shape=shape),
+        frames=frames,
         computed=torch.stack([share(*place) for place in places]).numpy(),
     )
+
+
+def stored_frames(segments: Iterable[Segment], file: Path, settings: Settings) -> ndarray:
+    """Write a video's raw frames to a new file, and return them memory-mapped."""
+    file.unlink(missing_ok=True)  # an earlier video's may still be mapped
+    with file.open("wb") as stream:  # writing to a memory map would crash on a full disk
+        for segment in segments:
+            stream.write(segment.frames.numpy().data)
+    shape = (settings.frames, settings.height, settings.width, 3)
+    return np.memmap(file, np.uint8, "r", shape=shape)
 
 
 def decibels(squared_error: float) -> float:

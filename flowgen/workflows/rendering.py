@@ -7,14 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from flowgen.config.schema import EarlierRun
 from flowgen.engine import latent_store
 from flowgen.engine.latent_store import Piece
 from flowgen.engine.outputs import RECORD, UnfinishedVideo
 from flowgen.engine.recipe import DEFAULTS, PLANNER_CHOSE_BITS
 from flowgen.engine.request import Request
-from flowgen.engine.sharing import record_file
+from flowgen.engine.sharing import keep_record, record_file, video_comment
 from flowgen.io.caches import write_cache_file
-from flowgen.io.mp4 import Mp4Writer
+from flowgen.io.mp4 import Mp4Writer, add_comment
 from flowgen.models.network import Segment
 from flowgen.pipeline import Pipeline, as_made, record_of
 
@@ -22,6 +23,27 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from flowgen.engine.run import Run
+
+
+def open_writer(
+    request: Request, unfinished: UnfinishedVideo, record: EarlierRun, bulk: bool
+) -> Mp4Writer:
+    """Store a video's record, and start the writer of its file and of its preview.
+
+    A steered video has no record before its end.
+    """
+    if not request.steered:
+        keep_record(record, bulk)
+    return Mp4Writer(
+        unfinished.video,
+        *request.file_shape,
+        request.settings.lossless,
+        unfinished.preview,
+        request.inputs.sound,
+        None if request.steered else video_comment(record),
+        unfinished.suffix,
+        request.model_shape,
+    )
 
 
 @dataclass(frozen=True)
@@ -63,12 +85,19 @@ class Rendering:
                 with run.stage("write"):
                     writer.finish()
                     if request.steered:
-                        record = record_of(as_made(request, run), run)
-                        request.name_video(unfinished, record, run.bulk)
+                        self._name_steered_video(unfinished)
         return {name: torch.cat(parts, dim=1) for name, parts in latents.items()}
 
     def writer(self, unfinished: UnfinishedVideo) -> Mp4Writer:
-        return self.request.writer(unfinished, record_of(self.request, self.run), self.run.bulk)
+        return open_writer(
+            self.request, unfinished, record_of(self.request, self.run), self.run.bulk
+        )
+
+    def _name_steered_video(self, unfinished: UnfinishedVideo) -> None:
+        record = record_of(as_made(self.request, self.run), self.run)
+        keep_record(record, self.run.bulk)
+        if comment := video_comment(record):
+            add_comment(unfinished.video, unfinished.suffix, comment)
 
     def write(
         self, writer: Mp4Writer, skipped: int = 0, reused: Iterable[Piece] = ()
@@ -113,7 +142,7 @@ class Rendering:
     @contextmanager
     def saving(self, unfinished: UnfinishedVideo) -> Iterator[None]:
         """Load the model, and let the run save and resume its state inside this context."""
-        from flowgen.engine.saver import StateSaver
+        from flowgen.optim.device import dtype_name
 
         request, run = self.request, self.run
         if request.decodes_only:
@@ -125,15 +154,14 @@ class Rendering:
         recipe[PLANNER_CHOSE_BITS] = bits != settings.kv.bits
         unfinished.check_space(run.memory_plan.disk, recipe)
         self.pipeline.load(request, run, encodes_text=True)
-        recipe |= self.pipeline.loaded_identity | {"dtype": str(run.dtype).removeprefix("torch.")}
+        recipe |= self.pipeline.loaded_identity | {"dtype": dtype_name(run.dtype)}
         with ExitStack() as stack:
             stack.callback(run.buffers.held.clear)  # pinned memory must not wait for the collector
             if settings.engine.resume:
                 folder, warnings = unfinished.state_folder(recipe)
                 run.warn(warnings)
                 write_cache_file(folder / RECORD, record_file(record_of(request, run)))
-                saver = StateSaver(folder, recipe, run.device, lambda note: run.warn([note]))
-                run.saver = stack.enter_context(saver)
+                stack.enter_context(run.saving(folder, recipe))
             elif unfinished.has_state:
                 unused = f"With engine.resume=false, the state in {unfinished.path} is not used."
                 run.warn([f"{unused} It is kept until this video is complete."])

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from flowgen.engine.outputs import DEFAULT_FOLDER, default_stem
+from flowgen.engine.outputs import DEFAULT_FOLDER, default_stem, report_names
 from flowgen.engine.report import Report
 from flowgen.errors import InputError
 from flowgen.io.files import FileSet, read_object
@@ -112,7 +112,7 @@ def _reports_of(job: VideoJob, paths: OutputPaths, identity: str) -> list[Report
     if paths.report:
         places = [expand(paths.report)]
     elif video and video.name:
-        places = [video.with_name(f"{video.name}.json"), video.with_suffix(".json")]
+        places = list(map(video.with_name, report_names(video)))
     else:
         places = sorted(
             DEFAULT_FOLDER.glob(f"{default_stem(settings.prompt, settings.seed)}*.json")

@@ -1,38 +1,36 @@
 """Makes one video: what `generate` and `stream` do."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from flowgen.config.cards import CARDS, card_name
 from flowgen.config.migrations import BEGUN_WITH
-from flowgen.config.resolve import Options
-from flowgen.config.schema import FILE_KEYS, GIGA, OUTPUT_KEYS, SEEDS, Defaults
+from flowgen.config.options import Options
+from flowgen.config.schema import GIGA, OUTPUT_KEYS, SEEDS, Defaults
 from flowgen.config.validation import flag
 from flowgen.engine.memory import EXACT, ROUNDED, Precisions
 from flowgen.engine.outputs import Destination, begun_recipes, default_stem, folder_of
 from flowgen.engine.recipe import DEFAULTS, digest
 from flowgen.engine.report import Report, to_json
 from flowgen.engine.request import Request
-from flowgen.engine.steering import Steering, open_length
+from flowgen.engine.steering import Steering
 from flowgen.errors import DiskError, InputError, Note
+from flowgen.io.mp4 import check_format
 from flowgen.listener import Listener
 from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.from_earlier.changes import repeat
-from flowgen.workflows.from_earlier.drafts import as_draft, within_reach
 from flowgen.workflows.from_earlier.kept_latents import KeptLatents
 from flowgen.workflows.from_earlier.recorded_files import named_files
-from flowgen.workflows.from_earlier.records import Source, read_record
-from flowgen.workflows.from_earlier.stopped import finished_part
 from flowgen.workflows.playback import Playback, check_stream, is_stream
 from flowgen.workflows.rendering import Rendering
-from flowgen.workflows.seeds import is_random, random_seed, remembered
+from flowgen.workflows.request_builder import RequestBuilder
+from flowgen.workflows.seeds import remembered
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,79 +56,20 @@ class OutputPaths:
 
 
 class VideoJob:
-    """One video's request, with the earlier runs that must be made again for it."""
+    """Takes one video from its request to its files, with any earlier runs that it must replay."""
 
     request: Request
-    _reuse: KeptLatents | None  # which is planned on first use
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        prompt: str | None,
-        options: Options,
-        source: Source | None = None,
-        redo_from: float | str | None = None,
-        draft: bool = False,
-        final: bool = False,
-        several_seeds: bool = False,
-        lines: Iterable[str] | None = None,
-    ) -> None:
-        """With `lines`, the video is steered: each is a new prompt, and the last ends it."""
-        self.pipeline, self.started, self.lines = pipeline, time.perf_counter(), lines
-        given: dict[str, Any] = dict(options)
-        self.draws_seed = is_random(given.get("seed"))
-        if self.draws_seed:
-            given["seed"] = random_seed()
-        if source is None and redo_from is not None:
-            raise InputError("--redo-from needs the video to redo. Give it with --from.")
-        if final and (source is None or draft):
-            raise InputError("--final makes a draft's final video. Give it --from, and no --draft.")
-        if source is None and prompt is None:
-            raise InputError("Give a prompt, or an earlier video with --from.")
-        # A speedup that the user did not choose for this very run is only an aim.
-        fitted = within_reach if given.get("speedup") is None else lambda request: request
-        record, self.sources, state = (None, [], None) if source is None else read_record(source)
-        self.stopped = state and state.parent.resolve()  # the folder of a run that it builds on
-        if record and state:
-            files = {key: given[key] for key in FILE_KEYS if given.get(key) is not None}
-            record = finished_part(pipeline, record, state, files)
-        self.given_keys = {key for key, value in given.items() if value is not None}
-        self.is_new = source is None
-        self.chose_policy = given.get("policy") is not None
-        runs = [record, *record.earlier_runs] if record else []
-        is_draft = runs and all(run.settings["draft_of"] is not None for run in runs)
-        if draft and (not is_draft or self.given_keys & {"policy", "speedup"}):
-            given = as_draft(given)
-
-        def build(defaults: Defaults) -> Request:
-            own = given | {"defaults": defaults}
-            if lines is None:
-                return with_options(own)
-            plain = with_options(own | {"prompt_at": None})  # which may lie past the usual length
-            longest = open_length(plain.spec, plain.settings)
-            if not self.given_keys & {"frames", "seconds"}:
-                own["frames"] = longest
-            request = with_options(own)
-            if request.settings.shown_frames:
-                raise InputError("--interactive has nothing left to steer. Give a greater length.")
-            return replace(request, steered=True, repeats=None)
-
-        def with_options(values: dict[str, Any]) -> Request:
-            own = cast(Options, values)
-            if record is not None:
-                earlier = record.model_copy(deep=True)
-                changes = (prompt, own, redo_from, final, fitted, several_seeds)
-                return repeat(pipeline, earlier, *changes, stopped=state is not None)
-            assert prompt is not None
-            request = pipeline.request(prompt, own)
-            return fitted(request) if draft else request
-
-        self._build = build
-        self._adopt(build("current"))
+    def __init__(self, builder: RequestBuilder) -> None:
+        self.builder, self.pipeline, self.started = builder, builder.pipeline, builder.started
+        self.draws_seed = builder.draws_seed
+        self._reuse: KeptLatents | None = None
+        self._adopt(builder.build("current"))
 
     @property
     def reuse(self) -> KeptLatents:
-        self._reuse = self._reuse or KeptLatents(self.pipeline, self.request)
+        if self._reuse is None or not self._reuse.serves(self.request):
+            self._reuse = KeptLatents(self.pipeline, self.request)
         return self._reuse
 
     def generate(
@@ -173,13 +112,8 @@ class VideoJob:
             yield self
             return
         place = list(map(str, [Path.cwd(), *outputs]))
-        command = digest(
-            {
-                "model": self.pipeline.family.name,
-                "video": self.with_seed(0).identity,
-                "place": place,
-            }
-        )
+        model, video = self.pipeline.family.name, self.with_seed(0).identity
+        command = digest({"model": model, "video": video, "place": place})
         drawn = self.request.settings.seed
         with remembered(command, drawn, lambda seed: has_work(self.with_seed(seed))) as seed:
             (listener or Listener()).random_seed(seed, resumed=seed != drawn)
@@ -200,8 +134,8 @@ class VideoJob:
             run = self.start(listener, bits, unfinished.picture)
             playback = held.enter_context(Playback(self.request, run)) if paths.streams else None
             try:
-                if run.steering and self.lines is not None:
-                    run.steering.follow(self.lines, run.listener)
+                if run.steering and self.builder.lines is not None:
+                    run.steering.follow(self.builder.lines, run.listener)
                 if playback:
                     playback.send_clip()
                 with pipeline.explain_oom():
@@ -213,8 +147,7 @@ class VideoJob:
                 destination.report.write(to_json(result))
                 destination.publish()
             except BaseException:
-                resumable = self.reuse.resumable or (run.saver and run.saver.resumable)
-                if resumable and not destination.complete:
+                if (self.reuse.resumable or run.resumable) and not destination.complete:
                     run.listener.kept(unfinished.path)
                 raise
             if playback:
@@ -259,32 +192,39 @@ class VideoJob:
         if steerable or request.steered:
             steering = Steering(request.spec, request.settings, paced=request.steered)
         run = self.pipeline.start(
-            request, listener, precisions=precisions, preview=preview, steering=steering
+            request,
+            listener,
+            precisions=precisions,
+            preview=preview,
+            steering=steering,
+            started=self.started,
         )
         run.warn([*request.warnings, *self.reuse.warnings])
-        run.seconds["load"] = time.perf_counter() - self.started
         return run
 
     def destination(self, paths: OutputPaths, dry_run: bool = False) -> Destination:
         self._keep_defaults(paths.file)
-        request, settings = self.request, self.request.settings
+        request, settings, stopped = self.request, self.request.settings, self.builder.stopped
         stem = default_stem(settings.prompt, settings.seed)
         earlier = (path for run in settings.earlier_runs for _, path in named_files(run.settings))
-        read = [*request.inputs.paths.values(), *self.sources, *earlier]
+        read = [*request.inputs.paths.values(), *self.builder.sources, *earlier]
         inputs = request.weights.files_read(read, [settings.policy])
         named = (paths.file, paths.report, paths.latents, paths.trace)
         begun = [each.request.recipe.of_latents for each in self.reuse.replays]
-        if not (request.decodes_only or (self.stopped and settings.shown_frames)):
+        if not (request.decodes_only or (stopped and settings.shown_frames)):
             begun.append(request.recipe.of_latents)  # a stopped run keeps its name and its state
         own_folder = paths.file and folder_of(expand(paths.file).resolve())
-        if self.stopped and self.stopped == own_folder and not request.decodes_only:
+        if stopped and stopped == own_folder and not request.decodes_only:
             raise InputError(
                 f"--from reads the stopped run of {paths.file}, so the new run cannot save its own "
                 "state there. Choose another --output."
             )
         destination = Destination(stem, begun, *named, inputs, dry_run)
         with destination.claiming():
-            notes = request.check_format(destination.unfinished.suffix)
+            suffix, sound = destination.unfinished.suffix, request.inputs.sound
+            notes = check_format(
+                suffix, request.file_shape, settings.lossless, sound, request.model_shape
+            )
         self.request = request.warned(*notes)
         return destination
 
@@ -308,19 +248,21 @@ class VideoJob:
 
     def _adopt(self, request: Request, *notes: str) -> None:
         self.request = request
-        self._check_reuse()
-        self._reuse = None
         self.request = replace(request, warnings=[*self._taken_files(), *request.warnings, *notes])
 
     def _sample_for(self, trace: PathLike | None) -> None:
         """A trace is of the sampling, so a video that could be decoded is sampled again for it."""
         if trace is not None and self.request.decodes_only:
-            self.request, self._reuse = replace(self.request, repeats=None), None
+            self.request = replace(self.request, repeats=None)
 
     def _taken_files(self) -> Iterator[str]:
         """Yield a note that names the files which a record, and not the user, has brought in."""
         own = list(named_files(dict(self.request.settings)))
-        given = [(key, path) for key, path in own if self.is_new or key in self.given_keys]
+        given = [
+            (key, path)
+            for key, path in own
+            if self.builder.is_new or key in self.builder.given_keys
+        ]
         for replay in self.reuse.replays:
             own += named_files(dict(replay.request.settings))
         if taken := [
@@ -331,7 +273,7 @@ class VideoJob:
     def _with_defaults(self, defaults: Defaults) -> Request | None:
         """Return this job's request under other defaults, unless its options rule those out."""
         try:
-            request = self._build(defaults)
+            request = self.builder.build(defaults)
         except InputError:
             return None
         own = self.request.settings
@@ -354,8 +296,10 @@ class VideoJob:
     def _fit_memory(self, fits: Callable[[Request], bool]) -> None:
         """Do without a KV cache if it does not fit unrounded, unless the user's choices need it."""
         settings, lean = self.request.settings, self.request.spec.lean_settings
-        chosen = self.chose_policy or settings.kv.bits or self.request.decodes_only
-        if not (lean and self.is_new) or chosen or fits(self.request):
+        chosen = (
+            "policy" in self.builder.given_keys or settings.kv.bits or self.request.decodes_only
+        )
+        if not (lean and self.builder.is_new) or chosen or fits(self.request):
             return
         request = self._with_defaults("lean")
         if request and not self.request.spec.kv_cache_elements(request.settings):
@@ -368,21 +312,9 @@ class VideoJob:
                 )
                 self._adopt(request, note)
 
-    def _check_reuse(self) -> None:
-        settings, spec = self.request.settings, self.request.spec
-        if settings.reused_frames or settings.earlier_runs:
-            stops = spec.chunk_ends(settings)[:-1]
-            named = settings.earlier_runs and all(run.latents for run in settings.earlier_runs)
-            if settings.reused_frames not in stops or not named or spec.layout_keys is None:
-                raise InputError(
-                    "reused_frames and earlier_runs fit only the settings that they came with. To "
-                    "change a video that was extended or redone, give its report as `from_`."
-                )
-
     def with_seed(self, seed: int) -> "VideoJob":
         job = copy(self)
         job.request, job.draws_seed = self.request.with_seed(seed % SEEDS), False
-        job._reuse = None if self.request.decodes_only else self.reuse  # or no seed changes it
         return job
 
     def restart(self) -> None:

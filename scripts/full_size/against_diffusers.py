@@ -20,7 +20,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.engine.generate import sample
 from flowgen.engine.run import Run
 from flowgen.models.base import MODELS, ModelSpec

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from skimage.metrics import peak_signal_noise_ratio
 
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from scripts.measure.check import COMPARED, UNSEEN_SEED, balanced_subjects
 from scripts.mini.sampling import Mini
 

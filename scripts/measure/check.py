@@ -16,8 +16,8 @@ from statistics import fmean
 
 from torch import Tensor
 
+from flowgen.config.options import Options
 from flowgen.config.presets import preset_names
-from flowgen.config.resolve import Options
 from scripts.measure.judge import judge
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import COLOURS, DIRECTIONS, Subject

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.engine.generate import generate
 from flowgen.engine.run import Run
 from flowgen.engine.trace import Trace

@@ -1,6 +1,7 @@
 """Every default is a configuration that someone has published, and `--final` reaches it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,3 +153,57 @@ def test_a_draft_of_a_finished_video_goes_back_to_its_policy(generator):
     assert generator.dry_run(from_=draft, final=True)["latents"] == made["latents"]
     with pytest.raises(InputError, match="Give it --from"):
         generator.dry_run(PROMPT, final=True)
+
+
+def test_a_record_names_what_the_user_chose_through_a_draft_and_a_batch(generator):
+    small = {"width": 32, "height": 32, "seconds": 0.5, "overrides": {"sampler.shift": 8}}
+    typed = ["frames", "height", "sampler.shift", "width"]
+    draft = generator.generate(PROMPT, draft=True, **small)
+    assert draft["chosen"] == typed
+    assert generator.dry_run(from_=draft, final=True, seed=3)["chosen"] == sorted([*typed, "seed"])
+    assert generator.dry_run(**draft["settings"])["chosen"] is None
+
+    Path("rows.csv").write_text(f"prompt,output,steps\n{PROMPT},a.mp4,4\n")
+    generator.batch("rows.csv", "out", **small)
+    assert generator.dry_run(from_="out/a.mp4")["chosen"] == sorted([*typed, "steps"])
+
+
+@pytest.mark.parametrize(
+    ("chosen", "policy", "steps"),
+    [
+        ({}, "teacache-slow", 30),
+        ({"steps": 50}, "teacache-slow", 50),
+        ({"policy": "motioncache-slow"}, "motioncache-slow", 50),
+    ],
+)
+def test_a_choice_that_equals_a_default_holds_when_a_picture_is_added(
+    generator, chosen, policy, steps
+):
+    Image.new("RGB", (32, 32)).save("start.png")
+    first = generator.dry_run(PROMPT, width=32, height=32, frames=17, **chosen)
+    settings = generator.dry_run(from_=first, image="start.png")["settings"]
+    assert (settings["policy"], settings["steps"]) == (policy, steps)
+
+    del first["chosen"]  # as in the records of earlier releases
+    settings = generator.dry_run(from_=first, image="start.png")["settings"]
+    assert (settings["policy"], settings["steps"]) == ("teacache-slow", 30)
+
+
+def test_a_chosen_budget_outlasts_the_preset_that_has_the_same_one():
+    magi = Generator("magi-mini")
+    budgets = []
+    for chosen in ({}, {"kv_budget": 2}):
+        first = magi.dry_run(PROMPT, policy="flowcache-fast", frames=168, **chosen)
+        assert first["settings"]["kv"]["budget"] == 2
+        budgets.append(magi.dry_run(from_=first, policy="none")["settings"]["kv"]["budget"])
+    assert budgets == [None, 2]
+
+
+def test_an_earlier_choice_gives_way_with_a_warning_if_a_new_option_rules_it_out(generator):
+    Image.new("RGB", (32, 32)).save("end.png")
+    masked = {"sampler.attention": "block_causal"}
+    first = generator.dry_run(PROMPT, width=32, height=32, frames=17, overrides=masked)
+    report = generator.dry_run(from_=first, end_image="end.png")
+    assert report["settings"]["sampler"]["attention"] == "full"
+    assert "sampler.attention" not in report["chosen"]
+    assert any("another sampler" in warning for warning in report["warnings"])

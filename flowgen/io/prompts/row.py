@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from flowgen.config.options import SECTIONS, parse_value
 from flowgen.config.other_tools import advice_for
 from flowgen.config.parts import PART_KEYS, split_strength
-from flowgen.config.resolve import SECTIONS, parse_value
 from flowgen.config.schema import parse_size
 from flowgen.config.timed_prompts import parse_spans
 from flowgen.errors import InputError

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowgen.caching.motioncache import MotionCacheSettings
 from flowgen.caching.policy import NoCacheSettings
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.config.schema import KVSettings
 from flowgen.engine.report import to_json
 from flowgen.engine.request import Request

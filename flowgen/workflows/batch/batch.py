@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flowgen.config.migrations import BEGUN_WITH, removal_note, removed_settings
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.config.schema import GIGA, Defaults
 from flowgen.engine.latent_store import MAX_BYTES
 from flowgen.engine.request import Request

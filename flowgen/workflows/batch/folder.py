@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from flowgen.engine.outputs import UnfinishedVideo
+from flowgen.engine.outputs import UnfinishedVideo, reports_folder
 from flowgen.engine.recipe import FlatRecipe, difference
 from flowgen.engine.report import Report, to_json
 from flowgen.errors import InputError, RunError, sorted_messages
@@ -145,8 +145,8 @@ class BatchFolder(JobFolder):
 
     def __init__(self, videos: PathLike, reports: PathLike | None) -> None:
         self.shown, self.videos = expand(videos), expand(videos).resolve()
-        beside = self.videos.parent / f"{self.videos.name}-reports"
-        super().__init__(beside if reports is None else expand(reports).resolve())
+        own = None if reports is None else expand(reports).resolve()
+        super().__init__(own or reports_folder(self.videos))
         if self.reports.is_relative_to(self.videos):
             raise InputError("--report-dir must lie outside --output-dir, which holds only videos.")
         for path in (self.videos, self.reports):

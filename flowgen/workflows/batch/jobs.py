@@ -100,6 +100,7 @@ class Variant(NamedTuple):
     cost: VideoCost
     shape: Shape  # of the file
     repeats: EarlierRun | None  # as in a `Request`
+    chosen: frozenset[str] | None  # likewise
     shares_weights: bool = True  # with every other job, so that all fail if they cannot be loaded
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.config.schema import SEEDS
 from flowgen.engine.outputs import default_stem
 from flowgen.errors import InputError

@@ -12,8 +12,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, cast
 
+from flowgen.config.options import Options, chosen_keys
 from flowgen.config.parts import PART_KEYS, Parts
-from flowgen.config.resolve import Options
 from flowgen.config.schema import INPUT_KEYS, MAX_PROMPT, SEEDS, Settings
 from flowgen.config.timed_prompts import prompt_changes
 from flowgen.config.unused import check_syntax
@@ -32,6 +32,7 @@ from flowgen.workflows.batch.layouts import NamedRow, check_names, name_rows
 from flowgen.workflows.from_earlier.drafts import as_draft, within_reach
 from flowgen.workflows.from_earlier.kept_latents import KeptLatents
 from flowgen.workflows.from_earlier.records import read_record
+from flowgen.workflows.request_builder import RequestBuilder
 from flowgen.workflows.seeds import is_random
 from flowgen.workflows.video import VideoJob
 
@@ -210,14 +211,11 @@ class BatchPlan:
         options, queue = self._merged(values, shared), self.batch.queue
         if queue and "from" in values:
             return self._built_on(self.groups[kind][0], options, queue)
-        aims = False  # at a speedup that nobody chose
-        if queue and queue.draft:
-            aims, options = not options.get("speedup"), cast(Options, as_draft(dict(options)))
-        weights, placement = (
-            self.pipeline.weights_for(options),
-            self.pipeline.placement_for(options),
-        )
-        spec = weights.spec
+        asked, is_draft = options, bool(queue and queue.draft)
+        if is_draft:
+            options = cast(Options, as_draft(dict(options)))
+        weights = self.pipeline.weights_for(options)
+        spec, placement = weights.spec, self.pipeline.placement_for(options)
         prompt = values["prompt"][:MAX_PROMPT]
         if "story" in values:
             options = _with_story(spec, options, [prompt, *values["story"]])
@@ -233,8 +231,9 @@ class BatchPlan:
             settings = self._five_seconds(settings)
         inputs.check_kept(settings)
         warnings = [warning for warning in warnings if warning not in own]
-        request = Request(settings, weights, placement, warnings, inputs)
-        return within_reach(request) if aims else request
+        chosen = chosen_keys(options, settings)
+        request = Request(settings, weights, placement, warnings, inputs, chosen=chosen)
+        return within_reach(request, asked) if is_draft else request
 
     def _built_on(self, video: NamedRow, options: Options, queue: Queue) -> Request:
         """Return the request of a row's first sample, as `generate --from` would make it."""
@@ -243,7 +242,7 @@ class BatchPlan:
             raise InputError("it has both a list of prompts and a `from`. Use prompt_at.")
         if "seed" in values or options.get("seed") is not None:
             options = options | {"seed": video.seed}
-        return VideoJob(
+        builder = RequestBuilder(
             self.pipeline,
             values["prompt"] or None,
             options,
@@ -252,7 +251,8 @@ class BatchPlan:
             queue.draft,
             queue.final,
             several_seeds=(self.batch.samples or 1) > 1,
-        ).request
+        )
+        return VideoJob(builder).request
 
     def _locate(self, path: str, found: Callable[[Path], bool] = Path.is_file) -> str:
         """Look in --inputs and beside the prompt file, or else keep the value as typed."""
@@ -333,6 +333,7 @@ class BatchPlan:
             cost,
             request.file_shape,
             request.repeats,
+            request.chosen,
         )
 
     def _job(self, video: NamedRow, variant: Variant) -> Job:

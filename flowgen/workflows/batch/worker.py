@@ -98,8 +98,9 @@ class JobWorker(Generic[J]):
         return run
 
     def _bare_request(self, job: Job, weights: Weights) -> Request:
-        placement = self.pipeline.placement_for(job.variant.placement._asdict())
-        return Request(job.settings, weights, placement, repeats=job.variant.repeats)
+        own = job.variant
+        placement = self.pipeline.placement_for(own.placement._asdict())
+        return Request(job.settings, weights, placement, chosen=own.chosen, repeats=own.repeats)
 
     def _request(self, job: Job) -> Request:
         """Read a job's inputs, and fail it if any file is not the one that it was planned with."""
@@ -176,10 +177,8 @@ class Worker(JobWorker[Job]):
             unfinished = self.folder.unfinished(job)
             request = self._request(job).resuming(unfinished)
             run = first_run or self.pipeline.start(request, self.listener, planned=True, bulk=True)
-            reuse, rendering = (
-                KeptLatents(self.pipeline, request),
-                Rendering(self.pipeline, request, run),
-            )
+            reuse = KeptLatents(self.pipeline, request)
+            rendering = Rendering(self.pipeline, request, run)
             run.warn([*request.warnings, *reuse.warnings])
             held.callback(unfinished.close, complete=False)
             unfinished.prepare()

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
+from flowgen.config.options import Options
 from flowgen.config.parts import PART_KEYS
-from flowgen.config.resolve import Options
 from flowgen.config.validation import flag
 from flowgen.engine.outputs import DEFAULT_FOLDER
 from flowgen.errors import InputError

@@ -5,8 +5,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from flowgen.config.options import Options
 from flowgen.config.presets import SCHEMA, to_yaml
-from flowgen.config.resolve import Options, fixed_cost, flatten
+from flowgen.config.resolve import fixed_cost, flatten
 from flowgen.engine.sharing import settings_without_paths
 from flowgen.errors import InputError
 from flowgen.io.files import FileSet

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flowgen.config.migrations import BEGUN_WITH
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.config.schema import FILE_KEYS, Defaults
 from flowgen.engine.report import to_json
 from flowgen.engine.trace import to_line

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from yaml import safe_load
 
+from flowgen.config.options import Options
 from flowgen.config.presets import ROOT
-from flowgen.config.resolve import Options
 from flowgen.engine.report import to_json
 from flowgen.errors import InputError
 from flowgen.io.files import FileSet

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from flowgen.caching.policy import uncached
-from flowgen.config.resolve import FLAGS, SECTIONS, Options, parse_value
+from flowgen.config.options import FLAGS, SECTIONS, Options, parse_value
 from flowgen.config.schema import OUTPUT_KEYS, SEEDS, Settings
 from flowgen.config.validation import flag, unknown_key
 from flowgen.engine.recipe import digest

@@ -73,10 +73,7 @@ def write_grids(shown: list[list[Video]], path: Path, scratch: Path) -> list[Gri
 
     def encode(cells: list[Cell]) -> bytes:
         small = VideoGrid(len(cells), settings.width, settings.height, PAGE_WIDTH)
-        with Mp4Writer(scratch / "page", *small.size, settings.fps, lossless=False) as page:
-            for frame in small.frames(cells):
-                page.write(frame)
-            page.finish()
+        Mp4Writer(scratch / "page", *small.size, settings.fps, False).write_all(small.frames(cells))
         return (scratch / "page").read_bytes()
 
     # Each policy stands beside its rival, and the reference video beside the prompt.

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,8 @@ from flowgen.workflows.compare.folder import DETAILED, SCHEMA, SHOWN, Comparison
 from flowgen.workflows.compare.plan import PromptJob, Row
 from flowgen.workflows.compare.sheet import token_map
 from flowgen.workflows.experiment import CombinedProgress, FewerSteps, warm_up
-from flowgen.workflows.recording import Metrics, Recording, record
+from flowgen.workflows.recording import Metrics, Recording, record, stored_frames
+from flowgen.workflows.rendering import open_writer
 
 
 class Reference(NamedTuple):
@@ -96,8 +97,13 @@ class ComparisonWorker(JobWorker[PromptJob]):
     def _measure_floor(self, video: Video, reference: Reference) -> None:
         """Make the reference again with other rounding, and add how far it moves to its result."""
         request, result = reference.request, video.result()
-        (file := self.scratch / "video").unlink(missing_ok=True)
-        arguments = (self.pipeline, request, request.settings, file, self.progress)
+        arguments = (
+            self.pipeline,
+            request,
+            request.settings,
+            self.scratch / "video",
+            self.progress,
+        )
         fidelity = self._measure(record(*arguments, kernel=ReversedAttention()), reference.frames)
         result["figures"]["floor"] = {key: fidelity[key] for key in ("psnr", "ssim")}
         self.progress.done += 1
@@ -120,15 +126,9 @@ class ComparisonWorker(JobWorker[PromptJob]):
         return self.fewer_steps[shape]
 
     def _decoded(self, request: Request, pieces: Iterable[latent_store.Piece]) -> np.ndarray:
-        settings, file = request.settings, self.scratch / "reference"
         request = replace(request, repeats=request.record())
-        run = self.pipeline.start(request, None)
-        file.unlink(missing_ok=True)
-        with file.open("wb") as stream:
-            for segment in self.pipeline.stream(request, run, pieces):
-                stream.write(segment.frames.numpy().data)
-        shape = (settings.frames, settings.height, settings.width, 3)
-        return np.memmap(file, np.uint8, "r", shape=shape)
+        segments = self.pipeline.stream(request, self.pipeline.start(request, None), pieces)
+        return stored_frames(segments, self.scratch / "reference", request.settings)
 
     def _run(
         self, videos: list[Video], request: Request, against: Reference | None, fewer: FewerSteps
@@ -140,7 +140,7 @@ class ComparisonWorker(JobWorker[PromptJob]):
         traced = self.folder.needs_trace(self.job, video)
         with ExitStack() as stack:
             keep = None if against else stack.enter_context(latent_store.writing(video.latents))
-            (file := self.scratch / ("video" if against else "reference")).unlink(missing_ok=True)
+            file = self.scratch / ("video" if against else "reference")
             trace = lines.append if traced else None
             made = record(self.pipeline, request, plain, file, self.progress, None, trace, keep)
         self.progress.done += len(videos)
@@ -191,10 +191,7 @@ class ComparisonWorker(JobWorker[PromptJob]):
     def _write_clip(self, path: Path, frames: Iterable[np.ndarray], settings: Settings) -> None:
         file = self.folder.pending(path, self.job.name)
         size = (settings.width, settings.height)
-        with Mp4Writer(file.partial, *size, settings.fps, settings.lossless) as writer:
-            for frame in frames:
-                writer.write(np.ascontiguousarray(frame).data)
-            writer.finish()
+        Mp4Writer(file.partial, *size, settings.fps, settings.lossless).write_all(_bytes_of(frames))
         file.publish()
 
     def _keep(self, video: Video, request: Request, made: Recording) -> None:
@@ -202,10 +199,8 @@ class ComparisonWorker(JobWorker[PromptJob]):
         kept, skipped = self.folder.kept[video.name], video.job.variant.skipped
         unfinished = kept.unfinished(video.job)
         unfinished.prepare()
-        with request.writer(unfinished, request.record(), bulk=True) as writer:
-            for frame in made.frames[skipped:]:
-                writer.write(np.ascontiguousarray(frame).data)
-            writer.finish()
+        writer = open_writer(request, unfinished, request.record(), bulk=True)
+        writer.write_all(_bytes_of(made.frames[skipped:]))
         self._publish(video, unfinished.video, made.report, len(made.frames) - skipped)
 
     def _copy(self, source: Video, video: Video) -> None:
@@ -223,3 +218,7 @@ class ComparisonWorker(JobWorker[PromptJob]):
         kept = self.folder.kept[video.name]
         own = report["video"] | {"path": str(kept.shown / video.job.name), "frames": frames}
         kept.publish(video.job, partial, report | {"video": own})
+
+
+def _bytes_of(frames: Iterable[np.ndarray]) -> Iterator[memoryview]:
+    return (np.ascontiguousarray(frame).data for frame in frames)

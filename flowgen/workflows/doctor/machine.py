@@ -14,6 +14,7 @@ from flowgen.errors import FlowgenError, InputError, RunError
 from flowgen.io import hub
 from flowgen.io.caches import assets
 from flowgen.models.base import MODELS
+from flowgen.paths import nearest_existing
 from flowgen.pipeline import Pipeline
 from flowgen.version import __version__
 
@@ -133,9 +134,9 @@ def check_disk(device: "torch.device") -> str:
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE).absolute()
-    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    existing = nearest_existing(cache)
     for folder in (cache, assets().absolute()):
-        if not (nearest := next(p for p in (folder, *folder.parents) if p.exists())).is_dir():
+        if not (nearest := nearest_existing(folder)).is_dir():
             raise RunError(
                 f"{nearest} is a file, where the cache must be. Set HF_HOME to a folder."
             )

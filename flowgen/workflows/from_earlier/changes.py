@@ -1,182 +1,145 @@
 """Implements `--from`: repeats an earlier run with changes, or cuts, extends or redoes it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowgen.config.migrations import removal_note, removed_settings
-from flowgen.config.resolve import Options
-from flowgen.config.schema import (
-    FILE_KEYS,
-    INPUT_KEYS,
-    OUTPUT_KEYS,
-    Affects,
-    EarlierRun,
-    EngineSettings,
-    Settings,
-)
-from flowgen.config.timed_prompts import parse_time
+from flowgen.config.options import Options, flat_options
+from flowgen.config.schema import FILE_KEYS, INPUT_KEYS, OUTPUT_KEYS, EarlierRun, Settings
 from flowgen.engine.recipe import CONTENT_NAMES
 from flowgen.engine.request import Request
 from flowgen.errors import InputError, Note
 from flowgen.models.base import MODELS, ModelSpec
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.from_earlier.drafts import finalised
+from flowgen.workflows.from_earlier.drafts import finalised, within_reach
 from flowgen.workflows.from_earlier.extending import OWN, build_on, frames_to_keep, prompts_from
 from flowgen.workflows.from_earlier.kept_latents import is_stored
 from flowgen.workflows.from_earlier.rebuild import (
     LENGTH,
+    Revision,
     Values,
-    changed_request,
     check_history,
-    differences,
-    edited_contents,
-    flat_options,
     replaced_by,
     request_from,
     reusing,
+    revise,
     with_files_of,
     with_given_files,
 )
 from flowgen.workflows.from_earlier.recorded_files import can_supply, take_files
 
-Fit = Callable[[Request], Request]  # brings a run's speedup within its policy's reach
-
 # What carries over to another model, where the user chose it.
 PORTABLE = (*OWN, *INPUT_KEYS, *OUTPUT_KEYS, "width", "height", "fps")
 
 
-def repeat(
-    pipeline: Pipeline,
-    record: EarlierRun,
-    prompt: str | None,
-    options: Options,
-    redo_from: float | str | None,
-    final: bool,
-    fitted: Fit,
-    several_seeds: bool,
-    stopped: bool = False,
-) -> Request:
-    """Return the request for a record's video, with the options that are not None changed.
+class Aim(NamedTuple):
+    """What a command wants of an earlier run, besides changing its settings."""
 
-    A run that was `stopped` goes on to its planned length if anything about its sampling changes.
-    """
-    own = pipeline.own_placement._asdict()
-    given = flat_options(own) | flat_options({**options, "prompt": prompt})
-    cut = None if redo_from is None else parse_time(redo_from, "--redo-from")
+    options: Options  # as the user gave them, before `--draft` adds any
+    cut: float | None  # the seconds of `--redo-from`
+    final: bool
+    several_seeds: bool
+    stopped: bool  # whether that run was stopped before its end
+
+
+def repeat(pipeline: Pipeline, record: EarlierRun, options: Values, aim: Aim) -> Request:
+    """Return the request for a record's video, with the options that are not None changed."""
+    given = flat_options(pipeline.own_placement._asdict()) | flat_options(options)
     if record.settings.get("model") != pipeline.family.name:
-        return fitted(
-            _on_another_model(pipeline, _uncut(record) if stopped else record, given, cut)
-        )
+        record = record.with_settings(shown_frames=None) if aim.stopped else record
+        return within_reach(_on_another_model(pipeline, record, given, aim.cut), aim.options)
     record = with_given_files(pipeline, record, given)
-    if final:
+    if aim.final:
         record = finalised(pipeline, record, given)
-    request, old = changed_request(pipeline, record, given)
+    revision = revise(pipeline, record, given)
     if record.earlier_runs:
-        check_history(request.spec, record)
-    if old.shown_frames and stopped and not given.keys() & {*LENGTH}:
-        changes = differences(request, record, old, given) or not _rounds_alike(
-            request, record, old
-        )
-        if changes or final or several_seeds or cut is not None:
-            given = given | {"frames": old.frames}
-            request = changed_request(pipeline, record, given)[0]
-        if final:  # nothing of the draft is kept
-            record, old = _uncut(record), old.changed("shown_frames", None)
-    elif (
-        old.shown_frames
-        and not stopped
-        and request.settings.length > request.spec.needed_frames(old)
-    ):
-        shown = _spans_within(record.settings, old.shown_frames)
-        if shown != record.settings["prompt_at"] and "prompt_at" not in given:
-            given = given | {"prompt_at": shown}  # the prompts that were cut off stay away
-            request = changed_request(pipeline, record, given)[0]
-    notes = [*_changed_since(request, record, given)]
-    request = _changed(pipeline, record, given, request, old, cut, fitted, several_seeds)
+        check_history(revision.request.spec, record)
+    if revision.old.shown_frames:
+        revision = _of_stopped_run(revision, aim) if aim.stopped else _of_cut_video(revision)
+    notes, request = [*_changed_since(revision)], _changed(revision, aim)
     if request.repeats and not is_stored(request):
         request = replace(request, repeats=None)
-        if not final:
+        if not aim.final:
             notes.append(Note("No latents of this video are stored, so it is sampled again."))
     if not request.repeats:
-        return fitted(request).warned(*notes)
+        return within_reach(request, aim.options).warned(*notes)
     harms = [message for message in request.warnings if not isinstance(message, Note)]
     return replace(request, warnings=harms).warned(*notes)  # the notes were on its sampling
 
 
-def _uncut(record: EarlierRun) -> EarlierRun:
-    return record.model_copy(update={"settings": record.settings | {"shown_frames": None}})
+def _of_stopped_run(revision: Revision, aim: Aim) -> Revision:
+    """Go on to the planned length if anything about the sampling changes, unless one is given."""
+    if revision.given.keys() & {*LENGTH}:
+        return revision
+    changes = revision.differences or not revision.rounds_alike
+    if changes or aim.final or aim.several_seeds or aim.cut is not None:
+        revision = revision.with_options(revision.given | {"frames": revision.old.frames})
+    return revision.uncut if aim.final else revision  # a final keeps nothing of its draft
+
+
+def _of_cut_video(revision: Revision) -> Revision:
+    """Keep the prompts that were cut off out of a longer video."""
+    request, old, stored = revision.request, revision.old, revision.record.settings
+    shown = _spans_within(stored, old.length)
+    is_longer = request.settings.length > request.spec.needed_frames(old)
+    if is_longer and shown != stored["prompt_at"] and "prompt_at" not in revision.given:
+        return revision.with_options(revision.given | {"prompt_at": shown})
+    return revision
 
 
 def _spans_within(stored: Values, frames: int) -> list[Values]:
     return [span for span in stored["prompt_at"] if span["seconds"] * stored["fps"] < frames]
 
 
-def _changed_since(request: Request, record: EarlierRun, given: Values) -> Iterator[str]:
+def _removed_settings(record: EarlierRun) -> Values:
+    return removed_settings(record.settings["cache"], "cache.")
+
+
+def _changed_since(revision: Revision) -> Iterator[str]:
     """Yield a note on each thing that differs from the earlier run though no option changes it."""
-    yield from removal_note("The earlier run", removed_settings(record.settings["cache"], "cache."))
-    for name in edited_contents(request, record, given):
+    yield from removal_note("The earlier run", _removed_settings(revision.record))
+    for name in revision.edited_contents:
         yield (
             f"Since the video was made, {CONTENT_NAMES[name]} has changed. All that is sampled now "
             "has the new one."
         )
 
 
-def _changed(
-    pipeline: Pipeline,
-    record: EarlierRun,
-    given: Values,
-    request: Request,
-    old: Settings,
-    cut: float | None,
-    fitted: Fit,
-    several_seeds: bool,
-) -> Request:
+def _changed(revision: Revision, aim: Aim) -> Request:
     """Build on the earlier run if the request is longer or has a cut, and else repeat it."""
+    request, record, given, old = revision.request, revision.record, revision.given, revision.old
     frames, sampled = request.settings.length, request.spec.needed_frames(old)
-    changed = differences(request, record, old, given) - {"frames"}
-    if cut is None and sampled < frames <= old.frames and not (changed or several_seeds):
-        # More of a video that was cut may be stored.
-        whole = _changed(
-            pipeline,
-            _uncut(record),
-            given,
-            request,
-            old.changed("shown_frames", None),
-            None,
-            fitted,
-            False,
-        )
+    changed = revision.differences - {"frames"}
+    if aim.cut is None and sampled < frames <= old.frames and not (changed or aim.several_seeds):
+        whole = _changed(revision.uncut, aim)  # more of a video that was cut may be stored
         if is_stored(whole):
             return whole
-    if cut is not None or frames > sampled:
-        return build_on(pipeline, record, given, request, old, cut)
-    edited = edited_contents(request, record, given)  # then the old frames cannot be sampled again
+    if aim.cut is not None or frames > sampled:
+        return build_on(revision, aim.cut)
+    edited = revision.edited_contents  # then the old frames cannot be sampled again
     notes = []
-    if frames > old.length and (changed or several_seeds or edited):
+    if frames > old.length and (changed or aim.several_seeds or edited):
         if edited or frames_to_keep(request, old, changed, None)[1]:
-            return build_on(pipeline, record, given, request, old, None)
+            return build_on(revision, None)
         trimmed = f"The video was sampled to {sampled / old.fps:.2f} s and then trimmed"
-        if several_seeds:
-            raise InputError(
-                f"{trimmed}, so all --samples would be the same. Give a greater length, or "
-                "--redo-from."
-            )
+        remedy = "Give a greater length, or --redo-from."
+        if aim.several_seeds:
+            raise InputError(f"{trimmed}, so all --samples would be the same. {remedy}")
         given, changed = _only_longer(record, given, frames), set()
         notes.append(
-            f"{trimmed}, so all of it is kept, and the other changes have no effect. Give a "
-            "greater length, or --redo-from.",
+            f"{trimmed}, so all of it is kept, and the other changes have no effect. {remedy}"
         )
     if not changed and given.keys() & {*LENGTH}:
-        record, given = _shown(record, given, frames)
-        request, old = changed_request(pipeline, record, given)
+        revision = revise(revision.pipeline, *_shown(record, given, frames))
     elif cause := _other_noise(request.spec, request.settings, old):
         notes.append(f"{cause} makes another video from this seed.")
-    request = _with_earlier_runs(pipeline, record, given, request, old, fitted).warned(*notes)
-    outdated = edited or removed_settings(record.settings["cache"], "cache.")
+    request = _with_earlier_runs(revision, aim).warned(*notes)
+    outdated = edited or _removed_settings(revision.record)
     if changed or (outdated and not request.settings.shown_frames):
         return request
-    return replace(request, repeats=record) if _has_latents_of(request, record, old) else request
+    same = _has_history_of(request, revision.record) and revision.rounds_alike
+    return replace(request, repeats=revision.record) if same else request
 
 
 def _shown(record: EarlierRun, given: Values, frames: int) -> tuple[EarlierRun, Values]:
@@ -191,23 +154,15 @@ def _shown(record: EarlierRun, given: Values, frames: int) -> tuple[EarlierRun, 
 
 def _run_before(record: EarlierRun) -> EarlierRun:
     *others, last = record.settings["earlier_runs"]
-    return EarlierRun.model_validate(
-        last | {"settings": last["settings"] | {"earlier_runs": others}}
-    )
+    return EarlierRun.model_validate(last).with_settings(earlier_runs=others)
 
 
-def _has_latents_of(request: Request, record: EarlierRun, old: Settings) -> bool:
-    """Return whether a request with a run's settings also has its history and its rounding."""
+def _has_history_of(request: Request, record: EarlierRun) -> bool:
+    """Return whether a request builds on the latents that a run with stored latents built on."""
     own, recorded = (
         [run.latents for run in each.earlier_runs] for each in (request.settings, record)
     )
-    return record.latents is not None and own == recorded and _rounds_alike(request, record, old)
-
-
-def _rounds_alike(request: Request, record: EarlierRun, old: Settings) -> bool:
-    keys = {*EngineSettings.affecting(Affects.ROUNDING)}
-    now, before = (settings.engine.model_dump(include=keys) for settings in (request.settings, old))
-    return now == before and request.placement.dtype == record.settings["dtype"]
+    return record.latents is not None and own == recorded
 
 
 def _only_longer(record: EarlierRun, given: Values, frames: int) -> Values:
@@ -227,34 +182,25 @@ def _other_noise(spec: ModelSpec[Any], new: Settings, old: Settings) -> str | No
     return "A shorter length" if shorter and not spec.begins_like_shorter else None
 
 
-def _with_earlier_runs(
-    pipeline: Pipeline,
-    record: EarlierRun,
-    given: Values,
-    request: Request,
-    old: Settings,
-    fitted: Fit,
-) -> Request:
+def _with_earlier_runs(revision: Revision, aim: Aim) -> Request:
     """Repeat a video that was made in several runs. A change of settings applies to each."""
-    runs = record.earlier_runs
-    reused = record.settings.get("reused_frames", 0)
-    if runs and reused >= request.settings.frames:  # it is cut short before its last run begins
-        record = _run_before(record)
-        given = given | {"frames": request.settings.frames, "seconds": None}
-        return _with_earlier_runs(
-            pipeline, record, given, *changed_request(pipeline, record, given), fitted
-        )
-    if not runs:
+    pipeline, record, request = revision.pipeline, revision.record, revision.request
+    if not (runs := record.earlier_runs):
         return request
-    shared = {key: value for key, value in given.items() if _applies_to_all(key, record)}
+    reused, frames = record.settings["reused_frames"], request.settings.frames
+    if reused >= frames:  # it is cut short before its last run begins
+        given = revision.given | {"frames": frames, "seconds": None}
+        return _with_earlier_runs(revise(pipeline, _run_before(record), given), aim)
+    shared = {key: value for key, value in revision.given.items() if _applies_to_all(key, record)}
     if shared.keys() - {"device"}:
         changing = False  # a run that comes after a changed one is another video too
         for number, source in enumerate(runs):
-            made, own = changed_request(pipeline, source, shared)
+            own = revise(pipeline, source, shared)
             retyped = shared.get("dtype") not in (None, source.settings["dtype"])
-            if changing := changing or retyped or bool(differences(made, source, own, shared)):
-                frames = source.settings.get("reused_frames", 0)
-                runs[number] = fitted(reusing(made, frames, runs[:number])).record()
+            changing = changing or retyped or bool(own.differences)
+            if changing:
+                made = reusing(own.request, source.settings["reused_frames"], runs[:number])
+                runs[number] = within_reach(made, aim.options).record()
     return reusing(request, reused, with_files_of(request, runs))
 
 

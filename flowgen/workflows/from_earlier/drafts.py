@@ -1,13 +1,15 @@
 """Implements `--draft`, which puts a cheap policy in place of a run's own, and `--final`."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from flowgen.config.schema import FILE_KEYS, EarlierRun
 from flowgen.engine.forecast import forecast
 from flowgen.engine.request import Request
 from flowgen.errors import InputError, Note, OutOfReach
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.from_earlier.rebuild import Values, changed_request, reusing
+from flowgen.workflows.from_earlier.rebuild import Values, reusing, revise
 from flowgen.workflows.from_earlier.recorded_files import can_supply
 
 DRAFT_SPEEDUP = 6  # docs/benchmarks.md has what it keeps of the composition
@@ -28,9 +30,12 @@ def as_draft(given: Values) -> Values:
     }
 
 
-def within_reach(request: Request) -> Request:
-    """Lower a speedup that was only an aim to the most that the policy can give."""
-    if not (settings := request.settings).speedup:
+def within_reach(request: Request, options: Mapping[str, Any]) -> Request:
+    """Lower the speedup to the most that the policy can give, unless the user's `options` set it.
+
+    That of a draft or of an earlier run is only an aim.
+    """
+    if not (settings := request.settings).speedup or options.get("speedup") is not None:
         return request
     try:
         forecast(request.spec.plan(settings, request.device_and_dtype(dry_run=True)[1]))
@@ -58,7 +63,7 @@ def finalised(pipeline: Pipeline, record: EarlierRun, given: Values) -> EarlierR
             continue
         files = (key for key in FILE_KEYS if stored.get(key) and not can_supply(run, key))
         local = {key: given[key] for key in (*files, "device") if key in given}
-        request = changed_request(pipeline, run, local, final=is_draft)[0]
+        request = revise(pipeline, run, local, final=is_draft).request
         runs.append(reusing(request, stored["reused_frames"], runs).record())
     if not changing:
         raise InputError("This video is not a draft. Leave out --final.")

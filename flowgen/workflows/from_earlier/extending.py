@@ -3,23 +3,17 @@
 import math
 from typing import Any
 
-from flowgen.config.schema import (
-    MAX_RUNS,
-    SEEDS,
-    EarlierRun,
-    Settings,
-)
+from flowgen.config.schema import MAX_RUNS, SEEDS, EarlierRun, Settings
 from flowgen.config.timed_prompts import parse_spans
 from flowgen.config.validation import flag
 from flowgen.engine.request import Request
 from flowgen.errors import InputError, Note
-from flowgen.pipeline import Pipeline
 from flowgen.workflows.from_earlier.rebuild import (
+    Revision,
     Values,
-    changed_request,
-    differences,
     request_of,
     reusing,
+    revise,
     with_files_of,
 )
 
@@ -29,16 +23,11 @@ OWN = ("prompt", "prompt_at", "seed", "frames", "seconds", "end_image")
 FIXED = ("width", "height", "fps", "image", "video")
 
 
-def build_on(
-    pipeline: Pipeline,
-    record: EarlierRun,
-    given: Values,
-    request: Request,
-    old: Settings,
-    cut: float | None,
-) -> Request:
+def build_on(revision: Revision, cut: float | None) -> Request:
     """Keep the earlier run's chunks before `cut` seconds, or all of them, and sample the rest."""
-    changed, more, notes = differences(request, record, old, given), dict[str, Any](), list[str]()
+    pipeline, record, given = revision.pipeline, revision.record, revision.given
+    request, old = revision.request, revision.old
+    changed, more, notes = revision.differences, dict[str, Any](), list[str]()
     limit, obstacle = frames_to_keep(request, old, changed, cut)
     if "prompt" in changed:
         more |= {} if "prompt_at" in given else {"prompt_at": []}
@@ -60,7 +49,7 @@ def build_on(
     named = record
     if limit > 0 and record.latents is None:  # its release stored no latents
         named = request_of(pipeline, [record], request.placement.device).record()
-    request = changed_request(pipeline, record, given, **more)[0]
+    request = revise(pipeline, record, given, **more).request
     request = reusing(request, limit, with_files_of(request, [*runs, named]))
 
     kept, fps = request.settings.reused_frames, request.settings.fps

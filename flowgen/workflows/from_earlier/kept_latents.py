@@ -43,6 +43,14 @@ class KeptLatents:
         self.replayed: dict[str, float] | None = None  # what the replays took
         self._plan()
 
+    def serves(self, request: Request) -> bool:
+        """Return whether another request needs the same latents."""
+        own, other = (
+            (each.settings.earlier_runs, each.settings.reused_frames, each.repeats)
+            for each in (self.request, request)
+        )
+        return own == other
+
     def _plan(self) -> None:
         pipeline, request = self.pipeline, self.request
         self.stored: Path | None = None
@@ -136,7 +144,7 @@ class KeptLatents:
                 pieces = [(segment.window, segment.latents) for segment in made]
         finally:
             again.buffers.held.clear()
-            self.resumable |= bool(again.saver and again.saver.resumable)
+            self.resumable |= again.resumable
         if not run.stopping.is_set():
             if again.saver:
                 shutil.rmtree(again.saver.folder, ignore_errors=True)

@@ -1,14 +1,24 @@
 """Builds an earlier run's request again from its record, with some options changed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from flowgen.config import DEFAULT_POLICY
 from flowgen.config.migrations import former_policy, former_settings
+from flowgen.config.options import POLICY_KEYS, SECTIONS, Options, chosen_keys, flat_options
 from flowgen.config.parts import PART_KEYS
-from flowgen.config.resolve import SECTIONS, Options, flatten
-from flowgen.config.schema import FILE_KEYS, INPUT_KEYS, Affects, EarlierRun, Settings
+from flowgen.config.resolve import flatten
+from flowgen.config.schema import (
+    FILE_KEYS,
+    INPUT_KEYS,
+    Affects,
+    EarlierRun,
+    EngineSettings,
+    Settings,
+)
 from flowgen.config.timed_prompts import spans_within
 from flowgen.engine.recipe import CONTENTS, settings_values
 from flowgen.engine.request import Request
@@ -18,7 +28,6 @@ from flowgen.models.base import ModelSpec
 from flowgen.paths import expand
 from flowgen.pipeline import Pipeline
 from flowgen.workflows.from_earlier.recorded_files import has_hashes, hashes, take_files
-from flowgen.workflows.from_earlier.records import POLICY_KEYS
 
 Values = dict[str, Any]
 
@@ -38,10 +47,61 @@ REPLACES = {
 }
 
 
+@dataclass(frozen=True)
+class Revision:
+    """An earlier run, some options that change it, and the request that they make together."""
+
+    pipeline: Pipeline
+    record: EarlierRun
+    given: Values
+    old: Settings  # the run's own
+    request: Request
+
+    def with_options(self, given: Values) -> "Revision":
+        return revise(self.pipeline, self.record, given)
+
+    @property
+    def uncut(self) -> "Revision":
+        """The same request, set against all that the earlier run was to sample."""
+        record = self.record.with_settings(shown_frames=None)
+        return replace(self, record=record, old=self.old.changed("shown_frames", None))
+
+    @property
+    def edited_contents(self) -> list[str]:
+        """The contents that differ from the earlier run's, though no option replaces them."""
+        changed = self.request.recipe.changed_contents(self.record.contents)
+        return [name for name in changed if not self.given.keys() & CONTENT_OPTIONS.get(name, ())]
+
+    @property
+    def differences(self) -> set[str]:
+        """The dotted keys that change the latents, of those that the options change."""
+        request, record, old = self.request, self.record, self.old
+        before, now = (settings_values(each, Affects.LATENTS) for each in (old, request.settings))
+        found = {key for key in before | now if before.get(key) != now.get(key)}
+        replaced = {*request.recipe.changed_contents(record.contents)} - {*self.edited_contents}
+        found |= {CONTENTS + name for name in replaced}
+        for key in FILE_KEYS:  # a file may have moved
+            if hashes(request.files.get(key)) != hashes(record.files.get(key)):
+                found.add(key)
+        if [x.strength for x in old.lora] != [x.strength for x in request.settings.lora]:
+            found.add("lora")
+        if "prompt_at" not in self.given:  # a shorter length drops the later prompts
+            found.discard("prompt_at")
+        if request.settings.frames == old.length:
+            found.discard("frames")
+        return found - {"reused_frames"}
+
+    @property
+    def rounds_alike(self) -> bool:
+        keys, request = {*EngineSettings.affecting(Affects.ROUNDING)}, self.request
+        now, before = (s.engine.model_dump(include=keys) for s in (request.settings, self.old))
+        return now == before and request.placement.dtype == self.record.settings["dtype"]
+
+
 def request_of(pipeline: Pipeline, runs: list[EarlierRun], device: str | None) -> Request:
     """Return the request of the last of a video's runs, as it was made."""
     placement = {"device": device, "dtype": runs[-1].settings.get("dtype")}
-    request = changed_request(pipeline, runs[-1], flat_options(placement))[0]
+    request = revise(pipeline, runs[-1], flat_options(placement)).request
     return reusing(request, runs[-1].settings.get("reused_frames", 0), runs[:-1])
 
 
@@ -49,52 +109,57 @@ def replaced_by(given: Values) -> set[str]:
     return {key for name in given for key in REPLACES.get(name, ())}
 
 
-def changed_request(
+def revise(
     pipeline: Pipeline, record: EarlierRun, given: Values, final: bool = False, **more: Any
-) -> tuple[Request, Settings]:
-    """Return a run's request with `given` and `more` changed, and the run's own settings.
+) -> Revision:
+    """Make a run's request again, with the user's `given` options and `more` changed.
 
     With `final`, a draft gets back the policy that it stood in for.
     """
-    stored, dropped = record.settings, replaced_by(given)
-    from_record = "policy" not in given
+    stored, options, dropped = record.settings, given, replaced_by(given)
     if final:
-        given, dropped = stored["draft_of"] | given, dropped | {"policy", *REPLACES["policy"]}
-    changed = {*given, *dropped, *more}
-    files = take_files(pipeline, record, [key for key in FILE_KEYS if key not in changed], given)
-    placement = {"dtype": stored.get("dtype"), "from_record": from_record}
+        options, dropped = stored["draft_of"] | given, dropped | {"policy", *REPLACES["policy"]}
+    changed = {*options, *dropped, *more}
+    files = take_files(pipeline, record, [key for key in FILE_KEYS if key not in changed], options)
+    placement = {"dtype": stored.get("dtype"), "from_record": "policy" not in given}
     placement["device"] = "cpu" if stored.get("device") == "cpu" else None  # a GPU may be absent
-    spec = pipeline.weights_for(files | given).spec
-    values, old = _chosen(spec, stored)
-    if given.get("draft_of") == {}:  # a draft keeps all but the policy of its final video
+    spec = pipeline.weights_for(files | options).spec
+    old = recorded_settings(spec, stored)
+    chosen = _guessed_choices(spec, old) if record.chosen is None else {*record.chosen}
+    values, held = _own_values(spec, old, chosen), _depending_on_inputs(spec, old)
+    if options.get("draft_of") == {}:  # a draft keeps all but the policy of its final video
         values |= {k: v for k, v in flatten(old).items() if k.startswith(("sampler.", "kv."))}
-        given = given | {"draft_of": _policy_options(old)}
-    held, defaults = _following(spec, old)
+        options = options | {"draft_of": _policy_options(old)}
 
-    def built(values: Values) -> Request:
-        kept = {
-            k: v for k, v in values.items() if k.partition(".")[0] not in {*dropped, *FILE_KEYS}
-        }
-        values = placement | kept | files | given | more
-        if values.get("prompt_at") and "prompt_at" not in given and given.keys() & {*LENGTH}:
-            plain = request_from(pipeline, values | {"prompt_at": []}).settings
-            last_chunk = spec.chunk_frames(plain)[-1]
-            values["prompt_at"] = spans_within(plain, last_chunk, values["prompt_at"])
-        return request_from(pipeline, values)
+    def built(left_out: set[str]) -> Request:
+        gone = {*dropped, *left_out, *FILE_KEYS}
+        kept = {k: v for k, v in (values | held).items() if not gone & {k, k.partition(".")[0]}}
+        own = placement | kept | files | options | more
+        if own.get("prompt_at") and "prompt_at" not in given and given.keys() & {*LENGTH}:
+            plain = request_from(pipeline, own | {"prompt_at": []}).settings
+            own["prompt_at"] = spans_within(plain, spec.chunk_frames(plain)[-1], own["prompt_at"])
+        request = request_from(pipeline, own)
+        now = chosen_keys(given, request.settings) or ()
+        return replace(request, chosen=frozenset({*(chosen & {*kept, *files}), *now}))
 
-    following = {key: value for key, value in values.items() if key not in defaults}
-    if _starts_otherwise(record, given):
-        if old.policy in _default_policies(spec, old) and "policy" not in given:
-            dropped |= {"policy", "cache"}
-        request = built(following)
+    defaults = {*held, "clip_matrix"} - chosen
+    if _starts_otherwise(record, options):
+        if "policy" not in chosen and old.draft_of is None:
+            defaults |= {"policy", "cache"}
+        attempts = [defaults]
     else:
-        try:
-            request = built(values | held)
-        except InputError:  # as when a policy for each chunk follows full attention
-            request = built(following)
-            note = "These options need another sampler, so the frames will differ from before."
-            request = request.warned(note)
-    return request, old
+        attempts = [set(), defaults]
+    attempts.append(defaults | _at_their_defaults(spec, old))  # even an earlier choice may give way
+    return Revision(pipeline, record, given, old, _first_valid(built, attempts))
+
+
+def _first_valid(built: Callable[[set[str]], Request], attempts: list[set[str]]) -> Request:
+    """Leave out ever more of a run's values, until the rest fit the new options."""
+    note = "These options need another sampler, so the frames will differ from before."
+    for number, left_out in enumerate(attempts[:-1]):
+        with suppress(InputError):  # as when a policy for each chunk follows full attention
+            return built(left_out).warned(*([note] if number else []))
+    return built(attempts[-1]).warned(note)
 
 
 def recorded_settings(spec: ModelSpec[Any], stored: Values) -> Settings:
@@ -120,51 +185,55 @@ def check_history(spec: ModelSpec[Any], record: EarlierRun) -> None:
             )
 
 
-def _chosen(spec: ModelSpec[Any], stored: Values) -> tuple[Values, Settings]:
-    """Return a run's settings by dotted key, and as an object.
+def _own_values(spec: ModelSpec[Any], old: Settings, chosen: set[str]) -> Values:
+    """Return a run's settings by dotted key.
 
-    The values that followed from others are left out, so that they follow a change too.
+    Those that followed from others, and would again, are left out so that they follow a change too.
     """
-    old = recorded_settings(spec, stored)
+    left_out = (*NOT_OPTIONS, "draft_of")
+    values = {k: v for k, v in flatten(old).items() if k.partition(".")[0] not in left_out}
+    for key in _at_their_defaults(spec, old) - chosen:
+        del values[key]
+    return values | {"prompt": old.prompt, "draft_of": old.draft_of}
+
+
+def _at_their_defaults(spec: ModelSpec[Any], old: Settings) -> set[str]:
+    """Return the `sampler.`, `engine.` and `kv.` keys with the value that they get if left out."""
     own_kv = spec.preset(old.policy)[1].kv if spec.has_preset(old.policy) else None
-    plain = old.model_copy(
-        update={
-            "sampler": type(old.sampler)(**spec.defaults.get("sampler", {})),
-            "engine": type(old.engine)(),
-        }
-    )
+    sampler = type(old.sampler)(**spec.defaults.get("sampler", {}))
+    plain = old.model_copy(update={"sampler": sampler, "engine": EngineSettings()})
     usual = flatten(plain) | {c.key: c.value for c in spec.constraints(plain, {"guidance"}, None)}
     usual |= {f"kv.{key}": value for key, value in type(old.kv)(**own_kv or {})}
-    follows = ("sampler.", "engine.", *([] if own_kv is None else ["kv."]))
-    values = {k: v for k, v in flatten(old).items() if not k.startswith(follows) or v != usual[k]}
-    values = {
-        k: v for k, v in values.items() if k.partition(".")[0] not in (*NOT_OPTIONS, "draft_of")
-    }
-    return values | {"prompt": old.prompt, "draft_of": old.draft_of}, old
+    sections = ("sampler.", "engine.", *([] if own_kv is None else ["kv."]))
+    return {k for k, v in flatten(old).items() if k.startswith(sections) and v == usual[k]}
 
 
-def _following(spec: ModelSpec[Any], old: Settings) -> tuple[Values, set[str]]:
-    """Return a run's values whose defaults depend on its inputs, and the keys that had a default.
+def _depending_on_inputs(spec: ModelSpec[Any], old: Settings) -> Values:
+    """Return a run's values whose defaults depend on its inputs.
 
-    The run keeps those values, whatever the defaults are now, unless other inputs or options need
-    other ones.
+    It keeps them, whatever the defaults are now, unless other inputs or options need other ones.
     """
+    values, usual = flatten(old), spec.default_settings(_inputs(old), per_chunk=False)
+    return {key: values[key] for key in (*usual, *spec.lean_settings)}
+
+
+def _guessed_choices(spec: ModelSpec[Any], old: Settings) -> set[str]:
+    """Return the keys that have no default's value, for a record that does not name its choices."""
     values, inputs = flatten(old), _inputs(old)
-    usual = [spec.default_settings(inputs, per_chunk=False), spec.lean_settings]
-    held = {key: values[key] for defaults in usual for key in defaults}
-    usual += [former_settings(inputs), {"steps": spec.defaults["steps"]}]
-    defaults = {key for each in usual for key in each if key in held and values[key] == each[key]}
-    return held, {*defaults, "clip_matrix"}
+    other = spec.default_policy(inputs)
+    defaults = [
+        spec.default_settings(inputs, per_chunk=False),
+        spec.lean_settings,
+        former_settings(inputs),
+        {"policy": former_policy(inputs)},
+        {"policy": other[0] if other else DEFAULT_POLICY, "steps": spec.defaults["steps"]},
+    ]
+    usual = {key for each in defaults for key in each if values.get(key) == each[key]}
+    return {"policy", *_depending_on_inputs(spec, old)} - usual - _at_their_defaults(spec, old)
 
 
 def _inputs(settings: Settings) -> Values:
     return settings.model_dump(include={*INPUT_KEYS}, exclude_none=True)
-
-
-def _default_policies(spec: ModelSpec[Any], old: Settings) -> set[str]:
-    """Return the policies that a run may have had without anyone choosing them."""
-    other = spec.default_policy(_inputs(old))
-    return {other[0] if other else DEFAULT_POLICY, former_policy(_inputs(old))}
 
 
 def _starts_otherwise(record: EarlierRun, given: Values) -> bool:
@@ -191,33 +260,9 @@ def reusing(request: Request, limit: int, runs: list[EarlierRun]) -> Request:
     stops = request.spec.chunk_ends(request.settings)[:-1]
     if not (frames := max((stop for stop in stops if stop <= limit), default=0)):
         return request
-    flat = [r.model_copy(update={"settings": r.settings | {"earlier_runs": []}}) for r in runs]
+    flat = [run.with_settings(earlier_runs=[]) for run in runs]
     own = request.settings.model_copy(update={"reused_frames": frames, "earlier_runs": flat})
     return request.with_settings(own)
-
-
-def edited_contents(request: Request, record: EarlierRun, given: Values) -> list[str]:
-    """Return the contents that differ from an earlier run's, though no option replaces them."""
-    changed = request.recipe.changed_contents(record.contents)
-    return [name for name in changed if not given.keys() & CONTENT_OPTIONS.get(name, ())]
-
-
-def differences(request: Request, record: EarlierRun, old: Settings, given: Values) -> set[str]:
-    """Return the dotted keys that change the latents, of those that the options change."""
-    before, now = (settings_values(each, Affects.LATENTS) for each in (old, request.settings))
-    found = {key for key in before | now if before.get(key) != now.get(key)}
-    replaced = set(request.recipe.changed_contents(record.contents))
-    found |= {CONTENTS + name for name in replaced - {*edited_contents(request, record, given)}}
-    for key in FILE_KEYS:  # a file may have moved
-        if hashes(request.files.get(key)) != hashes(record.files.get(key)):
-            found.add(key)
-    if [x.strength for x in old.lora] != [x.strength for x in request.settings.lora]:
-        found.add("lora")
-    if "prompt_at" not in given:  # a shorter length drops the later prompts
-        found.discard("prompt_at")
-    if request.settings.frames == old.length:
-        found.discard("frames")
-    return found - {"reused_frames"}
 
 
 def with_files_of(request: Request, runs: list[EarlierRun]) -> list[EarlierRun]:
@@ -230,7 +275,7 @@ def with_files_of(request: Request, runs: list[EarlierRun]) -> list[EarlierRun]:
         if "lora" in paths:
             pairs = zip(run.settings["lora"], paths["lora"], strict=True)
             paths["lora"] = [own | {"path": other["path"]} for own, other in pairs]
-        return run.model_copy(update={"settings": run.settings | paths})
+        return run.with_settings(**paths)
 
     return list(map(moved, runs))
 
@@ -239,23 +284,10 @@ def with_given_files(pipeline: Pipeline, record: EarlierRun, given: Values) -> E
     """Return a record in which the user's files stand for those that it has no hashes of."""
     if not (keys := {key for key in FILE_KEYS if key in given and not has_hashes(record, key)}):
         return record
-    request = changed_request(pipeline, record, given)[0]
+    request = revise(pipeline, record, given).request
     settings = record.settings | request.settings.model_dump(include=keys)
     files = record.files | {key: request.files[key] for key in keys if key in request.files}
     return record.model_copy(update={"settings": settings, "files": files})
-
-
-def flat_options(options: Mapping[str, Any]) -> Values:
-    """Return the options that are set, with the settings of a section under their dotted keys."""
-    flat = {key: value for key, value in options.items() if value is not None}
-    for name in (*SECTIONS, "overrides"):
-        if isinstance(flat.get(name), Mapping):
-            prefix = "" if name == "overrides" else f"{name}."
-            flat |= {prefix + key: value for key, value in flat.pop(name).items()}
-    flat |= {
-        f"kv.{name}": flat.pop(f"kv_{name}") for name in ("budget", "bits") if f"kv_{name}" in flat
-    }
-    return flat
 
 
 def request_from(pipeline: Pipeline, values: Values) -> Request:

@@ -9,9 +9,17 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
+from flowgen.config.options import POLICY_KEYS
 from flowgen.config.schema import FILE_KEYS, MAX_RUNS, EarlierRun, Prompt, Settings
 from flowgen.config.validation import Section, explain
-from flowgen.engine.outputs import RECORD, SUFFIX, UnfinishedVideo, folder_of
+from flowgen.engine.outputs import (
+    RECORD,
+    SUFFIX,
+    UnfinishedVideo,
+    folder_of,
+    report_names,
+    reports_folder,
+)
 from flowgen.engine.sharing import SCHEMA, stored_record
 from flowgen.errors import InputError
 from flowgen.io.caches import assets
@@ -21,7 +29,6 @@ from flowgen.paths import PathLike, expand, file_name
 Source = PathLike | Mapping[str, Any]  # a video, its report, or a stopped run's folder
 
 MAX_BYTES = 200_000_000  # of a report; that of a video of 100,000 frames has about 20 MB
-POLICY_KEYS = ("policy", "speedup", "cache")
 Hash = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 PolicyName = Annotated[str, Field(pattern=r"^[^\x00]{1,4096}$")]  # which may be a path
 
@@ -78,6 +85,7 @@ class _Record(Section):
     contents: dict[str, Hash] = Field(default={})
     prompts: list[_PromptChange] = Field(default=[], max_length=1000 * MAX_RUNS)
     latents: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
+    chosen: list[Annotated[str, Field(max_length=200)]] | None = Field(None, max_length=1000)
 
 
 def read_record(source: Source) -> Found:
@@ -151,11 +159,8 @@ def _of_video(path: Path) -> tuple[Any, list[Path]]:
 
 def _reports_beside(video: Path) -> dict[Path, dict[str, Any]]:
     found = {}
-    folder, names = video.absolute().parent, (f"{video.name}.json", f"{video.stem}.json")
-    for place in (
-        *(video.with_name(name) for name in names),
-        *(Path(f"{folder}-reports", name) for name in names),  # where a batch puts them
-    ):
+    folders = (video.parent, reports_folder(video.absolute().parent))
+    for place in (folder / name for folder in folders for name in report_names(video)):
         with suppress(InputError, OSError):
             if place.is_file() and isinstance(report := _read_json(place), dict):
                 found[place] = report
@@ -208,9 +213,8 @@ def _run_of(content: Mapping[str, Any], folder: Path) -> EarlierRun:
     """Return one run's checked record, without the runs before it."""
     fields = {key: content[key] for key in _Record.model_fields if key in content}
     run = _Record.model_validate(fields).model_dump()
-    settings: dict[str, Any] = _migrated(run["settings"], content["settings"]) | {
-        "earlier_runs": []
-    }
+    settings = _migrated(run["settings"], content["settings"])
+    settings["earlier_runs"] = []
     named = (key for key in FILE_KEYS if key != "lora" and settings[key])
     settings |= {key: _locate(settings[key], folder) for key in named}
     settings["lora"] = [x | {"path": _locate(x["path"], folder)} for x in settings["lora"]]

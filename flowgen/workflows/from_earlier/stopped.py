@@ -12,7 +12,7 @@ from flowgen.engine.steering import STEERED
 from flowgen.errors import InputError
 from flowgen.models.base import find_model
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.from_earlier.rebuild import changed_request, recorded_settings, reusing
+from flowgen.workflows.from_earlier.rebuild import recorded_settings, reusing, revise
 
 
 def finished_part(
@@ -44,12 +44,11 @@ def finished_part(
 
     recipe = UnfinishedVideo(state.parent).recipes().get(state) or {}
     if recipe.get(STEERED) and spec.name == pipeline.family.name:  # which ends where it was stopped
-        steered = record.settings | {"prompt_at": last["state"]["run"]["prompts"]["spans"]}
-        record = record.model_copy(update={"settings": steered})
-        request = changed_request(pipeline, record, given | {"frames": shown})[0]
+        record = record.with_settings(prompt_at=last["state"]["run"]["prompts"]["spans"])
+        request = revise(pipeline, record, given | {"frames": shown}).request
         record = reusing(request, reused, record.earlier_runs).record()
     elif (length := min(shown, settings.length)) != settings.frames:
-        record = record.model_copy(update={"settings": record.settings | {"shown_frames": length}})
+        record = record.with_settings(shown_frames=length)
     if count and not earlier:  # the part that it built on is gone, so all must be sampled again
         latent_store.remove(name)
     else:

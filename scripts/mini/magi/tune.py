@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.engine.generate import sample
 from scripts.mini.sampling import Mini
 from scripts.mini.scenes import Subject

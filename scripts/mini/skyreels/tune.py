@@ -18,7 +18,7 @@ from torch import Tensor
 from flowgen.caching.policy import NoCache, uncached
 from flowgen.caching.predictors import Predictor
 from flowgen.caching.signals import relative_change
-from flowgen.config.resolve import Options
+from flowgen.config.options import Options
 from flowgen.engine.forecast import forecast
 from flowgen.engine.generate import sample
 from flowgen.engine.loop import SamplingLoop
