@@ -16,11 +16,10 @@ from flowgen.errors import InputError
 from flowgen.listener import Listener
 from flowgen.paths import PathLike, expand
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.batch.jobs import BatchOptions, Queue
-from flowgen.workflows.from_earlier.records import Source
+from flowgen.workflows.batch.jobs import JOB_OPTIONS, BatchOptions, JobOptions, Queue
 from flowgen.workflows.rendering import Rendering
-from flowgen.workflows.request_builder import RequestBuilder
-from flowgen.workflows.video import OutputPaths, VideoJob, for_card
+from flowgen.workflows.request_builder import RequestBuilder, VideoOptions
+from flowgen.workflows.video import OutputPaths, VideoFileOptions, VideoJob, for_card
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -127,53 +126,36 @@ class Generator:
         self,
         prompt: str | None = None,
         *,
-        from_: Source | None = None,
-        redo_from: float | str | None = None,
-        draft: bool = False,
-        final: bool = False,
-        output: PathLike | None = None,
-        report: PathLike | None = None,
-        save_latents: PathLike | None = None,
-        trace: PathLike | None = None,
         interactive: abc.Iterable[str] | None = None,
         listener: Listener | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[VideoFileOptions],
     ) -> Report:
         """Write one video and its report, and return the report.
 
-        `from_` is an earlier video, its report or that report's file, or a stopped run's folder.
         Each text that `interactive` yields becomes the prompt from the next chunk on, and its end
         ends the video.
         """
         if isinstance(interactive, bool | str):
             raise InputError("interactive takes the lines to read, such as sys.stdin.")
-        job = self._job(prompt, options, from_, redo_from, draft, final, lines=interactive)
-        return job.generate(OutputPaths(output, report, save_latents, trace), listener)
+        paths = OutputPaths.taken_from(options)
+        job = VideoJob(RequestBuilder(self._pipeline, prompt, options, lines=interactive))
+        return job.generate(paths, listener)
 
     def samples(
         self,
         prompt: str | None = None,
         samples: int = 4,
         *,
-        from_: Source | None = None,
-        redo_from: float | str | None = None,
-        draft: bool = False,
-        final: bool = False,
-        output: PathLike | None = None,
-        report: PathLike | None = None,
-        save_latents: PathLike | None = None,
-        trace: PathLike | None = None,
         dry_run: bool = False,
         card: str | None = None,
         listener: Listener | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[VideoFileOptions],
     ) -> dict[str, Any]:
         """Generate on successive seeds. Return their `reports` and the contact `sheet`'s path."""
         from flowgen.workflows.samples import Samples, make_samples
 
-        card = for_card(self._pipeline, card, options)
-        job = self._job(prompt, options, from_, redo_from, draft, final, several_seeds=samples != 1)
-        paths = OutputPaths(output, report, save_latents, trace)
+        card, paths = for_card(self._pipeline, card, options), OutputPaths.taken_from(options)
+        job = VideoJob(RequestBuilder(self._pipeline, prompt, options, several_seeds=samples != 1))
         if paths.streams:
             raise InputError("-o - plays one video. Leave out --samples, or name a file.")
         if dry_run:
@@ -184,15 +166,11 @@ class Generator:
         self,
         prompt: str | None = None,
         *,
-        from_: Source | None = None,
-        redo_from: float | str | None = None,
-        draft: bool = False,
-        final: bool = False,
         listener: Listener | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[VideoOptions],
     ) -> VideoStream:
         """Check the settings, and return an iterator over the frames. It writes no video."""
-        job = self._job(prompt, options, from_, redo_from, draft, final)
+        job = VideoJob(RequestBuilder(self._pipeline, prompt, options))
         request = job.request.changed("engine.resume", False)
         if request.file_shape != request.model_shape:  # only a file is scaled and interpolated
             width, height, fps = request.model_shape
@@ -207,25 +185,16 @@ class Generator:
         self,
         prompt: str | None = None,
         *,
-        from_: Source | None = None,
-        redo_from: float | str | None = None,
-        draft: bool = False,
-        final: bool = False,
-        output: PathLike | None = None,
-        report: PathLike | None = None,
-        save_latents: PathLike | None = None,
-        trace: PathLike | None = None,
         card: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[VideoFileOptions],
     ) -> Report:
         """Make the checks of `generate`, and return the report as far as it can be forecast.
 
         This needs no weights, network or GPU, and writes only to caches. With a `card`, such
         as "rtx4090", the forecast is for that GPU's memory and published rates.
         """
-        card = for_card(self._pipeline, card, options)
-        job = self._job(prompt, options, from_, redo_from, draft, final)
-        return job.dry_run(OutputPaths(output, report, save_latents, trace), card)
+        card, paths = for_card(self._pipeline, card, options), OutputPaths.taken_from(options)
+        return VideoJob(RequestBuilder(self._pipeline, prompt, options)).dry_run(paths, card)
 
     def compare(
         self,
@@ -243,19 +212,8 @@ class Generator:
         merge: Sequence[PathLike] = (),
         floor: bool = True,
         scores: Sequence[PathLike] = (),
-        samples: int | None = None,
-        layout: str | None = None,
-        names: PathLike | None = None,
-        inputs: PathLike | None = None,
-        dimensions: str | Sequence[str] = (),
-        shard: str | None = None,
-        workers: int | None = None,
-        ray_address: str | None = None,
-        overwrite: bool = False,
-        dry_run: bool = False,
-        card: str | None = None,
         listener: Listener | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[JobOptions],
     ) -> dict[str, Any]:
         """Measure policies against the uncached video, and return the content of compare.json.
 
@@ -265,30 +223,18 @@ class Generator:
         from flowgen.workflows.compare.papers import repeat_papers
         from flowgen.workflows.compare.plan import CompareOptions
 
+        batch = self._job_options(options)
         own = CompareOptions(
             policies=policies,
             sweep=sweep,
             same_seed=same_seed,
             rivals=not papers if rivals is None else rivals,
             lpips=lpips,
-            keep_videos=keep_videos or layout is not None,
+            keep_videos=keep_videos or batch.layout is not None,
             trace=None if trace is None else expand(trace),
             merge=_paths(merge),
             floor=floor,
             scores=_paths(scores),
-        )
-        batch = BatchOptions(
-            layout,
-            samples,
-            names,
-            inputs,
-            dimensions,
-            shard,
-            workers,
-            ray_address,
-            overwrite,
-            dry_run,
-            for_card(self._pipeline, card, options),
         )
 
         def comparison(folder: PathLike, rows: CompareOptions, given: Options) -> Comparison:
@@ -346,41 +292,17 @@ class Generator:
         draft: bool = False,
         final: bool = False,
         format: str = "mp4",
-        samples: int | None = None,
-        layout: str | None = None,
-        names: PathLike | None = None,
-        inputs: PathLike | None = None,
-        dimensions: str | Sequence[str] = (),
-        shard: str | None = None,
-        workers: int | None = None,
-        ray_address: str | None = None,
-        overwrite: bool = False,
-        dry_run: bool = False,
-        card: str | None = None,
         listener: Listener | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[JobOptions],
     ) -> dict[str, Any]:
         """Make a prompt file's videos that are still missing. Return the shard's summary."""
         from flowgen.workflows.batch.batch import Batch
         from flowgen.workflows.batch.folder import BatchFolder
 
-        batch = BatchOptions(
-            layout,
-            samples,
-            names,
-            inputs,
-            dimensions,
-            shard,
-            workers,
-            ray_address,
-            overwrite,
-            dry_run,
-            for_card(self._pipeline, card, options),
-            Queue(draft, final, f".{str(format).lower().removeprefix('.')}"),
-        )
-        folder = BatchFolder(output_dir, report_dir)
-        options = self._for_many(options)
-        return Batch(self._pipeline, file, batch, options, folder, listener or Listener()).run()
+        queue = Queue(draft, final, f".{str(format).lower().removeprefix('.')}")
+        batch, folder = self._job_options(options, queue), BatchFolder(output_dir, report_dir)
+        given = self._for_many(options)
+        return Batch(self._pipeline, file, batch, given, folder, listener or Listener()).run()
 
     def bench(
         self,
@@ -427,8 +349,13 @@ class Generator:
             folder.publish()
         return result | {"path": str(folder.report.path)}
 
-    def _job(self, *arguments: Any, **more: Any) -> VideoJob:
-        return VideoJob(RequestBuilder(self._pipeline, *arguments, **more))
+    def _job_options(self, options: JobOptions, queue: Queue | None = None) -> BatchOptions:
+        """Take the options that choose the jobs out of `options`."""
+        given: Any = options
+        own = {name: given.pop(name, None) for name in JOB_OPTIONS}
+        own = {name: value for name, value in own.items() if value is not None}
+        own["card"] = for_card(self._pipeline, own.get("card"), options)
+        return BatchOptions(**own, queue=queue)
 
     def _for_many(self, options: Options) -> Options:
         """Return the options of a command that makes many videos, with arrays as files."""

@@ -6,12 +6,11 @@ from typing import Annotated, Any
 from typer import Argument, Exit
 
 from flowgen.cli.console import BatchDisplay, say
-from flowgen.cli.forecasts import of_campaigns
+from flowgen.cli.forecasts import counted, of_campaigns
 from flowgen.cli.options import (
     files,
     generator_and_options,
     loop,
-    take_job_options,
     with_shared_options,
 )
 
@@ -43,16 +42,16 @@ def batch(
     """Make the videos of a prompt file. Run it again to go on where it stopped."""
     from flowgen.workflows.batch.folder import SHEET, to_text
 
-    own = take_job_options(shared)
-    own |= {"draft": draft, "final": final, "format": kind}
+    own: dict[str, Any] = {"draft": draft, "final": final, "format": kind}
     generator, options = generator_and_options(**shared)
     with BatchDisplay() as display:
         summary = generator.batch(
             file, output_dir, report_dir=report_dir, listener=display, **own, **options
         )
-    dry_run = own["dry_run"]
+    dry_run = shared["dry_run"]
     counts = summary["counts"]
-    say(", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name == "jobs"))
+    states = (f"{count:,} {name}" for name, count in counts.items() if count and name != "jobs")
+    say(", ".join([counted(counts["jobs"], "job"), *states]))
     if dry_run:
         say("\n".join(of_campaigns([summary["campaign"]])))
     elif (sheet := Path(summary["report_dir"], SHEET)).exists():

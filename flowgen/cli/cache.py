@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from flowgen.cli.console import say
-from flowgen.cli.forecasts import size
+from flowgen.cli.forecasts import counted, size
 
 
 def cache(
@@ -26,7 +26,7 @@ def cache(
     elif not clear:
         print(f"In {found['folder']}:\n")
         for kind in found["kinds"]:
-            amount = f"{size(kind['bytes'] / 1e9)} in {kind['files']:,} files"
+            amount = f"{size(kind['bytes'] / 1e9)} in {counted(kind['files'], 'file')}"
             print(f"{kind['name']}: {amount if kind['files'] else 'nothing'}")
             print(f"    {kind['holds']}\n    If cleared: {kind['loss']}")
         print(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from flowgen.cli.console import ProgressDisplay, say, say_table
-from flowgen.cli.forecasts import of_campaigns, span
+from flowgen.cli.forecasts import counted, of_campaigns, span
 from flowgen.cli.options import (
     DELIVERY,
     Prompts,
@@ -18,7 +18,6 @@ from flowgen.cli.options import (
     panel,
     policy_list,
     prompt_list,
-    take_job_options,
     takes_step_caches,
     with_shared_options,
 )
@@ -69,22 +68,14 @@ def compare(
     elif policies == POLICIES and not takes_step_caches(shared["model"]):
         policies = "none"
     names = policy_list(policies)
-    own = take_job_options(shared)
-    own |= {
-        "sweep": sweep,
-        "papers": papers,
-        "rivals": rivals,
-        "floor": floor,
-        "scores": scores or (),
-    }
-    own |= {"lpips": lpips, "same_seed": same_seed, "keep_videos": keep_videos, "trace": trace}
+    own: dict[str, Any] = {"sweep": sweep, "papers": papers, "rivals": rivals, "floor": floor}
+    own |= {"scores": scores or (), "merge": merge or (), "lpips": lpips, "trace": trace}
+    own |= {"same_seed": same_seed, "keep_videos": keep_videos}
     generator, options = generator_and_options(**shared)
     with ProgressDisplay() as display:
-        result = generator.compare(
-            texts, names, output_dir, merge=merge or (), listener=display, **own, **options
-        )
+        result = generator.compare(texts, names, output_dir, listener=display, **own, **options)
 
-    if own["dry_run"]:
+    if shared["dry_run"]:
         parts = result.get("comparisons", {"": result}).values()
         for each in parts:
             rows = (
@@ -92,6 +83,8 @@ def compare(
                 for row in each["remaining"]
             )
             say_table([["Policy", "Videos left", "PFLOPs"], *rows])
+            if floors := each["campaign"]["videos"] - sum(r["videos"] for r in each["remaining"]):
+                say(f"The floor takes {counted(floors, 'more uncached video')}.")
         say("\n".join(of_campaigns([each["campaign"] for each in parts])))
     elif papers:
         say_table(side_by_side(result["rows"]))
@@ -99,7 +92,7 @@ def compare(
     elif result["rows"]:
         say_table(table(result["rows"]))
     page = expand(output_dir) / ("papers.md" if papers else "compare.html")
-    if as_json or own["dry_run"]:
+    if as_json or shared["dry_run"]:
         print(json.dumps(result, indent=2))
     elif result["rows"]:  # a shard may have no prompts
         print(page)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 
+from flowgen.cli.forecasts import counted
 from flowgen.errors import Note
 from flowgen.listener import Listener
 
@@ -167,7 +168,7 @@ class ProgressDisplay(Listener):
 
     def batch(self, remaining: int, total: int) -> None:
         if remaining < total:
-            say(f"{total - remaining:,} of {total:,} prompts are done already.")
+            say(f"{counted(total, 'prompt')}, with {total - remaining:,} done already.")
 
     def job_ended(self, name: str, error: str | None) -> None:
         if error:
@@ -209,7 +210,7 @@ class BatchDisplay(ProgressDisplay):
         self.running.set()
         self.done, self.before, self.total = total - remaining, total - remaining, total
         self.begun = time.monotonic()
-        say(f"{total:,} videos, of which {self.done:,} are done.")
+        say(f"{counted(total, 'video')}, with {self.done:,} done already.")
         self.whole = self.bar.add_task("Batch", total=total, completed=self.done, left="")
 
     def job_started(self, name: str) -> None:

@@ -19,7 +19,7 @@ def of_campaigns(campaigns: Sequence[dict[str, Any]]) -> Iterator[str]:
         return max(each[key] or 0 for each in campaigns)
 
     videos = sum(each["videos"] for each in campaigns)
-    yield f"Left to do: {videos:,} videos, of {span(*total('pflops'))} PFLOPs."
+    yield f"Left to do: {counted(videos, 'video')}, of {span(*total('pflops'))} PFLOPs."
     if not videos:
         return
     if all(each["hours"] for each in campaigns):
@@ -33,6 +33,10 @@ def of_campaigns(campaigns: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield f"Disk: about {size(sum(each['disk_gb'] for each in campaigns))}."
     card = f"{size(most('needs_gb'))} on the card, and " if most("needs_gb") else ""
     yield f"Memory: {card}{size(most('host_gb'))} on the host, for each worker."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def span(low: float, high: float) -> str:

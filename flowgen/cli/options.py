@@ -167,12 +167,6 @@ def _job_options(
     """Declare the options of the commands that run many jobs."""
 
 
-def take_job_options(shared: dict[str, Any]) -> dict[str, Any]:
-    """Remove the options of `_job_options` from a command's, and return them."""
-    taken = {name: shared.pop(name) for name in signature(_job_options).parameters}
-    return taken | {"dimensions": taken["dimensions"] or ()}
-
-
 def with_shared_options(*left_out: str, many: bool = False) -> Callable[[Command], Command]:
     """Give a command the shared options, which it receives in its `**shared` parameter."""
 

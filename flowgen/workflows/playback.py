@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
 from flowgen.engine.request import Request
-from flowgen.errors import InputError, RunError
+from flowgen.errors import InputError, Note, RunError
 from flowgen.io.mp4 import Mp4Writer
 from flowgen.paths import PathLike
 
@@ -71,6 +71,12 @@ class Playback:
         except RunError:
             self.is_open = False
             rest = "the video ends here" if steering else "the rest goes only to the video's file"
-            self.run.warn([f"The stream has stopped ({self.writer.cause}), so {rest}."])
+            cause = self.writer.cause
+            event = (
+                "The player has closed"
+                if "Broken pipe" in cause
+                else f"The stream has stopped ({cause})"
+            )
+            self.run.warn([Note(f"{event}, so {rest}.")])
             if steering:
                 steering.abandon()

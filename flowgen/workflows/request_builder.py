@@ -19,6 +19,15 @@ from flowgen.workflows.from_earlier.stopped import finished_part
 from flowgen.workflows.seeds import is_random, random_seed
 
 
+class VideoOptions(Options, total=False):
+    """With the options that build on an earlier run, or make a draft."""
+
+    from_: Source | None  # a video, its report or that report's file, or a stopped run's folder
+    redo_from: float | str | None
+    draft: bool
+    final: bool
+
+
 class RequestBuilder:
     """Reads any earlier run once, and builds the video's request under any set of defaults."""
 
@@ -26,15 +35,14 @@ class RequestBuilder:
         self,
         pipeline: Pipeline,
         prompt: str | None,
-        options: Options,
-        source: Source | None = None,
-        redo_from: float | str | None = None,
-        draft: bool = False,
-        final: bool = False,
+        options: VideoOptions,
         several_seeds: bool = False,
         lines: Iterable[str] | None = None,
     ) -> None:
         """With `lines`, the video is steered: each is a new prompt, and the last ends it."""
+        given: dict[str, Any] = dict(options)
+        source, redo_from = given.pop("from_", None), given.pop("redo_from", None)
+        draft, final = given.pop("draft", False), given.pop("final", False)
         if source is None and redo_from is not None:
             raise InputError("--redo-from needs the video to redo. Give it with --from.")
         if final and (source is None or draft):
@@ -43,7 +51,6 @@ class RequestBuilder:
             raise InputError("Give a prompt, or an earlier video with --from.")
         self.pipeline, self.started = pipeline, time.perf_counter()
         self.prompt, self.draft, self.lines, self.is_new = prompt, draft, lines, source is None
-        given: dict[str, Any] = dict(options)
         self.given_keys = {key for key, value in given.items() if value is not None}
         self.draws_seed = is_random(given.get("seed"))
         if self.draws_seed:

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from flowgen.config.cards import CARDS, card_name
 from flowgen.config.migrations import BEGUN_WITH
@@ -29,7 +29,7 @@ from flowgen.workflows.from_earlier.kept_latents import KeptLatents
 from flowgen.workflows.from_earlier.recorded_files import named_files
 from flowgen.workflows.playback import Playback, check_stream, is_stream
 from flowgen.workflows.rendering import Rendering
-from flowgen.workflows.request_builder import RequestBuilder
+from flowgen.workflows.request_builder import RequestBuilder, VideoOptions
 from flowgen.workflows.seeds import remembered
 
 if TYPE_CHECKING:
@@ -38,12 +38,27 @@ if TYPE_CHECKING:
     from flowgen.engine.run import Run
 
 
+class VideoFileOptions(VideoOptions, total=False):
+    """With the options that name a video's files."""
+
+    output: PathLike | None
+    report: PathLike | None
+    save_latents: PathLike | None
+    trace: PathLike | None
+
+
 @dataclass(frozen=True)
 class OutputPaths:
     video: PathLike | None = None
     report: PathLike | None = None
     latents: PathLike | None = None
     trace: PathLike | None = None
+
+    @classmethod
+    def taken_from(cls, options: VideoFileOptions) -> Self:
+        """Remove the paths from some options."""
+        video, report = options.pop("output", None), options.pop("report", None)
+        return cls(video, report, options.pop("save_latents", None), options.pop("trace", None))
 
     @property
     def streams(self) -> bool:

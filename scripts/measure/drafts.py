@@ -26,7 +26,7 @@ def main() -> None:
     pipeline, shares = Pipeline(arguments.model, None, "cpu", None), []
 
     def make(prompt: str, draft: bool = False, **options: Any) -> np.ndarray:
-        job = VideoJob(RequestBuilder(pipeline, prompt, options, draft=draft))  # type: ignore[arg-type]
+        job = VideoJob(RequestBuilder(pipeline, prompt, options | {"draft": draft}))  # type: ignore[arg-type]
         run = job.start(Listener())
         frames = np.concatenate([part.frames for part in pipeline.stream(job.request, run)])
         if not options.keys() - {"seed"} and run.preview:

@@ -118,3 +118,11 @@ def test_a_campaign_is_forecast_for_a_card_at_the_speedup():
 def test_a_policy_of_ones_own_joins_the_papers():
     options = {"papers": True, "dry_run": True, "card": "h100"}
     assert "auto" in json.dumps(Generator("magi").compare(PROMPT, ["auto"], "out", **options))
+
+
+def test_no_lead_is_given_over_a_rival_that_is_the_reference_itself(generator):
+    result = generator.compare(PROMPT, ["none"], "out", kv_bits=8, **TINY | {"frames": 37})
+    _, rounded, rival = result["rows"]
+    assert rival["psnr"] == 100 and rounded["psnr"] < 100
+    assert rounded["psnr_over_rival"] is None and rounded["ssim_over_rival"] is None
+    assert "Over rival" not in Path("out/compare.md").read_text().partition("\n")[0]

@@ -154,7 +154,8 @@ def test_frames_arrive_while_the_video_goes_on_and_a_closed_player_ends_it():
             received += os.read(run.stdout.fileno(), 4096)
         run.stdout.close()
         log = run.stderr.read().decode()
-    assert run.returncode == 0 and "the video ends here" in log and "Traceback" not in log
+    assert run.returncode == 0 and "Traceback" not in log
+    assert "The player has closed, so the video ends here." in log.splitlines()
     (kept,) = Path("outputs").glob("*.mp4")
     assert 21 <= len(read_video(kept)) < 1000
 

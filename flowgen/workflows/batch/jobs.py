@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from flowgen.config.options import Options
 from flowgen.config.schema import EarlierRun, Settings
 from flowgen.engine.recipe import Recipe
 from flowgen.engine.request import Placement
@@ -38,21 +39,40 @@ class Queue:
             raise InputError("--final makes the drafts' final videos. Leave out --draft.")
 
 
-@dataclass(frozen=True)
-class BatchOptions:
-    """The options of `batch` and `compare` that choose the jobs and who runs them."""
+class JobOptions(Options, total=False):
+    """With the options of `batch` and `compare` that choose the jobs and who runs them."""
 
     layout: str | None
     samples: int | None
     names: PathLike | None
     inputs: PathLike | None
-    dimensions: str | Sequence[str]
+    dimensions: str | Sequence[str] | None
     shard: str | None
     workers: int | None
     ray_address: str | None
     overwrite: bool
     dry_run: bool
-    card: str | None = None  # the GPU that a dry run is for
+    card: str | None  # the GPU that a dry run is for
+
+
+JOB_OPTIONS = JobOptions.__annotations__.keys() - Options.__annotations__.keys()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    """What `JobOptions` adds, with its defaults and checked."""
+
+    layout: str | None = None
+    samples: int | None = None
+    names: PathLike | None = None
+    inputs: PathLike | None = None
+    dimensions: str | Sequence[str] = ()
+    shard: str | None = None
+    workers: int | None = None
+    ray_address: str | None = None
+    overwrite: bool = False
+    dry_run: bool = False
+    card: str | None = None
     queue: Queue | None = None
 
     def __post_init__(self) -> None:

@@ -32,7 +32,7 @@ from flowgen.workflows.batch.layouts import NamedRow, check_names, name_rows
 from flowgen.workflows.from_earlier.drafts import as_draft, within_reach
 from flowgen.workflows.from_earlier.kept_latents import KeptLatents
 from flowgen.workflows.from_earlier.records import read_record
-from flowgen.workflows.request_builder import RequestBuilder
+from flowgen.workflows.request_builder import RequestBuilder, VideoOptions
 from flowgen.workflows.seeds import is_random
 from flowgen.workflows.video import VideoJob
 
@@ -242,16 +242,10 @@ class BatchPlan:
             raise InputError("it has both a list of prompts and a `from`. Use prompt_at.")
         if "seed" in values or options.get("seed") is not None:
             options = options | {"seed": video.seed}
-        builder = RequestBuilder(
-            self.pipeline,
-            values["prompt"] or None,
-            options,
-            self._locate(values["from"], Path.exists),
-            values.get("redo_from"),
-            queue.draft,
-            queue.final,
-            several_seeds=(self.batch.samples or 1) > 1,
-        )
+        source, several = self._locate(values["from"], Path.exists), (self.batch.samples or 1) > 1
+        own = {"from_": source, "redo_from": values.get("redo_from")}
+        given = cast(VideoOptions, {**options, **own, "draft": queue.draft, "final": queue.final})
+        builder = RequestBuilder(self.pipeline, values["prompt"] or None, given, several)
         return VideoJob(builder).request
 
     def _locate(self, path: str, found: Callable[[Path], bool] = Path.is_file) -> str:

@@ -32,11 +32,10 @@ class ComparisonResults:
     def warnings(self) -> Iterator[str]:
         """Yield a warning for each rival that is no fair match, and for times of little worth."""
         for name, row in self.rows.items():
-            if name == row.name or not (videos := self.videos[name]):
+            if name == row.name or not self.videos[name]:
                 continue
             ours, theirs = (sum(v["pflops"] for v in self.videos[r]) for r in (row.name, name))
-            pairs = zip(videos, self.videos[row.reference], strict=True)
-            if any(rival["steps"] == plain["steps"] for rival, plain in pairs):
+            if self._rival_is_reference(row):
                 yield (
                     f"The rival of {row.name} is the uncached video itself, since no lower step "
                     "count is nearer in cost."
@@ -56,6 +55,10 @@ class ComparisonResults:
         for problem in dict.fromkeys(self._time_problem(*pair) for pair in self.rows.items()):
             if problem:
                 yield f"A speedup in time that is marked with ~ is not to be trusted: {problem}."
+
+    def _rival_is_reference(self, row: Row) -> bool:
+        pairs = zip(self.videos[rival_name(row.name)], self.videos[row.reference], strict=True)
+        return any(rival["steps"] == plain["steps"] for rival, plain in pairs)
 
     def _floor(self, name: str, key: str) -> float | None:
         return _mean((video.get("floor") or {}).get(key) for video in self.videos[name])
@@ -98,6 +101,8 @@ class ComparisonResults:
             ends = _interval(videos, math.log(ratio), errors)
             found[f"{field}_interval"] = ends and [math.exp(min(end, 700)) for end in ends]
         rival, first = self.videos.get(rival_name(name)), self._first_policy(row)
+        if rival and self._rival_is_reference(row):
+            rival = None  # whose PSNR only stands for infinity
         for field, key, other in (
             ("psnr_over_rival", "psnr", rival),
             ("ssim_over_rival", "ssim", rival),
