@@ -82,6 +82,11 @@ def parse_value(key: str, text: str) -> Any:
         raise InputError(f"{key} cannot be {text!r}: write a list as [1, 0.5].") from error
 
 
+def section_of(key: str) -> str:
+    """Return a dotted key's section, or any other key as it is."""
+    return key.partition(".")[0]
+
+
 def flat_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that are set, with the settings of a section under their dotted keys."""
     flat = {key: value for key, value in options.items() if value is not None}
@@ -104,7 +109,7 @@ def chosen_keys(options: Mapping[str, Any], settings: Settings) -> frozenset[str
     if all(f"sampler.{name}" in given for name, _ in settings.sampler):
         return None
     named = {key for name in given for key in SETS.get(name, [name])}
-    keys = {key for key in named if key.partition(".")[0] in type(settings).model_fields}
+    keys = {key for key in named if section_of(key) in type(settings).model_fields}
     if (final := given.get("draft_of")) is not None:  # the draft's own policy only stands in
-        keys = {key for key in keys if key.partition(".")[0] not in POLICY_KEYS} | {*final}
+        keys = {key for key in keys if section_of(key) not in POLICY_KEYS} | {*final}
     return frozenset(keys - {"model", "draft_of", *HISTORY_KEYS, *OWN_KEYS})

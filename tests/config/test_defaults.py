@@ -199,11 +199,41 @@ def test_a_chosen_budget_outlasts_the_preset_that_has_the_same_one():
     assert budgets == [None, 2]
 
 
-def test_an_earlier_choice_gives_way_with_a_warning_if_a_new_option_rules_it_out(generator):
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_chosen_policy_outlasts_a_draft_and_a_picture(generator, is_recorded):
+    Image.new("RGB", (32, 32)).save("start.png")
+    policies = []
+    for chosen in ({}, {"policy": "flowcache-fast"}):
+        first = generator.dry_run(PROMPT, frames=17, **SIZE, **chosen)
+        draft = generator.dry_run(from_=first, draft=True)
+        draft["chosen"] = draft["chosen"] if is_recorded else None
+        policies.append(generator.dry_run(from_=draft, final=True, image="start.png")["policy"])
+    assert policies == ["teacache-slow", "flowcache-fast"]
+
+
+def test_a_chosen_cache_setting_goes_to_the_default_policy_of_a_picture(generator):
+    Image.new("RGB", (32, 32)).save("start.png")
+    own = {"frames": 17, "overrides": {"cache.warmup_steps": 3}, **SIZE}
+    again = generator.dry_run(from_=generator.dry_run(PROMPT, **own), image="start.png")
+    assert again["settings"] == generator.dry_run(PROMPT, image="start.png", **own)["settings"]
+    assert again["settings"]["cache"]["warmup_steps"] == 3
+
+
+@pytest.mark.parametrize(
+    ("earlier", "change", "attention"),
+    [
+        ({"overrides": {"sampler.attention": "block_causal"}}, {"end_image": "end.png"}, "full"),
+        ({"policy": "motioncache-slow"}, {"end_image": "end.png"}, "full"),
+        ({"overrides": {"sampler.attention": "full"}}, {"policy": "flowcache"}, "block_causal"),
+        ({"overrides": {"sampler.attention": "full"}}, {"kv_budget": 2}, "block_causal"),
+    ],
+)
+def test_an_earlier_choice_gives_way_with_a_warning_if_a_new_option_rules_it_out(
+    generator, earlier, change, attention
+):
     Image.new("RGB", (32, 32)).save("end.png")
-    masked = {"sampler.attention": "block_causal"}
-    first = generator.dry_run(PROMPT, width=32, height=32, frames=17, overrides=masked)
-    report = generator.dry_run(from_=first, end_image="end.png")
-    assert report["settings"]["sampler"]["attention"] == "full"
-    assert "sampler.attention" not in report["chosen"]
+    first = generator.dry_run(PROMPT, frames=17, **SIZE, **earlier)
+    report = generator.dry_run(from_=first, **change)
+    assert report["settings"]["sampler"]["attention"] == attention
+    assert report["chosen"] == sorted(["frames", *SIZE, *(k.replace("kv_", "kv.") for k in change)])
     assert any("another sampler" in warning for warning in report["warnings"])

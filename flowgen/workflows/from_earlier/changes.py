@@ -12,13 +12,13 @@ from flowgen.engine.request import Request
 from flowgen.errors import InputError, Note
 from flowgen.models.base import MODELS, ModelSpec
 from flowgen.pipeline import Pipeline
+from flowgen.workflows.from_earlier.choices import Values
 from flowgen.workflows.from_earlier.drafts import finalised, within_reach
 from flowgen.workflows.from_earlier.extending import OWN, build_on, frames_to_keep, prompts_from
 from flowgen.workflows.from_earlier.kept_latents import is_stored
 from flowgen.workflows.from_earlier.rebuild import (
     LENGTH,
     Revision,
-    Values,
     check_history,
     replaced_by,
     request_from,

@@ -9,7 +9,8 @@ from flowgen.engine.forecast import forecast
 from flowgen.engine.request import Request
 from flowgen.errors import InputError, Note, OutOfReach
 from flowgen.pipeline import Pipeline
-from flowgen.workflows.from_earlier.rebuild import Values, reusing, revise
+from flowgen.workflows.from_earlier.choices import Values
+from flowgen.workflows.from_earlier.rebuild import reusing, revise
 from flowgen.workflows.from_earlier.recorded_files import can_supply
 
 DRAFT_SPEEDUP = 6  # docs/benchmarks.md has what it keeps of the composition

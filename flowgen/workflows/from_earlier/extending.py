@@ -8,9 +8,9 @@ from flowgen.config.timed_prompts import parse_spans
 from flowgen.config.validation import flag
 from flowgen.engine.request import Request
 from flowgen.errors import InputError, Note
+from flowgen.workflows.from_earlier.choices import Values
 from flowgen.workflows.from_earlier.rebuild import (
     Revision,
-    Values,
     request_of,
     reusing,
     revise,

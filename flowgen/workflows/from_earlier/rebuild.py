@@ -6,9 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from flowgen.config import DEFAULT_POLICY
-from flowgen.config.migrations import former_policy, former_settings
-from flowgen.config.options import POLICY_KEYS, SECTIONS, Options, chosen_keys, flat_options
+from flowgen.config.options import (
+    POLICY_KEYS,
+    SECTIONS,
+    Options,
+    chosen_keys,
+    flat_options,
+    section_of,
+)
 from flowgen.config.parts import PART_KEYS
 from flowgen.config.resolve import flatten
 from flowgen.config.schema import (
@@ -27,11 +32,16 @@ from flowgen.io.files import name_and_hash
 from flowgen.models.base import ModelSpec
 from flowgen.paths import expand
 from flowgen.pipeline import Pipeline
+from flowgen.workflows.from_earlier.choices import (
+    NOT_OPTIONS,
+    Values,
+    depending_on_inputs,
+    guessed_choices,
+    own_values,
+    ways_to_follow,
+)
 from flowgen.workflows.from_earlier.recorded_files import has_hashes, hashes, take_files
 
-Values = dict[str, Any]
-
-NOT_OPTIONS = ("model", "prompt", "device", "dtype", "reused_frames", "earlier_runs")
 LENGTH = ("frames", "seconds")
 CONTENT_OPTIONS = {"lora": ("lora",), "configs": PART_KEYS, "policy": ("policy",)}
 CONTENT_OPTIONS |= {"eviction": ("kv.eviction",), "kernel": ("engine.attention",)}
@@ -125,31 +135,27 @@ def revise(
     placement["device"] = "cpu" if stored.get("device") == "cpu" else None  # a GPU may be absent
     spec = pipeline.weights_for(files | options).spec
     old = recorded_settings(spec, stored)
-    chosen = _guessed_choices(spec, old) if record.chosen is None else {*record.chosen}
-    values, held = _own_values(spec, old, chosen), _depending_on_inputs(spec, old)
+    chosen = guessed_choices(spec, old) if record.chosen is None else {*record.chosen}
+    # A draft keeps the policy that was chosen for its final video.
+    set_aside = POLICY_KEYS if "draft_of" in given or (final and "policy" not in given) else ()
+    values, held = own_values(spec, old, chosen), depending_on_inputs(spec, old)
     if options.get("draft_of") == {}:  # a draft keeps all but the policy of its final video
         values |= {k: v for k, v in flatten(old).items() if k.startswith(("sampler.", "kv."))}
         options = options | {"draft_of": _policy_options(old)}
 
     def built(left_out: set[str]) -> Request:
         gone = {*dropped, *left_out, *FILE_KEYS}
-        kept = {k: v for k, v in (values | held).items() if not gone & {k, k.partition(".")[0]}}
+        kept = {k: v for k, v in (values | held).items() if not gone & {k, section_of(k)}}
         own = placement | kept | files | options | more
         if own.get("prompt_at") and "prompt_at" not in given and given.keys() & {*LENGTH}:
             plain = request_from(pipeline, own | {"prompt_at": []}).settings
             own["prompt_at"] = spans_within(plain, spec.chunk_frames(plain)[-1], own["prompt_at"])
         request = request_from(pipeline, own)
-        now = chosen_keys(given, request.settings) or ()
-        return replace(request, chosen=frozenset({*(chosen & {*kept, *files}), *now}))
+        lasting = {key for key in chosen if key in {*kept, *files} or section_of(key) in set_aside}
+        now = chosen_keys(given, request.settings)
+        return replace(request, chosen=None if now is None else now | lasting)
 
-    defaults = {*held, "clip_matrix"} - chosen
-    if _starts_otherwise(record, options):
-        if "policy" not in chosen and old.draft_of is None:
-            defaults |= {"policy", "cache"}
-        attempts = [defaults]
-    else:
-        attempts = [set(), defaults]
-    attempts.append(defaults | _at_their_defaults(spec, old))  # even an earlier choice may give way
+    attempts = ways_to_follow(spec, old, chosen, _starts_otherwise(record, options))
     return Revision(pipeline, record, given, old, _first_valid(built, attempts))
 
 
@@ -185,57 +191,6 @@ def check_history(spec: ModelSpec[Any], record: EarlierRun) -> None:
             )
 
 
-def _own_values(spec: ModelSpec[Any], old: Settings, chosen: set[str]) -> Values:
-    """Return a run's settings by dotted key.
-
-    Those that followed from others, and would again, are left out so that they follow a change too.
-    """
-    left_out = (*NOT_OPTIONS, "draft_of")
-    values = {k: v for k, v in flatten(old).items() if k.partition(".")[0] not in left_out}
-    for key in _at_their_defaults(spec, old) - chosen:
-        del values[key]
-    return values | {"prompt": old.prompt, "draft_of": old.draft_of}
-
-
-def _at_their_defaults(spec: ModelSpec[Any], old: Settings) -> set[str]:
-    """Return the `sampler.`, `engine.` and `kv.` keys with the value that they get if left out."""
-    own_kv = spec.preset(old.policy)[1].kv if spec.has_preset(old.policy) else None
-    sampler = type(old.sampler)(**spec.defaults.get("sampler", {}))
-    plain = old.model_copy(update={"sampler": sampler, "engine": EngineSettings()})
-    usual = flatten(plain) | {c.key: c.value for c in spec.constraints(plain, {"guidance"}, None)}
-    usual |= {f"kv.{key}": value for key, value in type(old.kv)(**own_kv or {})}
-    sections = ("sampler.", "engine.", *([] if own_kv is None else ["kv."]))
-    return {k for k, v in flatten(old).items() if k.startswith(sections) and v == usual[k]}
-
-
-def _depending_on_inputs(spec: ModelSpec[Any], old: Settings) -> Values:
-    """Return a run's values whose defaults depend on its inputs.
-
-    It keeps them, whatever the defaults are now, unless other inputs or options need other ones.
-    """
-    values, usual = flatten(old), spec.default_settings(_inputs(old), per_chunk=False)
-    return {key: values[key] for key in (*usual, *spec.lean_settings)}
-
-
-def _guessed_choices(spec: ModelSpec[Any], old: Settings) -> set[str]:
-    """Return the keys that have no default's value, for a record that does not name its choices."""
-    values, inputs = flatten(old), _inputs(old)
-    other = spec.default_policy(inputs)
-    defaults = [
-        spec.default_settings(inputs, per_chunk=False),
-        spec.lean_settings,
-        former_settings(inputs),
-        {"policy": former_policy(inputs)},
-        {"policy": other[0] if other else DEFAULT_POLICY, "steps": spec.defaults["steps"]},
-    ]
-    usual = {key for each in defaults for key in each if values.get(key) == each[key]}
-    return {"policy", *_depending_on_inputs(spec, old)} - usual - _at_their_defaults(spec, old)
-
-
-def _inputs(settings: Settings) -> Values:
-    return settings.model_dump(include={*INPUT_KEYS}, exclude_none=True)
-
-
 def _starts_otherwise(record: EarlierRun, given: Values) -> bool:
     """Return whether the options name another picture or clip than the run had."""
     for key in given.keys() & {*INPUT_KEYS}:
@@ -252,7 +207,7 @@ def _policy_options(settings: Settings) -> Values:
     """Return the options that give a run its policy, or for a draft those of its final video."""
     if settings.draft_of is not None:
         return settings.draft_of
-    return {k: v for k, v in flatten(settings).items() if k.partition(".")[0] in POLICY_KEYS}
+    return {k: v for k, v in flatten(settings).items() if section_of(k) in POLICY_KEYS}
 
 
 def reusing(request: Request, limit: int, runs: list[EarlierRun]) -> Request:
