@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from flowgen import Generator, InputError
+from flowgen.attention.plugged import ReversedAttention
 from flowgen.workflows.compare.curves import curves
 from flowgen.workflows.compare.scores import VIEWS, Scores, _dimensions, vbench_total
 from tests.support import PROMPT
@@ -78,7 +79,7 @@ def test_a_table_has_the_floor_scores_and_no_misleading_figures(generator):
         [PROMPT, "a blue square"], ["flowcache", "teacache"], "out", scores=scores, **TINY
     )
     reference, first, *_ = rows = result["rows"]
-    assert 40 < reference["floor_psnr"] < 100
+    assert reference["floor_psnr"] > 80
     assert first["physics_iq"] == pytest.approx(48)
     for row in rows[1:]:
         low, high = row["faster_interval"]
@@ -87,6 +88,19 @@ def test_a_table_has_the_floor_scores_and_no_misleading_figures(generator):
     body = [line.partition(" & ")[0] for line in latex.splitlines() if " & " in line]
     assert len(body) == len({*body}) and not re.search(r"\de-\d", latex)
     assert "floor " in latex and "over the whole video" in latex and "Physics-IQ" in latex
+
+
+def test_the_floor_shows_the_error_of_its_kernel(generator, monkeypatch):
+    """In so small a video, true rounding changes no pixel on some CPUs, so the error is added."""
+    attend = ReversedAttention.attend
+
+    def coarser(*arguments):
+        output, flops = attend(*arguments)
+        return 1.01 * output, flops
+
+    monkeypatch.setattr(ReversedAttention, "attend", coarser)
+    reference, _ = generator.compare(PROMPT, ["flowcache"], "out", rivals=False, **TINY)["rows"]
+    assert 30 < reference["floor_psnr"] < 80 and reference["floor_ssim"] < 1
 
 
 def test_a_curve_never_joins_rows_of_two_references(generator):
