@@ -13,6 +13,7 @@ options go to the command. The exit status is 1 if a check fails.
 
 import argparse
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -143,7 +144,10 @@ def main() -> None:
     )
     arguments, options = parser.parse_known_args()
     scenario, folder = SCENARIOS[arguments.scenario], arguments.folder.absolute()
-    weights, home = repository(scenario.model, folder), folder / "hub-cache"
+    # Writing the weights leaves memory in use, which MAGI's run cannot spare on a 24 GB machine.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        weights = pool.apply(repository, (scenario.model, folder))
+    home = folder / "hub-cache"
     shutil.rmtree(home, ignore_errors=True)
     try:
         if arguments.special_tokens:
