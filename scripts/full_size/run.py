@@ -19,6 +19,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -145,8 +146,8 @@ def main() -> None:
     arguments, options = parser.parse_known_args()
     scenario, folder = SCENARIOS[arguments.scenario], arguments.folder.absolute()
     # Writing the weights leaves memory in use, which MAGI's run cannot spare on a 24 GB machine.
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        weights = pool.apply(repository, (scenario.model, folder))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        weights = pool.submit(repository, scenario.model, folder).result()
     home = folder / "hub-cache"
     shutil.rmtree(home, ignore_errors=True)
     try:
