@@ -4,8 +4,10 @@ import csv
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from flowgen import Generator, InputError
 from flowgen.attention.plugged import ReversedAttention
@@ -88,6 +90,13 @@ def test_a_table_has_the_floor_scores_and_no_misleading_figures(generator):
     body = [line.partition(" & ")[0] for line in latex.splitlines() if " & " in line]
     assert len(body) == len({*body}) and not re.search(r"\de-\d", latex)
     assert "floor " in latex and "over the whole video" in latex and "Physics-IQ" in latex
+
+
+def test_the_kernel_of_the_floor_reverses_keys_and_values():
+    queries, keys, values = torch.arange(3 * 8 * 5 * 2).view(3, 1, 8, 5, 2)
+    call = SimpleNamespace(exact=lambda *given: torch.cat(given, dim=-1))
+    output, _ = ReversedAttention().attend(queries, keys, values, call)
+    assert output.equal(torch.cat([queries, keys.flip(2), values.flip(2)], dim=-1))
 
 
 def test_the_floor_shows_the_error_of_its_kernel(generator, monkeypatch):
